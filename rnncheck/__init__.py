@@ -1,0 +1,53 @@
+"""Numerical audits of GRU and LSTM backends.
+
+The names in `__all__` are the public interface. Every other module is internal.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from rnncheck.errors import InputError
+
+if TYPE_CHECKING:
+    from rnncheck import nn, testing
+    from rnncheck.api import compare
+    from rnncheck.numerics.tensor_core import emulated_dot
+    from rnncheck.precision.resolve import get_recurrent_matmul_precision, set_recurrent_matmul_precision
+    from rnncheck.report.schema import Report
+    from rnncheck.workload.capture import capture
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "InputError",
+    "Report",
+    "capture",
+    "compare",
+    "emulated_dot",
+    "get_recurrent_matmul_precision",
+    "nn",
+    "set_recurrent_matmul_precision",
+    "testing",
+]
+
+# Imported on first use: `--help`, `gate` and `report` must not pay for torch.
+_HOMES = {
+    "Report": "report.schema",
+    "capture": "workload.capture",
+    "compare": "api",
+    "emulated_dot": "numerics.tensor_core",
+    "get_recurrent_matmul_precision": "precision.resolve",
+    "set_recurrent_matmul_precision": "precision.resolve",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name in _HOMES:
+        return getattr(import_module(f"rnncheck.{_HOMES[name]}"), name)
+    if name in __all__:
+        return import_module(f"rnncheck.{name}")
+    raise AttributeError(f"module 'rnncheck' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

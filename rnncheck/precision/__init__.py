@@ -1,0 +1,1 @@
+"""Precision modes, the presets that name them, and torch's flags."""

@@ -1,0 +1,96 @@
+"""Number formats and precision modes, as data. Imports no torch."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from rnncheck.errors import unknown_name
+
+Rounding = Literal["exact", "nearest", "truncate"]
+
+
+@dataclass(frozen=True)
+class Format:
+    """A binary floating-point format with subnormals and infinities."""
+
+    name: str
+    bits: int
+    """Stored mantissa bits."""
+    min_exponent: int
+    """Exponent of the smallest normal number."""
+    max_exponent: int
+    dtype: str
+    """Name of the torch dtype that holds it."""
+
+
+FP32 = Format("fp32", 23, -126, 127, "float32")
+TF32 = Format("tf32", 10, -126, 127, "float32")
+FP16 = Format("fp16", 10, -14, 15, "float16")
+BF16 = Format("bf16", 7, -126, 127, "bfloat16")
+FORMATS = {f.name: f for f in (FP32, TF32, FP16, BF16)}
+
+
+@dataclass(frozen=True)
+class Arithmetic:
+    """How one matrix product treats its fp32 operands. Sums are kept in fp32."""
+
+    format: Format
+    rounding: Rounding
+    products: int = 1
+    """3: each operand is split in a high and a low part, and all but low times low are summed."""
+
+    @property
+    def seen_as(self) -> tuple[Rounding, int]:
+        """The rounding and mantissa bits that a probe should find. A split counts as exact."""
+        return ("exact", FP32.bits) if self.products > 1 else (self.rounding, self.format.bits)
+
+    @property
+    def label(self) -> str:
+        return self.format.name + (f"x{self.products}" if self.products > 1 else "")
+
+
+EXACT = Arithmetic(FP32, "exact")
+TF32_NEAREST = Arithmetic(TF32, "nearest")
+
+
+@dataclass(frozen=True)
+class Mode:
+    name: str
+    kernel: Arithmetic
+    """The recurrent product of the Triton kernels, forward and backward."""
+    library: Arithmetic
+    """Every product that cuBLAS or cuDNN computes."""
+
+    @property
+    def allows_tf32(self) -> bool:
+        return self.library.format == TF32
+
+    @property
+    def is_16_bit(self) -> bool:
+        return self.library.format.dtype != FP32.dtype
+
+
+MODES = {
+    mode.name: mode
+    for mode in (
+        Mode("ieee", EXACT, EXACT),
+        Mode("tf32", Arithmetic(TF32, "truncate"), TF32_NEAREST),
+        Mode("tf32x3", Arithmetic(TF32, "nearest", 3), EXACT),
+        Mode("tf32-rn", TF32_NEAREST, TF32_NEAREST),
+        Mode("fp16x3", Arithmetic(FP16, "nearest", 3), EXACT),
+        Mode("fp16", Arithmetic(FP16, "nearest"), Arithmetic(FP16, "nearest")),
+        Mode("bf16", Arithmetic(BF16, "nearest"), Arithmetic(BF16, "nearest")),
+    )
+}
+IEEE = MODES["ieee"]
+
+# What a preset means on a GPU that has TF32. Everywhere else it means ieee.
+PRESETS = {"fast": "tf32", "high-prec": "tf32x3"}
+MODE_NAMES = (*MODES, *PRESETS, "auto")
+
+
+def mode_name(text: str, kind: str = "mode") -> str:
+    """A mode or preset as a user typed it, in its one spelling."""
+    name = str(text).strip().lower()
+    if name not in MODE_NAMES:
+        raise unknown_name(kind, name, MODE_NAMES)
+    return name
