@@ -1,0 +1,1 @@
+"""Reads users' checkpoints, inputs and recordings. Nothing in a file is ever run."""

@@ -1,0 +1,160 @@
+"""Finds the RNNs in a checkpoint by the names and shapes of their weights."""
+
+import re
+from collections import defaultdict
+from dataclasses import dataclass, field
+
+from rnncheck import limits
+from rnncheck.files import recording
+from rnncheck.files.containers import Source, read
+from rnncheck.files.contents import Contents, join, label, listing
+from rnncheck.files.parameters import Parts, Unusable, shape_of, unwrapped, value_of
+from rnncheck.workload.cells import CELLS
+from rnncheck.workload.network import PARAMETERS, Network
+
+_KEY = re.compile(
+    r"(?:(?P<prefix>.*)[./_:-])?(?P<kind>weight|w|bias|b)_?(?P<side>ih|hh|hr)"
+    r"(?:_l?(?P<layer>\d{1,9}))?(?P<reverse>_reverse)?(?P<suffix>[._].*)?",
+    re.IGNORECASE | re.DOTALL,
+)
+# What a hand-written cell keeps beside its weights when its equations are not torch's.
+_OTHER_EQUATIONS = re.compile(
+    r"(layer_?norm|ln_|peephole).*|(weight|w)_?(c[ifoh]|[ifo]c|m[hx]|[hi]m)(_l\d+)?(_reverse)?|bias|b",
+    re.IGNORECASE,
+)
+_CELL_BY_GATES = {cell.gates: name for name, cell in CELLS.items()}
+
+_Slot = tuple[int, bool, str]
+"""(layer, reverse, torch's name for the parameter)"""
+
+
+@dataclass(frozen=True)
+class Found:
+    """An RNN in a checkpoint. A refused one has a name and a reason alone."""
+
+    name: str
+    refused: str | None = None
+    cell: str | None = None
+    input_size: int | None = None
+    hidden: int | None = None
+    layers: int | None = None
+    bidirectional: bool | None = None
+    bias: bool | None = None
+    dtype: str | None = None
+    parts: tuple[tuple[Parts, ...], ...] = field(default=(), repr=False)
+
+
+def load_network(source: Source, module: str | None = None) -> Network:
+    """The RNN called `module`, or the only one, from a path, a state dict, a module or a recording."""
+    contents = recording.weights(read(source))
+    found = {rnn.name: rnn for rnn in find_rnns(contents)}
+    if not found:
+        raise contents.error(nothing_found(contents))
+    if module is None and len(found) > 1:
+        names = ", ".join(map(label, found))
+        raise contents.error(f"it holds {len(found)} RNNs: {names}. Pick one with --module.")
+    rnn = found[next(iter(found)) if module is None else contents.choose("RNN", found, module)]
+    if rnn.cell is None:
+        raise contents.error(f"the RNN {label(rnn.name)} cannot be audited: {rnn.refused}.")
+    weights = tuple(tuple(value_of(contents, parts) for parts in layer) for layer in rnn.parts)
+    return Network(rnn.cell, weights, bool(rnn.bidirectional), rnn.name)
+
+
+def nothing_found(contents: Contents) -> str:
+    held = f"Its arrays are {listing(contents.tensors)}." if contents.tensors else "It holds no arrays."
+    return f"no GRU or LSTM found: no entry is named like weight_ih_l0, weight_hh or w_hh. {held}"
+
+
+def find_rnns(contents: Contents) -> list[Found]:
+    groups: dict[str, dict[_Slot, Parts]] = defaultdict(lambda: defaultdict(dict))
+    refusals = {}
+    keys = [*contents.tensors, *(key for key, kind in contents.others.items() if kind != "NoneType")]
+    rest = []
+    for key in keys:
+        match = _KEY.fullmatch(unwrapped(key))
+        if match is None:
+            rest.append(key)
+            continue
+        name = match["prefix"] or ""
+        parameter = f"{'weight' if match['kind'][0] in 'wW' else 'bias'}_{match['side'].lower()}"
+        parts = groups[name][int(match["layer"] or 0), bool(match["reverse"]), parameter]
+        if (twin := parts.setdefault(match["suffix"] or "", key)) != key:
+            refusals[name] = f"{twin} and {key} name the same weight"
+    found = []
+    for name, slots in groups.items():
+        # An optimizer's moments or a table of statistics may be keyed by parameter name too.
+        used = [(suffix, key) for parts in slots.values() for suffix, key in parts.items()]
+        if all(key in contents.others or re.match(r"\.(?!original|\d)", suffix) for suffix, key in used):
+            continue
+        try:
+            if name in refusals:
+                raise Unusable(refusals[name])
+            _check_equations(name, [key for key in rest if key in contents.tensors])
+            found.append(_describe(contents, name, dict(slots)))
+        except Unusable as reason:
+            found.append(Found(name, refused=str(reason)))
+    return found
+
+
+def _check_equations(name: str, others: list[str]) -> None:
+    prefix = join(name, "")
+    for key in others:
+        if key.startswith(prefix) and _OTHER_EQUATIONS.fullmatch(key.removeprefix(prefix)):
+            raise Unusable(f"it also has {key}, so its equations are not those of torch's GRU or LSTM")
+
+
+def _spelled(slot: _Slot) -> str:
+    layer, reverse, parameter = slot
+    return f"{parameter}_l{layer}{'_reverse' if reverse else ''}"
+
+
+def _describe(contents: Contents, name: str, slots: dict[_Slot, Parts]) -> Found:
+    if any(parameter.endswith("_hr") for _, _, parameter in slots):
+        raise Unusable("it is an LSTM with a projection (proj_size), which is not supported")
+    layers = 1 + max(layer for layer, _, _ in slots)
+    if layers > limits.LAYERS:
+        raise Unusable(f"it has {layers} layers, and the limit is {limits.LAYERS}")
+    directions = (False, True) if any(reverse for _, reverse, _ in slots) else (False,)
+    bias = any(parameter.startswith("bias") for _, _, parameter in slots)
+    order = [
+        [(layer, reverse, parameter) for parameter in PARAMETERS[: 4 if bias else 2]]
+        for layer in range(layers)
+        for reverse in directions
+    ]
+    shapes = {slot: shape_of(contents, parts) for slot, parts in slots.items()}
+    if missing := [_spelled(slot) for row in order for slot in row if slot not in slots]:
+        raise Unusable(f"it lacks {listing(missing)}")
+
+    def key(slot: _Slot) -> str:
+        return max(slots[slot].values())
+
+    w_ih, w_hh = order[0][:2]
+    for slot in (w_ih, w_hh):
+        if len(shapes[slot]) != 2 or 0 in shapes[slot]:
+            raise Unusable(f"{key(slot)} has shape {shapes[slot]}, which is not a matrix")
+    (rows, hidden), input_size = shapes[w_hh], shapes[w_ih][1]
+    if rows == hidden:
+        raise Unusable("it is an Elman RNN (nn.RNN or nn.RNNCell), and only GRU and LSTM are supported")
+    if rows % hidden or rows // hidden not in _CELL_BY_GATES:
+        raise Unusable(f"{key(w_hh)} has shape {[rows, hidden]}, but a GRU's is [3H, H], an LSTM's [4H, H]")
+    if hidden > limits.HIDDEN or input_size > limits.INPUT_SIZE:
+        raise Unusable(
+            f"its input and hidden sizes are {input_size} and {hidden}, "
+            f"and the limits are {limits.INPUT_SIZE} and {limits.HIDDEN}"
+        )
+    for slot, actual in shapes.items():
+        width = hidden * len(directions) if slot[0] else input_size
+        expected = {"weight_ih": [rows, width], "weight_hh": [rows, hidden]}.get(slot[2], [rows])
+        if actual != expected:
+            raise Unusable(f"{key(slot)} has shape {actual}, but its other weights call for {expected}")
+    return Found(
+        name,
+        cell=_CELL_BY_GATES[rows // hidden],
+        input_size=input_size,
+        hidden=hidden,
+        layers=layers,
+        bidirectional=len(directions) == 2,
+        bias=bias,
+        dtype=str(contents.tensors[key(w_hh)].dtype).removeprefix("torch."),
+        parts=tuple(tuple(slots[slot] for slot in row) for row in order),
+    )
