@@ -1,0 +1,137 @@
+"""Reading, pinning and restoring torch's precision flags.
+
+torch has two sets. The legacy ones are `allow_tf32` and `set_float32_matmul_precision`. The
+`fp32_precision` ones form a tree, in which a node that is "none" inherits from its parent. The getters
+return inherited values, and the legacy getters raise when the two sets disagree, so a plain save and
+restore changes the caller's state.
+"""
+
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import dataclass
+
+import torch
+
+_Node = tuple[str, str]
+_get = torch._C._get_fp32_precision_getter
+_set = torch._C._set_fp32_precision_setter
+
+_CUDA = ("cuda", "all")
+_CUBLAS = ("cuda", "matmul")
+_CUDNN = (("cuda", "conv"), ("cuda", "rnn"))
+_ONEDNN = (("mkldnn", "matmul"), ("mkldnn", "conv"), ("mkldnn", "rnn"))
+_PARENTS = (("generic", "all"), _CUDA, ("mkldnn", "all"))
+
+
+@dataclass(frozen=True)
+class _Saved:
+    nodes: dict[_Node, str]
+    """What each node itself holds. Leaves that are in torch's initial state are absent."""
+    matmul: str
+    cudnn_tf32: bool
+    cudnn_enabled: bool
+
+    @property
+    def cudnn_is_writable(self) -> bool:
+        return all(leaf in self.nodes for leaf in _CUDNN)
+
+    def restore(self, *, cudnn: bool) -> None:
+        # The legacy setters write to the leaves, so they go first.
+        torch.set_float32_matmul_precision(self.matmul)
+        if cudnn:
+            torch._C._set_cudnn_allow_tf32(self.cudnn_tf32)
+        for node, value in self.nodes.items():
+            _set(*node, value)
+        torch._C._set_cudnn_enabled(self.cudnn_enabled)
+
+
+def _dismantle() -> _Saved:
+    """Read what each flag itself holds. That takes changing them: the caller must restore the result."""
+    nodes = {}
+    for parent in _PARENTS:
+        nodes[parent] = _get(*parent)
+        _set(*parent, "none")
+    for leaf in (_CUBLAS, *_CUDNN, *_ONEDNN):
+        nodes[leaf] = _get(*leaf)
+
+    _set(*_CUBLAS, "ieee")
+    _set(*_ONEDNN[0], "ieee")
+    matmul = torch.get_float32_matmul_precision()
+
+    # After 2.11, cuDNN's leaves start as "tf32 unless a parent says otherwise", which no setter can bring
+    # back. Such a leaf is never written; it is steered through its parent.
+    _set(*_CUDA, "ieee")
+    for leaf in _CUDNN:
+        if nodes[leaf] == "tf32" and _get(*leaf) == "ieee":
+            del nodes[leaf]
+        else:
+            _set(*leaf, "tf32")
+    _set(*_CUDA, "none")
+    try:
+        cudnn_tf32 = torch._C._get_cudnn_allow_tf32()
+    except RuntimeError:  # It disagrees with the leaves, which now say tf32.
+        cudnn_tf32 = False
+    return _Saved(nodes, matmul, cudnn_tf32, torch._C._get_cudnn_enabled())
+
+
+@contextmanager
+def pinned(*, tf32: bool, foreign: bool = False) -> Iterator[None]:
+    """Allow or forbid TF32 in cuBLAS and cuDNN, and keep the CPU in fp32, whatever the caller has set.
+
+    `foreign` is for other people's code, which may read or write `cudnn.allow_tf32`. That getter is then
+    kept working, at the price that cuDNN's leaves come back as values instead of torch's initial state.
+    """
+    saved = _dismantle()
+    cudnn = foreign or saved.cudnn_is_writable
+    for leaf in _CUDNN:
+        if foreign and leaf not in saved.nodes:
+            inherits = any(saved.nodes[parent] != "none" for parent in _PARENTS[:2])
+            saved.nodes[leaf] = "none" if inherits else "tf32"
+    value = "tf32" if tf32 else "ieee"
+    try:
+        torch.set_float32_matmul_precision("high" if tf32 else "highest")
+        if cudnn:
+            torch._C._set_cudnn_allow_tf32(tf32)
+        for node in (_CUDA, _CUBLAS, *_CUDNN):
+            if node in saved.nodes:
+                _set(*node, value)
+        for leaf in _ONEDNN:
+            _set(*leaf, "ieee")
+        torch._C._set_cudnn_enabled(True)
+        yield
+    finally:
+        saved.restore(cudnn=cudnn)
+
+
+def pinned_cublas(*, tf32: bool) -> AbstractContextManager[None]:
+    """`pinned`, for hot paths that only call cuBLAS: it does nothing when the flag is already right."""
+    return nullcontext() if (_get(*_CUBLAS) == "tf32") == tf32 else pinned(tf32=tf32)
+
+
+def matmul_precision() -> str:
+    """`torch.get_float32_matmul_precision()`, also where mixed flags make that raise."""
+    try:
+        return torch.get_float32_matmul_precision()
+    except RuntimeError:
+        return "high" if _get(*_CUBLAS) == "tf32" else "highest"
+
+
+def effective() -> dict[str, str]:
+    """The settings that decide how torch computes products, by their names under `torch.backends`."""
+    leaves = {
+        "cuda.matmul": _CUBLAS,
+        "cudnn.rnn": _CUDNN[1],
+        "mkldnn.matmul": _ONEDNN[0],
+        "mkldnn.rnn": _ONEDNN[2],
+    }
+    switches = (
+        "allow_fp16_reduced_precision_reduction",
+        "allow_bf16_reduced_precision_reduction",
+        "allow_fp16_accumulation",
+    )
+    return {
+        "float32_matmul_precision": matmul_precision(),
+        **{f"{name}.fp32_precision": _get(*leaf).replace("none", "ieee") for name, leaf in leaves.items()},
+        **{f"cuda.matmul.{name}": str(getattr(torch.backends.cuda.matmul, name)) for name in switches},
+        "cudnn.enabled": str(torch.backends.cudnn.enabled),
+    }
