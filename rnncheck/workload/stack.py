@@ -57,13 +57,14 @@ def loop_layer(
     resets: Tensor | None,
     stored: State | None,
     *,
+    project: Callable[[Tensor, Tensor, Tensor | None], Tensor] = linear,
     advance: Callable[..., State] = advance,
 ) -> tuple[Tensor, State]:
     """A `Layer` in plain torch: one input product for all steps, then a loop."""
     b_ih, b_hh = biases(weights)
     return unroll(
         lambda now, state: advance(cell, now, state, weights[1], b_hh),
-        linear(x, weights[0], b_ih),
+        project(x, weights[0], b_ih),
         state,
         resets,
         stored,

@@ -1,0 +1,1 @@
+"""Running the matrix, and measuring and diagnosing each row."""

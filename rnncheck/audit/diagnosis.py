@@ -1,0 +1,75 @@
+"""What really ran in a row, found by experiment, and how that differs from what was asked."""
+
+from collections.abc import Mapping
+from functools import cached_property
+from typing import Any
+
+import torch
+
+from rnncheck.audit.blackbox import BlackBox
+from rnncheck.audit.correctness import Referee, short_feed
+from rnncheck.audit.one_step import OneStep
+from rnncheck.audit.product_dtypes import product_dtypes
+from rnncheck.audit.rounding_probe import observe
+from rnncheck.audit.subject import Subject
+from rnncheck.backends.protocol import Plan, Request
+from rnncheck.precision.modes import BF16, FP16, FP32
+from rnncheck.workload.network import Network
+from rnncheck.workload.synthetic import BLOCK
+
+
+def observed_arithmetic(box: BlackBox, network: Network) -> dict[str, Any]:
+    ih, hh = observe(box, network, "ih"), observe(box, network, "hh")
+    return {"rounding_ih": ih.rounding, "bits_ih": ih.bits, "rounding_hh": hh.rounding, "bits_hh": hh.bits}
+
+
+class Diagnoser:
+    """Experiments on the first draw of one subject."""
+
+    def __init__(self, subject: Subject, device: torch.device, with_dtypes: bool) -> None:
+        self.subject, self.device, self.with_dtypes = subject, device, with_dtypes
+        self.network = subject.draws[0].network
+        self.feed = subject.draws[0].inputs.window(0, BLOCK)
+
+    @cached_property
+    def _one_step(self) -> OneStep:
+        return OneStep.sample(self.network, self.feed, self.device)
+
+    def fill(self, fields: dict[str, Any], box: BlackBox) -> None:
+        """Add to a row's `fields`, one experiment at a time, so that a failing one loses no other."""
+        fields |= observed_arithmetic(box, self.network)
+        fields |= self._one_step.fields(box)
+        bits = [box.plan.ih.seen_as[1], box.plan.hh.seen_as[1], fields["bits_ih"], fields["bits_hh"]]
+        referee = Referee(box, self.network, self.feed, min(b for b in bits if b is not None))
+        grad_error = fields.get("grad_rel_error")
+        fields["wrong"] = referee.forward_fault()
+        if fields["wrong"] is None and grad_error is not None:
+            fields["wrong"] = referee.gradient_fault(grad_error)
+        if self.with_dtypes and not box.plan.emulated:
+            feed = short_feed(self.feed, self.subject.shape.has_resets).copy(self.device)
+            fields |= product_dtypes(box, self.network, feed, grad_error is not None)
+
+
+def _words(rounding: str, bits: int | None) -> str:
+    if rounding == "exact":
+        return "keeps fp32 operands"
+    return f"{'truncates' if rounding == 'truncate' else 'rounds'} to {bits} bits"
+
+
+def mismatch(fields: Mapping[str, Any], plan: Plan, request: Request) -> str | None:
+    """How the observed arithmetic in `fields` differs from what the row was set to."""
+    faults = []
+    for which, product, asked in (("ih", "input", plan.ih), ("hh", "recurrent", plan.hh)):
+        rounding, bits = fields.get(f"rounding_{which}"), fields.get(f"bits_{which}")
+        allowed = {asked.seen_as}
+        if plan.foreign:  # Other people's tf32 may be a kernel's or a library's.
+            allowed |= {
+                a.seen_as for a in (request.mode.kernel, request.mode.library) if a.format == asked.format
+            }
+        seen = (rounding, FP32.bits if rounding == "exact" else bits)
+        if rounding not in (None, "unknown") and seen not in allowed:
+            faults.append(f"the {product} product {_words(str(rounding), bits)}, where {asked.label} was set")
+    dtype = fields.get("output_dtype")
+    if dtype in (FP16.dtype, BF16.dtype) and dtype != request.mode.library.format.dtype:
+        faults.append(f"{dtype} came out, where {request.mode.name} was asked for")
+    return "; ".join(faults) or None

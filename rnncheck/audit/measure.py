@@ -1,0 +1,133 @@
+"""Everything that is measured of one plan on one subject."""
+
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+
+from rnncheck.audit.blackbox import BlackBox
+from rnncheck.audit.diagnosis import Diagnoser
+from rnncheck.audit.drift import Drift, relative_error, worst_gradient
+from rnncheck.audit.policy import SteppingGap
+from rnncheck.audit.subject import Subject
+from rnncheck.audit.timing import time_calls
+from rnncheck.audit.truth import Segment
+from rnncheck.backends.protocol import Unsupported
+from rnncheck.backends.runner import Outcome, Runner
+from rnncheck.errors import summary
+from rnncheck.workload.cells import State
+
+
+def failure(error: BaseException) -> dict[str, Any]:
+    """The status and reason of a row whose backend raised."""
+    if isinstance(error, Unsupported):
+        return {"status": "unsupported", "reason": str(error)}
+    return {
+        "status": "unsupported" if isinstance(error, NotImplementedError) else "error",
+        "reason": summary(error),
+    }
+
+
+def _strict(value: Any) -> Any:
+    if isinstance(value, list):
+        return [_strict(item) for item in value]
+    return None if isinstance(value, float) and not math.isfinite(value) else value
+
+
+class Measurement:
+    """Takes a subject's segments in order. A backend that raises costs this measurement alone."""
+
+    def __init__(self, box: BlackBox, subject: Subject, timing: bool) -> None:
+        self.box, self.subject, self.timing = box, subject, timing
+        record = subject.record
+        self.drift = Drift(record.draws, record.batch, record.steps)
+        self.gap = SteppingGap(subject.policy)
+        self.fields: dict[str, Any] = {}
+        self.failed: dict[str, Any] | None = None
+        self.carried: State | None = None
+
+    @contextmanager
+    def _contained(self) -> Iterator[None]:
+        try:
+            yield
+        except (Exception, SystemExit) as error:
+            self.failed = failure(error)
+
+    def take(self, segment: Segment) -> None:
+        if self.failed is None:
+            with self._contained():
+                self._take(segment)
+
+    def _take(self, segment: Segment) -> None:
+        feed = segment.feed_after(self.carried)
+        found = self.box.run(segment.network, feed, segment.cotangent)
+        self.carried = tuple(part.clone() for part in found.state)
+        self.drift.add(segment.draw, segment.start, feed, found.y, segment.expected.y)
+        if segment.last:
+            self.drift.add_final(found.state, segment.expected.state)
+        if segment.stepped is not None:
+            self.gap.add(found.y, segment.stepped, feed.valid)
+        if found.grads:
+            name, error = worst_gradient(found.grads, segment.expected.grads)
+            self.fields |= {"worst_grad": name, "grad_rel_error": error}
+        if not segment.draw and not segment.start:
+            self.fields["output_dtype"] = str(found.y.dtype).removeprefix("torch.")
+            if not self.box.plan.emulated:
+                self._repeat(segment, found)
+
+    def _repeat(self, segment: Segment, first: Outcome) -> None:
+        runner = Runner(self.box.plan, self.box.request, segment.network, segment.feed)
+        # A backend may hand out the same buffer on every call.
+        y, grads = first.y.clone(), {name: grad.clone() for name, grad in first.grads.items()}
+        second = runner.run(segment.cotangent)
+        self.fields["repeat_noise"] = relative_error(second.y, y)
+        if grads:
+            self.fields["grad_repeat_noise"] = worst_gradient(second.grads, grads)[1]
+        if not self.timing:
+            return
+        timings = {
+            "train" if grads else "forward": time_calls(
+                lambda: runner.run(segment.cotangent), first.ms, second
+            )
+        }
+        if grads:
+            timings["forward"] = time_calls(runner.run, runner.run().ms, runner.run())
+        for prefix, timing in timings.items():
+            self.fields |= timing.fields(prefix, segment.feed.batch * segment.feed.steps)
+        self.fields["timed_steps"] = segment.feed.steps
+        self.fields["compile_s"] = sum(timing.compile_s for timing in timings.values())
+
+    def finish(self, diagnoser: Diagnoser) -> dict[str, Any]:
+        """The row's fields, with None for every value that is not finite."""
+        if self.failed is not None:
+            torch.cuda.empty_cache()
+            return self.failed
+        record = self.subject.record
+        fields = self.fields | self.drift.fields(record.interval_over) | self.gap.fields()
+        with self._contained():
+            diagnoser.fill(fields, self.box)
+        if self.failed is not None:
+            # Without its probes the row could hide a wrong computation or a changed rounding.
+            fields |= {
+                "status": "error",
+                "reason": f"the rollout ran but a probe did not ({self.failed['reason']})",
+            }
+        else:
+            fields |= self._status(fields)
+        return {name: _strict(value) for name, value in fields.items()}
+
+    def _status(self, fields: dict[str, Any]) -> dict[str, Any]:
+        if self.subject.record.dynamics is None:
+            return {"status": "nonfinite", "reason": "the float64 reference itself is not finite"}
+        judged = {
+            "rel_error": "the outputs",
+            "final_h_error": "the final h",
+            "final_c_error": "the final c",
+            "grad_rel_error": f"the gradient of {fields.get('worst_grad')}",
+        }
+        for name, what in judged.items():
+            if not math.isfinite(fields.get(name, 0.0)):
+                return {"status": "nonfinite", "reason": f"NaN or infinity in the error of {what}"}
+        return {"status": "ok"}

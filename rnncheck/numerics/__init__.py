@@ -1,0 +1,1 @@
+"""GPU arithmetic, modelled on any device."""
