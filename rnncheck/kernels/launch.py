@@ -1,0 +1,164 @@
+"""From a plan to kernel launches: grids, scratch memory, and what runs when a launch is refused."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from triton.runtime.errors import OutOfResources
+
+from rnncheck.kernels import plans, rowwise, stationary, streamed
+from rnncheck.kernels.plans import Plan, Problem, ceil_div
+from rnncheck.kernels.products import INTERPRETED
+from rnncheck.kernels.steps import Backward, Forward
+from rnncheck.precision.modes import BF16
+
+# With teams of one, this needs neither a cooperative launch nor much shared memory.
+_LAST_RESORT = Plan("streamed", 16, 16, 32, 4, 2)
+
+
+def run(io: Forward | Backward, w_hh: Tensor, problem: Problem, *scalars: int) -> None:
+    """Fill the outputs in `io`. `scalars` is (T, save) forward and (T,) backward."""
+    limits = plans.limits_of(w_hh.device)
+    plan = plans.choose(problem, limits)
+    try:
+        _LAUNCHERS[plan.kind](io, w_hh, problem, plan, limits.processors, scalars)
+    except (OutOfResources, RuntimeError) as error:
+        # A process may own less of the card than it reports, as under MPS. The first launch is the
+        # largest, so nothing has run yet.
+        if not isinstance(error, OutOfResources) and "cooperative" not in str(error):
+            raise
+        _streamed(io, w_hh, problem, _LAST_RESORT, 1, scalars)
+
+
+def _constants(problem: Problem) -> dict[str, Any]:
+    arithmetic = problem.arithmetic
+    rounding = "split" if arithmetic.products > 1 else arithmetic.rounding
+    return {"H": problem.hidden, "FORMAT": arithmetic.format.name, "ROUNDING": rounding}
+
+
+def _row(
+    io: Forward | Backward,
+    w_hh: Tensor,
+    problem: Problem,
+    plan: Plan,
+    processors: int,
+    scalars: tuple[int, ...],
+) -> None:
+    kernel = rowwise.backward if problem.backward else rowwise.forward
+    strides = (1, problem.hidden) if problem.backward else (problem.hidden, 1)
+    kernel[(problem.batch,)](
+        io,
+        w_hh,
+        *strides,
+        problem.batch,
+        *scalars,
+        **_constants(problem),
+        GATES=problem.gates,
+        WIDTH=plan.units,
+        LANES=plan.chunk,
+        num_warps=plan.warps,
+        num_stages=1,
+    )
+
+
+def _in_teams(
+    kernel: Any,
+    arguments: tuple[Any, ...],
+    problem: Problem,
+    plan: Plan,
+    scalars: tuple[int, ...],
+    *,
+    members: int,
+    teams: int,
+    words: int,
+    device: torch.device,
+) -> None:
+    """Launch up to `teams` teams at a time until the batch is done, each with `words` of mail."""
+    for first_row in range(0, problem.batch, teams * plan.rows):
+        count = min(teams, ceil_div(problem.batch - first_row, plan.rows))
+        kernel[(members, count)](
+            *arguments,
+            torch.zeros(count * words, dtype=torch.int64, device=device),
+            first_row,
+            problem.batch,
+            *scalars,
+            **_constants(problem),
+            GATES=problem.gates,
+            ROWS=plan.rows,
+            UNITS=plan.units,
+            CHUNK=plan.chunk,
+            num_warps=plan.warps,
+            num_stages=plan.stages,
+            launch_cooperative_grid=members > 1,
+        )
+
+
+def _stationary(
+    io: Forward | Backward,
+    w_hh: Tensor,
+    problem: Problem,
+    plan: Plan,
+    processors: int,
+    scalars: tuple[int, ...],
+) -> None:
+    members = ceil_div(problem.hidden, plan.units)
+    width = ceil_div(problem.hidden, plan.chunk) * plan.chunk if problem.backward else plan.units
+    _in_teams(
+        stationary.backward if problem.backward else stationary.forward,
+        (io, w_hh),
+        problem,
+        plan,
+        scalars,
+        members=members,
+        teams=processors * plan.per_sm // members,
+        words=2 * members * plan.rows * width,
+        device=w_hh.device,
+    )
+
+
+def _pack(w_hh: Tensor, problem: Problem, plan: Plan) -> streamed.Packed:
+    """Forward, each gate is a block. Backward, the one block is W_hh transposed."""
+    hidden, arithmetic = problem.hidden, problem.arithmetic
+    blocks, depth = (1, problem.gates * hidden) if problem.backward else (problem.gates, hidden)
+    grid = (ceil_div(hidden, plan.units), ceil_div(depth, plan.chunk), blocks)
+    as_fp32 = INTERPRETED and arithmetic.format == BF16
+    dtype = torch.float32 if as_fp32 else getattr(torch, arithmetic.format.dtype)
+    high = w_hh.new_empty((*grid, plan.units, plan.chunk), dtype=dtype)
+    if arithmetic.products > 1:
+        packed = streamed.Packed(high, torch.empty_like(high), w_hh.new_empty(high.shape[:-1]))
+    else:
+        packed = streamed.Packed(high, None, None)
+    strides = (1, hidden) if problem.backward else (hidden, 1)
+    streamed.pack[grid](
+        w_hh, packed, *strides, depth, **_constants(problem), UNITS=plan.units, CHUNK=plan.chunk
+    )
+    return packed
+
+
+def _streamed(
+    io: Forward | Backward,
+    w_hh: Tensor,
+    problem: Problem,
+    plan: Plan,
+    processors: int,
+    scalars: tuple[int, ...],
+) -> None:
+    processors *= plan.per_sm
+    tiles = ceil_div(problem.hidden, plan.units)
+    room = max(1, processors // ceil_div(problem.batch, plan.rows))
+    members = ceil_div(tiles, ceil_div(tiles, room))
+    _in_teams(
+        streamed.backward if problem.backward else streamed.forward,
+        (io, _pack(w_hh, problem, plan)),
+        problem,
+        plan,
+        scalars,
+        members=members,
+        # CUDA caps the second axis of a grid.
+        teams=processors // members if members > 1 else 65535,
+        words=16,
+        device=w_hh.device,
+    )
+
+
+_LAUNCHERS = {"row": _row, "stationary": _stationary, "streamed": _streamed}
