@@ -38,7 +38,7 @@ class Found:
     input_size: int | None = None
     hidden: int | None = None
     layers: int | None = None
-    bidirectional: bool | None = None
+    directions: int | None = None
     bias: bool | None = None
     dtype: str | None = None
     parts: tuple[tuple[Parts, ...], ...] = field(default=(), repr=False)
@@ -53,11 +53,15 @@ def load_network(source: Source, module: str | None = None) -> Network:
     if module is None and len(found) > 1:
         names = ", ".join(map(label, found))
         raise contents.error(f"it holds {len(found)} RNNs: {names}. Pick one with --module.")
-    rnn = found[next(iter(found)) if module is None else contents.choose("RNN", found, module)]
+    name = next(iter(found)) if module is None else contents.choose("RNN", found, module)
+    return network_of(contents, found[name])
+
+
+def network_of(contents: Contents, rnn: Found) -> Network:
     if rnn.cell is None:
         raise contents.error(f"the RNN {label(rnn.name)} cannot be audited: {rnn.refused}.")
     weights = tuple(tuple(value_of(contents, parts) for parts in layer) for layer in rnn.parts)
-    return Network(rnn.cell, weights, bool(rnn.bidirectional), rnn.name)
+    return Network(rnn.cell, weights, rnn.directions == 2, rnn.name)
 
 
 def nothing_found(contents: Contents) -> str:
@@ -153,7 +157,7 @@ def _describe(contents: Contents, name: str, slots: dict[_Slot, Parts]) -> Found
         input_size=input_size,
         hidden=hidden,
         layers=layers,
-        bidirectional=len(directions) == 2,
+        directions=len(directions),
         bias=bias,
         dtype=str(contents.tensors[key(w_hh)].dtype).removeprefix("torch."),
         parts=tuple(tuple(slots[slot] for slot in row) for row in order),

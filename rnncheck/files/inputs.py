@@ -67,7 +67,10 @@ def load_feed(source: Source, network: Network, layout: str | None = None) -> Fe
     """The feed for `network` from a path, an array, a mapping of arrays or a recording."""
     if layout is not None and layout not in LAYOUTS:
         raise unknown_name("layout", layout, LAYOUTS)
-    contents = read(source)
+    return feed_of(read(source), network, layout)
+
+
+def feed_of(contents: Contents, network: Network, layout: str | None) -> Feed:
     if recording.is_recorded(contents):
         if layout == "time-major":
             raise contents.error("a recording is always batch-first. Leave the layout option out.")
@@ -145,7 +148,7 @@ def _inputs(contents: Contents, roles: dict[str, list[str]]) -> Tensor:
     return x
 
 
-def end_sequences(feed: Feed, lengths: Tensor, network: Network) -> Feed:
+def _end_sequences(feed: Feed, lengths: Tensor, network: Network) -> Feed:
     """Make each row a packed sequence: what follows its length is padding, and no direction sees it."""
     steps = torch.arange(feed.steps)
     valid = steps < lengths[:, None]
@@ -177,7 +180,8 @@ class _Reader:
         batch, steps = x.shape[:2]
         if batch > limits.BATCH or steps > limits.STEPS:
             raise self.contents.error(
-                f"it has {batch} sequences of {steps} steps; the limits are {limits.BATCH} and {limits.STEPS}."
+                f"it has {batch} sequences of {steps} steps, "
+                f"and the limits are {limits.BATCH} and {limits.STEPS}."
             )
         stored = tuple(map(self.stored, self.state_keys("stored_h", "stored_c")))
         state: State = tuple(self.initial(key, batch) for key in self.state_keys("h0", "c0"))
@@ -191,7 +195,7 @@ class _Reader:
             valid = self.flags(key)
             feed = replace(feed, valid=None if valid.all() else valid)
         for key in self.roles["lengths"]:
-            feed = end_sequences(feed, self.lengths(key, batch, steps), self.network)
+            feed = _end_sequences(feed, self.lengths(key, batch, steps), self.network)
         if feed.valid is not None and not feed.valid.any():
             raise self.contents.error("no step is valid, so there is nothing to judge.")
         return feed
@@ -205,8 +209,8 @@ class _Reader:
                 f"the inputs {shape(self.x)} were read as {self.layout}, but {evidence}."
             )
         return self.contents.error(
-            f"the layout is ambiguous: the inputs {shape(self.x)} would be read as [B, T, I], but {evidence}. "
-            "Say which with --layout time-major or --layout batch-first."
+            f"the layout is ambiguous: the inputs {shape(self.x)} would be read as [B, T, I], "
+            f"but {evidence}. Say which with --layout time-major or --layout batch-first."
         )
 
     def per_step(self, key: str, *tails: list[int]) -> Tensor:

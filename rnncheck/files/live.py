@@ -21,8 +21,14 @@ def weights_of(model: torch.nn.Module) -> dict[str, Tensor]:
             continue
         parts = join(path, "parametrizations.")
         weights = {name: value for name, value in weights.items() if not name.startswith(parts)}
-        for name, chain in module.get_submodule("parametrizations").named_children():
-            # A copy in eval mode: in training, spectral norm updates its buffers and dropout draws.
-            with torch.no_grad():
-                weights[join(path, name)] = copy.deepcopy(chain).eval()()
+        for name, _ in module.get_submodule("parametrizations").named_children():
+            weights[join(path, name)] = weight_of(module, name)
     return weights
+
+
+def weight_of(module: torch.nn.Module, name: str) -> Tensor:
+    if not parametrize.is_parametrized(module, name):
+        return getattr(module, name).detach()
+    # A copy in eval mode: in training, spectral norm updates its buffers and dropout draws.
+    with torch.no_grad():
+        return copy.deepcopy(module.get_submodule(f"parametrizations.{name}")).eval()().detach()

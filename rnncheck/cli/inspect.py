@@ -1,0 +1,75 @@
+"""`rnncheck inspect`: what a checkpoint holds."""
+
+import json
+import shlex
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from rnncheck.cli.output import check_outputs, console, write_json
+from rnncheck.report.text import printable
+
+if TYPE_CHECKING:
+    from rich.console import Console
+
+
+def command(
+    file: Annotated[str, typer.Argument(metavar="FILE", help="A checkpoint or a recording.")],
+    json_file: Annotated[
+        str | None, typer.Option("--json", metavar="FILE", help="Write the list as JSON; - is stdout.")
+    ] = None,
+) -> None:
+    """List the RNNs in a checkpoint, and the layers that could be their heads."""
+    check_outputs(json_file, inputs=[file])
+    from rnncheck.files.inventory import inventory
+
+    found = inventory(file)
+    if json_file is not None:
+        write_json(json_file, json.dumps(found, indent=2))
+    _show(console(stderr=json_file == "-"), found)
+
+
+def _show(out: "Console", found: dict[str, Any]) -> None:
+    from rnncheck.files.contents import label
+
+    usable = [rnn for rnn in found["rnns"] if not rnn["refused"]]
+    out.print(printable(found["file"]), soft_wrap=True)
+    columns = {"RNN": "name", "cell": "cell", "input": "input_size", "hidden": "hidden", "layers": "layers"}
+    columns |= {"directions": "directions", "bias": "bias", "dtype": "dtype"}
+    if found["recording"]:
+        columns |= {"batch": "batch", "steps": "steps", "resets": "resets"}
+    _table(out, columns, usable)
+    heads = [head for head in found["heads"] if not head["refused"]]
+    _table(out, {"Head": "name", "input": "inputs", "outputs": "outputs", "read as": "distribution"}, heads)
+    out.print()
+    for entry in [*found["rnns"], *found["heads"]]:
+        if entry["refused"]:
+            out.print(printable(f"Refused: {label(entry['name'])}: {entry['refused']}."))
+    if usable:
+        words = ["rnncheck", "compare", "--weights", found["file"]]
+        if len(found["rnns"]) > 1:
+            words += ["--module", label(usable[0]["name"])]
+        out.print(printable(f"Next: {shlex.join(words)}"), soft_wrap=True)
+
+
+def _table(out: "Console", columns: dict[str, str], rows: list[dict[str, Any]]) -> None:
+    from rich import box
+    from rich.table import Table
+
+    from rnncheck.files.contents import label
+
+    def cell(value: object) -> str:
+        if isinstance(value, bool):
+            return "yes" if value else "no"
+        return "-" if value is None else printable(label(str(value)))
+
+    if not rows:
+        return
+    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
+    for title, key in columns.items():
+        number = type(rows[0][key]) is int
+        table.add_column(title, justify="right" if number else "left", overflow="fold", no_wrap=key != "name")
+    for row in rows:
+        table.add_row(*(cell(row[key]) for key in columns.values()))
+    out.print()
+    out.print(table)

@@ -1,0 +1,64 @@
+"""What `rnncheck inspect` lists."""
+
+import os
+from typing import Any
+
+from rnncheck.errors import InputError
+from rnncheck.files import recording
+from rnncheck.files.checkpoint import Found, find_rnns, network_of, nothing_found
+from rnncheck.files.containers import read
+from rnncheck.files.contents import Contents
+from rnncheck.files.head import Linear, find_linears, log_std_of
+from rnncheck.files.inputs import feed_of
+from rnncheck.files.parameters import Unusable
+
+SCHEMA_VERSION = 1
+
+
+def inventory(path: str | os.PathLike[str]) -> dict[str, Any]:
+    """Every RNN in a file, and every linear layer that is as wide as the output of one."""
+    contents = read(path)
+    weights = recording.weights(contents)
+    rnns = [_rnn(contents, weights, rnn) for rnn in find_rnns(weights)]
+    if not rnns:
+        raise contents.error(nothing_found(weights))
+    widths = {rnn["hidden"] * rnn["directions"] for rnn in rnns if not rnn["refused"]}
+    return {
+        "schema_version": SCHEMA_VERSION,
+        "file": contents.origin,
+        "recording": recording.is_recorded(contents),
+        "rnns": rnns,
+        "heads": [_head(weights, layer) for layer in find_linears(weights) if layer.inputs in widths],
+    }
+
+
+def _rnn(contents: Contents, weights: Contents, rnn: Found) -> dict[str, Any]:
+    fields = ("name", "cell", "input_size", "hidden", "layers", "directions", "bias", "dtype", "refused")
+    entry = {name: getattr(rnn, name) for name in fields} | dict.fromkeys(("batch", "steps", "resets"))
+    if rnn.refused:
+        return entry
+    try:
+        network = network_of(weights, rnn)
+        if recording.is_recorded(contents):
+            feed = feed_of(contents, network, None)
+            resets = 0 if feed.resets is None else int(feed.resets.sum())
+            entry |= {"batch": feed.batch, "steps": feed.steps, "resets": resets}
+    except InputError as error:
+        entry["refused"] = str(error).removeprefix(f"{contents.origin}: ").removesuffix(".")
+    return entry
+
+
+def _head(weights: Contents, layer: Linear) -> dict[str, Any]:
+    distribution, refused = "categorical" if layer.outputs > 1 else "bernoulli", None
+    try:
+        if log_std_of(weights, layer) is not None:
+            distribution = "gaussian"
+    except Unusable as reason:
+        refused = str(reason)
+    return {
+        "name": layer.name,
+        "inputs": layer.inputs,
+        "outputs": layer.outputs,
+        "distribution": None if refused else distribution,
+        "refused": refused,
+    }
