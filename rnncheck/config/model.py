@@ -1,11 +1,26 @@
 """The settings of an audit. `None` means not set, and the audit picks the value."""
 
-from pydantic import BaseModel, ConfigDict, Field
+from collections.abc import Callable, Sequence
+from typing import Annotated, Any, Self
+
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    ValidationInfo,
+    field_validator,
+    model_validator,
+)
 
 from rnncheck import limits
+from rnncheck.errors import InputError, unknown_name
+from rnncheck.precision.modes import MODES, mode_name
 
 CELL_NAMES = ("gru", "lstm")
 REGIMES = ("default", "long-memory", "chaotic")
+LAYOUTS = ("batch-first", "time-major")
 BACKEND_NAMES = ("scan", "loop", "cudnn", "triton", "torchrl-pad", "torchrl-scan", "torchrl-triton")
 EXECUTION_NAMES = (
     "eager",
@@ -17,52 +32,197 @@ EXECUTION_NAMES = (
     "func-grad-outside",
     "vmap",
 )
+_SHORTHANDS = {"func-grad": ("func-grad-inside", "func-grad-outside")}
+
+
+def _one_of(kind: str, known: Sequence[str]) -> Callable[[str], str]:
+    def spell(text: str) -> str:
+        name = text.strip().lower()
+        if name not in known:
+            raise unknown_name(kind, name, known)
+        return name
+
+    return spell
+
+
+def _backend(text: str) -> str:
+    """Built-in names ignore case. Any other name is a user's own, which `build_config` vouches for."""
+    name = text.strip()
+    return name.lower() if name.lower() in BACKEND_NAMES else name
+
+
+def _concrete_mode(text: str) -> str:
+    name = mode_name(text)
+    if name not in MODES:
+        raise InputError(
+            f"{name!r} is a preset, which means other arithmetic on other machines, so no one limit fits it. "
+            f"Name the modes that it may resolve to, from: {', '.join(MODES)}."
+        )
+    return name
+
+
+_execution = _one_of("execution", (*EXECUTION_NAMES, *_SHORTHANDS))
+
+
+def _names(spell: Callable[[str], str]) -> BeforeValidator:
+    """A list, or one comma-separated string, as distinct names in their one spelling."""
+
+    def read(value: object) -> list[str] | None:
+        if value is None:
+            return None
+        parts = value.split(",") if isinstance(value, str) else value
+        if not isinstance(parts, list | tuple) or not all(isinstance(part, str) for part in parts):
+            raise InputError('expected names, as in "a, b" or ["a", "b"].')
+        if spell is not str.strip:  # A workload's name may hold a comma, if it is given in a list.
+            parts = [piece for part in parts for piece in part.split(",")]
+        names = [spell(part) for part in parts if part.strip()]
+        if not names:
+            raise InputError("the list is empty. Give at least one name, or leave it out.")
+        return list(dict.fromkeys(full for name in names for full in _SHORTHANDS.get(name, (name,))))
+
+    return BeforeValidator(read)
+
+
+def _row_name(text: str) -> str:
+    words = text.split()
+    if len(words) not in (2, 3):
+        raise InputError('expected a backend, a mode and perhaps an execution, as in "cudnn tf32".')
+    execution = [_one_of("execution", EXECUTION_NAMES)(word) for word in words[2:]]
+    return " ".join([_backend(words[0]), _concrete_mode(words[1]), *execution])
+
+
+def _listed(value: object) -> object:
+    """`[table]` where `[[table]]` was meant is a list of one."""
+    return [value] if isinstance(value, dict) else value
+
+
+Backends = Annotated[list[str] | None, _names(_backend)]
+Cells = Annotated[list[str] | None, _names(_one_of("cell", CELL_NAMES))]
+Executions = Annotated[list[str] | None, _names(_execution)]
+Text = Annotated[str, Field(min_length=1)]
+Limit = Annotated[float, Field(ge=0)]
 
 
 class _Settings(BaseModel):
     model_config = ConfigDict(extra="forbid", allow_inf_nan=False, frozen=True)
 
+    @field_validator("*", mode="before")
+    @classmethod
+    def _refuse_truth_as_number(cls, value: Any, info: ValidationInfo) -> Any:
+        # pydantic reads `max_gain = true` as 1.0, which would switch that gate off.
+        if isinstance(value, bool) and cls.model_fields[str(info.field_name)].annotation is not bool:
+            raise InputError("this setting takes a value, not true or false.")
+        return value
+
 
 class WorkloadConfig(_Settings):
-    name: str | None = None
-    batch: int | None = Field(None, ge=1, le=limits.BATCH)
-    steps: int | None = Field(None, ge=1, le=limits.STEPS)
-    input_size: int | None = Field(None, ge=1, le=limits.INPUT_SIZE)
-    hidden: int | None = Field(None, ge=1, le=limits.HIDDEN)
-    layers: int | None = Field(None, ge=1, le=limits.LAYERS)
-    reset_prob: float | None = Field(None, ge=0, le=1)
-    regime: str | None = None
-    draws: int | None = Field(None, ge=1, le=limits.DRAWS)
-    seed: int = Field(0, ge=0, lt=1 << 63)
-    weights: str | None = None
+    name: Text | None = None
+    batch: int | None = Field(default=None, ge=1, le=limits.BATCH)
+    steps: int | None = Field(default=None, ge=1, le=limits.STEPS)
+    input_size: int | None = Field(default=None, ge=1, le=limits.INPUT_SIZE)
+    hidden: int | None = Field(default=None, ge=1, le=limits.HIDDEN)
+    layers: int | None = Field(default=None, ge=1, le=limits.LAYERS)
+    reset_prob: float | None = Field(default=None, ge=0, le=1)
+    regime: Annotated[str, AfterValidator(_one_of("regime", REGIMES))] | None = None
+    draws: int | None = Field(default=None, ge=1, le=limits.DRAWS)
+    seed: int = Field(default=0, ge=0, lt=1 << 63)
+    weights: Text | None = None
     module: str | None = None
-    inputs: str | None = None
-    layout: str | None = None
+    inputs: Text | None = None
+    layout: Annotated[str, AfterValidator(_one_of("layout", LAYOUTS))] | None = None
     """`batch-first` or `time-major`."""
     head: str | None = None
 
 
 class Matrix(_Settings):
-    modes: list[str] | None = None
-    backends: list[str] | None = None
-    cells: list[str] | None = None
-    executions: list[str] | None = None
-    projection: str | None = None
+    modes: Annotated[list[str] | None, _names(mode_name)] = None
+    backends: Backends = None
+    cells: Cells = None
+    executions: Executions = None
+    projection: Annotated[str, AfterValidator(mode_name)] | None = None
 
 
 class Run(_Settings):
-    device: str = "auto"
+    device: Annotated[str, AfterValidator(lambda text: text.strip().lower())] = "auto"
     grad: bool = True
     timing: bool = True
 
 
+SELECTORS = ("workload", "cell", "backend", "mode", "execution")
+
+
+class Threshold(_Settings):
+    """Limits for the rows that every given selector matches."""
+
+    workload: Annotated[list[str] | None, _names(str.strip)] = None
+    cell: Cells = None
+    backend: Backends = None
+    mode: Annotated[list[str] | None, _names(_concrete_mode)] = None
+    execution: Executions = None
+
+    max_rel_error: Limit | None = None
+    max_gain: Limit | None = None
+    max_grad_error: Limit | None = None
+    max_worst_row_error: Limit | None = None
+    max_final_error: Limit | None = None
+    max_step_error: Limit | None = None
+    max_shrink: Limit | None = None
+    max_stepping_error: Limit | None = None
+    max_policy_kl: Limit | None = None
+    max_ratio_spread: Limit | None = None
+    max_changed_actions: float | None = Field(default=None, ge=0, le=1)
+    min_forward_speedup: float | None = Field(default=None, gt=0)
+    min_train_speedup: float | None = Field(default=None, gt=0)
+    speedup_over: Annotated[str, AfterValidator(_row_name)] | None = None
+
+    @property
+    def selectors(self) -> dict[str, list[str]]:
+        return {name: names for name in SELECTORS if (names := getattr(self, name)) is not None}
+
+    @property
+    def limits(self) -> dict[str, float]:
+        return {name: limit for name in LIMIT_NAMES if (limit := getattr(self, name)) is not None}
+
+    @model_validator(mode="after")
+    def _demands_something(self) -> Self:
+        if not self.limits:
+            raise InputError("this threshold sets no limit. Add one, such as max_rel_error.")
+        if any(name.startswith("min_") for name in self.limits) != (self.speedup_over is not None):
+            raise InputError(
+                'a speed-up limit and speedup_over (such as "cudnn tf32") go together: give both or neither.'
+            )
+        return self
+
+
+LIMIT_NAMES = tuple(name for name in Threshold.model_fields if name.startswith(("max_", "min_")))
+
+
 class Gate(_Settings):
-    baseline: str | None = None
+    thresholds: Annotated[list[Threshold], BeforeValidator(_listed)] = []
+    baseline: Text | None = None
+    # Reordering sums moves an error by up to 1.2 times; truncating in place of rounding, by 1.8 or more.
+    baseline_ratio: float = Field(default=1.5, ge=1)
+    baseline_floor: Limit = 2e-6
+    max_slowdown: float | None = Field(default=None, ge=1)
+    max_timing_spread: Limit = 0.25
     require_gpu: bool = False
+    error_budget: Limit | None = None
 
 
 class Config(_Settings):
-    workloads: list[WorkloadConfig] = [WorkloadConfig()]
+    workloads: Annotated[list[WorkloadConfig], BeforeValidator(_listed), Field(min_length=1)] = [
+        WorkloadConfig()
+    ]
     matrix: Matrix = Matrix()
     run: Run = Run()
     gate: Gate = Gate()
+
+    @field_validator("workloads")
+    @classmethod
+    def _named_apart(cls, workloads: list[WorkloadConfig]) -> list[WorkloadConfig]:
+        seen = set()
+        for name in (workload.name for workload in workloads if workload.name):
+            if name in seen:
+                raise InputError(f"two workloads are named {name!r}. Give each its own name.")
+            seen.add(name)
+        return workloads

@@ -1,10 +1,14 @@
 """The report: everything that an audit found, as strict JSON."""
 
-from typing import Literal
+from pathlib import Path
+from typing import TYPE_CHECKING, Literal, NamedTuple
 
 from pydantic import BaseModel, ConfigDict
 
 from rnncheck.config.model import Config
+
+if TYPE_CHECKING:
+    import pandas as pd
 
 SCHEMA_VERSION = 1
 
@@ -67,6 +71,16 @@ class Workload(_Record):
     """The float64 twin's largest error, in units of the fp32 rounding that perturbed it."""
     horizon: int | None = None
     """The step by which the twin had parted from the reference. None when it never did."""
+
+
+class Key(NamedTuple):
+    """What tells one row from every other."""
+
+    workload: str
+    cell: str
+    backend: str
+    mode: str
+    execution: str
 
 
 class Row(_Record):
@@ -158,6 +172,46 @@ class Row(_Record):
     compile_s: float | None = None
     """What the first calls took beyond a warm one: compiling, tracing and loading."""
 
+    @property
+    def key(self) -> Key:
+        return Key(self.workload, self.cell, self.backend, self.mode, self.execution)
+
+
+class Finding(_Record):
+    """One reason why a gate did not pass. The five fields of a row's key are None if it is about no row."""
+
+    status: Literal["fail", "inconclusive"]
+    workload: str | None = None
+    cell: str | None = None
+    backend: str | None = None
+    mode: str | None = None
+    execution: str | None = None
+    metric: str | None = None
+    value: float | str | None = None
+    limit: float | str | None = None
+    message: str
+
+    @property
+    def key(self) -> Key | None:
+        parts = [getattr(self, name) for name in Key._fields]
+        return None if None in parts else Key(*parts)
+
+
+class Outcome(_Record):
+    """What the gate made of a report."""
+
+    status: Literal["pass", "fail", "inconclusive"]
+    checks: int = 0
+    """How many comparisons with a threshold or the baseline were decided."""
+    findings: list[Finding] = []
+    notes: list[str] = []
+    differences: list[str] = []
+    """How the baseline's environment differs from this one."""
+
+    @property
+    def exit_code(self) -> int:
+        return {"pass": 0, "fail": 1, "inconclusive": 3}[self.status]
+
 
 class Report(_Record):
     schema_version: int = SCHEMA_VERSION
@@ -171,3 +225,33 @@ class Report(_Record):
     """Resolved: the matrix has concrete lists and every workload has a name."""
     workloads: list[Workload] = []
     rows: list[Row] = []
+    gate: Outcome | None = None
+    """None until the report has been judged."""
+
+    @classmethod
+    def load(cls, path: str | Path) -> "Report":
+        """Read a saved JSON report. Raises `InputError` if it is damaged or from a newer schema."""
+        from rnncheck.report.json_file import load
+
+        return load(path)
+
+    def save(self, path: str | Path) -> None:
+        """Write atomically: CSV, Markdown, HTML or JUnit for .csv, .md, .html or .xml, and otherwise JSON."""
+        from rnncheck.report.formats import format_of, save
+
+        save(self, format_of(path), path)
+
+    def to_frame(self) -> "pd.DataFrame":
+        """One line per row and one column per row field."""
+        import pandas as pd
+
+        frame = pd.DataFrame([row.model_dump() for row in self.rows], columns=list(Row.model_fields))
+        # A column of nothing but None would otherwise not be numeric.
+        floats = [name for name, field in Row.model_fields.items() if field.annotation == float | None]
+        return frame.astype(dict.fromkeys(floats, "float64"))
+
+    def __str__(self) -> str:
+        """The tables and the verdict, as the terminal shows them."""
+        from rnncheck.report.terminal import plain
+
+        return plain(self)

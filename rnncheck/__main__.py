@@ -1,0 +1,3 @@
+from rnncheck.cli import main
+
+main()

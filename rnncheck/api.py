@@ -1,0 +1,103 @@
+"""The audit and its gate, from Python."""
+
+import os
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from rnncheck.config.load import OPTIONS, build_config
+from rnncheck.config.model import BACKEND_NAMES, Config
+from rnncheck.errors import InputError, unknown_name
+from rnncheck.report import formats, gate
+from rnncheck.report.schema import Report
+
+
+def compare(**options: Any) -> Report:
+    """Run an audit and judge it, as `rnncheck compare` does. Prints nothing.
+
+    Options are the command's, with underscores: `compare(modes="ieee, tf32", max_rel_error=1e-3)`. Beyond
+    file names, `weights` takes a module or a state dict; `inputs` a tensor, an array, a mapping or a
+    recording; `head` a callable; and `backends` callables, in a list or in a dict by name.
+    `thresholds` takes a list of dicts, as `[[gate.thresholds]]` in a config does.
+
+    A failed gate raises nothing: see `report.gate`. Bad input raises `InputError`. After Ctrl-C, the
+    `KeyboardInterrupt` has the finished rows as its `report`.
+    """
+    known = (*OPTIONS, "config", *formats.FORMATS)
+    for name in options:
+        if name not in known:
+            raise unknown_name("option", name, known)
+    file = options.pop("config", None)
+    outputs = {name: path for name in formats.FORMATS if (path := options.pop(name, None)) is not None}
+    if formats.STDOUT in outputs.values():
+        raise InputError("compare() prints nothing, so an output cannot be '-'. Give a file name.")
+
+    objects = {
+        name: options.pop(name)
+        for name in ("weights", "inputs", "head")
+        if not isinstance(options.get(name), str | os.PathLike | None)
+    }
+    options["backends"], functions = _split_backends(options.get("backends"))
+    config = build_config(file, own_backends=functions, **options)
+    # An object overrides the config's file as a file name would.
+    workloads = [workload.model_copy(update=dict.fromkeys(objects)) for workload in config.workloads]
+    config = config.model_copy(update={"workloads": workloads})
+    formats.check_outputs(*outputs.values(), inputs=[file, *files_read(config)])
+
+    def save(report: Report) -> None:
+        for name, path in outputs.items():
+            formats.save(report, name, path)
+
+    return audit(config, save, {**objects, "backends": functions})
+
+
+def _split_backends(given: Any) -> tuple[Any, dict[str, Callable[..., Any]]]:
+    """The names for the matrix, and the callables behind those that are not built in."""
+    if given is None or isinstance(given, str):
+        return given, {}
+    names, functions = [], {}
+    for item in given if isinstance(given, list | tuple) else [given]:
+        if isinstance(item, str):
+            names.append(item)
+            continue
+        named = item if isinstance(item, Mapping) else {getattr(item, "__name__", type(item).__name__): item}
+        for name, function in named.items():
+            if not callable(function):
+                raise InputError(f"backends takes names and callables, not {type(function).__name__}.")
+            if not isinstance(name, str) or name.split() != [name] or "," in name:
+                raise InputError(f"a backend's name is one word with no comma, which {name!r} is not.")
+            if name.lower() in BACKEND_NAMES or name in functions:
+                raise InputError(f"the backend name {name!r} is taken. Name yours: backends={{'mine': ...}}.")
+            names.append(name)
+            functions[name] = function
+    return names, functions
+
+
+def files_read(config: Config) -> list[str | None]:
+    return [config.gate.baseline, *(path for w in config.workloads for path in (w.weights, w.inputs))]
+
+
+def audit(
+    config: Config,
+    deliver: Callable[[Report], None],
+    objects: Mapping[str, Any] | None = None,
+    progress: Callable[[int, int, str], None] | None = None,
+) -> Report:
+    """Audit, judge, and hand the report to `deliver`. After Ctrl-C, that gets the rows that finished."""
+    baseline = gate.load_baseline(config.gate)
+
+    from rnncheck.audit.run import Interrupted, Objects, run_audit
+
+    try:
+        report = run_audit(
+            config,
+            objects=Objects(**(objects or {})),
+            progress=progress,
+            before_rows=lambda plan: gate.check_plan(plan, baseline),
+        )
+    except Interrupted as interruption:
+        interruption.report = gate.judged(interruption.report, baseline)
+        deliver(interruption.report)
+        raise
+    report = gate.judged(report, baseline)
+    deliver(report)
+    return report

@@ -1,0 +1,77 @@
+"""`rnncheck compare`"""
+
+from contextlib import ExitStack
+
+import typer
+
+from rnncheck.cli import options as o
+from rnncheck.cli import output
+
+
+def command(
+    modes: o.Modes = None,
+    backends: o.Backends = None,
+    cells: o.Cells = None,
+    executions: o.Executions = None,
+    projection: o.Projection = None,
+    batch: o.Batch = None,
+    steps: o.Steps = None,
+    input_size: o.InputSize = None,
+    hidden: o.Hidden = None,
+    layers: o.Layers = None,
+    reset_prob: o.ResetProb = None,
+    regime: o.Regime = None,
+    draws: o.Draws = None,
+    seed: o.Seed = None,
+    weights: o.Weights = None,
+    module: o.Module = None,
+    inputs: o.Inputs = None,
+    layout: o.Layout = None,
+    time_major: o.TimeMajor = False,
+    head: o.Head = None,
+    device: o.Device = None,
+    no_grad: o.NoGrad = False,
+    no_timing: o.NoTiming = False,
+    config: o.ConfigFile = None,
+    max_rel_error: o.MaxRelError = None,
+    max_gain: o.MaxGain = None,
+    max_grad_error: o.MaxGradError = None,
+    max_policy_kl: o.MaxPolicyKl = None,
+    max_ratio_spread: o.MaxRatioSpread = None,
+    max_changed_actions: o.MaxChangedActions = None,
+    baseline: o.Baseline = None,
+    no_baseline: o.NoBaseline = False,
+    baseline_ratio: o.BaselineRatio = None,
+    max_slowdown: o.MaxSlowdown = None,
+    require_gpu: o.RequireGpu = False,
+    error_budget: o.ErrorBudget = None,
+    json: o.Json = None,
+    csv: o.Csv = None,
+    markdown: o.Markdown = None,
+    html: o.Html = None,
+    junit: o.Junit = None,
+) -> None:
+    """Measure each backend's drift from float64, and gate on it.
+
+    With no GPU, the rows that need one are emulated. Lists are comma-separated.
+    """
+    options = dict(locals(), require_gpu=require_gpu or None)
+
+    from rnncheck.api import audit, files_read
+    from rnncheck.config.load import build_config
+    from rnncheck.report import terminal
+    from rnncheck.report.schema import Report
+
+    outputs = output.take_outputs(options)
+    settings = build_config(options.pop("config"), **options)
+    output.check_outputs(*outputs.values(), inputs=[config, *files_read(settings)])
+
+    with ExitStack() as bar:
+
+        def deliver(report: Report) -> None:
+            bar.close()
+            terminal.show(report, output.write_outputs(report, outputs))
+
+        report = audit(settings, deliver, progress=bar.enter_context(output.progress()))
+    assert report.gate is not None
+    raise typer.Exit(report.gate.exit_code)

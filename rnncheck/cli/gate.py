@@ -1,0 +1,50 @@
+"""`rnncheck gate`"""
+
+import typer
+
+from rnncheck.cli import options as o
+from rnncheck.cli import output
+
+
+def command(
+    file: o.ReportFile,
+    config: o.ConfigFile = None,
+    max_rel_error: o.MaxRelError = None,
+    max_gain: o.MaxGain = None,
+    max_grad_error: o.MaxGradError = None,
+    max_policy_kl: o.MaxPolicyKl = None,
+    max_ratio_spread: o.MaxRatioSpread = None,
+    max_changed_actions: o.MaxChangedActions = None,
+    baseline: o.Baseline = None,
+    no_baseline: o.NoBaseline = False,
+    baseline_ratio: o.BaselineRatio = None,
+    max_slowdown: o.MaxSlowdown = None,
+    require_gpu: o.RequireGpu = False,
+    error_budget: o.ErrorBudget = None,
+    json: o.Json = None,
+    csv: o.Csv = None,
+    markdown: o.Markdown = None,
+    html: o.Html = None,
+    junit: o.Junit = None,
+) -> None:
+    """Judge a saved report, without running anything.
+
+    The gate is that of --config, or else the one that the report was saved with. Flags override either.
+    """
+    options = dict(locals(), require_gpu=require_gpu or None)
+    del options["file"], options["config"]
+
+    from rnncheck.config.load import override, read_config
+    from rnncheck.report import gate, terminal
+    from rnncheck.report.schema import Report
+
+    outputs = output.take_outputs(options)
+    report = Report.load(file)
+    rules = override(report.config if config is None else read_config(config), **options).gate
+    output.check_outputs(*outputs.values(), inputs=[file, config, rules.baseline])
+
+    report.config = report.config.model_copy(update={"gate": rules})
+    report = gate.judged(report, gate.load_baseline(rules))
+    terminal.show_gate(report, output.write_outputs(report, outputs))
+    assert report.gate is not None
+    raise typer.Exit(report.gate.exit_code)

@@ -1,0 +1,89 @@
+"""Where commands send what they have to say."""
+
+import os
+import sys
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, redirect_stdout
+from typing import TYPE_CHECKING, Any
+
+from rnncheck.report import formats
+from rnncheck.report.formats import STDOUT, check_outputs
+from rnncheck.report.text import printable
+
+if TYPE_CHECKING:
+    from rich.console import Console
+
+    from rnncheck.report.schema import Report
+
+__all__ = ["check_outputs", "console", "progress", "take_outputs", "write_json", "write_outputs"]
+
+WIDTH = 100
+
+
+def console(stderr: bool = False) -> "Console":
+    """A console that takes text as it is: no markup, emoji codes or highlighting."""
+    from rich.console import Console
+
+    class Patient(Console):
+        def on_broken_pipe(self) -> None:
+            # As under `| head`. rich would exit with 1; carry on to the gate's own exit code.
+            self.quiet = True
+            os.dup2(os.open(os.devnull, os.O_WRONLY), self.file.fileno())
+
+    out = Patient(stderr=stderr, markup=False, emoji=False, highlight=False)
+    if not out.is_terminal and "COLUMNS" not in os.environ:
+        out.width = WIDTH
+    return out
+
+
+def write_json(target: str, text: str) -> None:
+    """Write a finished document to a file, atomically, or for `-` to standard output."""
+    text = text if text.endswith("\n") else text + "\n"
+    if target == STDOUT:
+        sys.stdout.flush()
+        sys.stdout.buffer.write(text.encode())
+        sys.stdout.buffer.flush()
+    else:
+        formats.write(target, text)
+
+
+def take_outputs(options: dict[str, Any]) -> dict[str, str]:
+    """Remove the output options from `options`, and return those that are set, by format."""
+    return {name: target for name in formats.FORMATS if (target := options.pop(name)) is not None}
+
+
+def write_outputs(report: "Report", outputs: Mapping[str, str]) -> "Console":
+    """Write files first, so that a closed pipe costs none. Returns the console that is left for people."""
+    for name, target in sorted(outputs.items(), key=lambda item: item[1] == STDOUT):
+        write_json(target, formats.render(report, name))
+    return console(stderr=STDOUT in outputs.values())
+
+
+@contextmanager
+def progress() -> Iterator[Callable[[int, int, str], None]]:
+    """A callback (done, total, label) that draws a bar on stderr, if that is a terminal.
+
+    Meanwhile, whatever audited code prints goes to stderr, so that it cannot spoil a report on stdout.
+    """
+    from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
+
+    columns = BarColumn(20), MofNCompleteColumn(), TimeElapsedColumn()
+    bar = Progress(
+        *columns,
+        TextColumn("{task.description}", markup=False),
+        console=console(stderr=True),
+        transient=True,
+        refresh_per_second=1,  # Drawing competes with the timed rows for the interpreter.
+        redirect_stdout=False,
+    )
+    task = bar.add_task("starting", total=None)
+
+    def update(done: int, total: int, label: str) -> None:
+        bar.update(task, completed=done, total=total, description=printable(label), refresh=True)
+
+    if sys.stderr.isatty():
+        with bar, redirect_stdout(sys.stderr):
+            yield update
+    else:
+        with redirect_stdout(sys.stderr):
+            yield update

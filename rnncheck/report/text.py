@@ -1,0 +1,72 @@
+"""Numbers and names as people read them."""
+
+import math
+from collections.abc import Iterable
+from typing import NamedTuple
+
+MISSING = "-"
+
+
+class Statement(NamedTuple):
+    """A few sentences, and lines to paste. Both are plain text, which each format escapes."""
+
+    text: str
+    code: tuple[str, ...] = ()
+
+
+def printable(text: object) -> str:
+    """`text` on one line, with control characters, which a terminal would obey, shown as escapes."""
+    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in str(text))
+
+
+def number(value: float | None, digits: int = 2) -> str:
+    """`7.4e-4`, to `digits` significant digits. None and NaN (a frame's None) are `-`."""
+    if value is None or math.isnan(value):
+        return MISSING
+    if value == 0 or math.isinf(value):
+        return f"{value + 0.0:g}"
+    mantissa, exponent = f"{value:.{digits - 1}e}".split("e")
+    return mantissa if int(exponent) == 0 else f"{mantissa}e{int(exponent)}"
+
+
+def decimal(value: float | None) -> str:
+    """A time or a ratio: three significant digits, or all that are before the point."""
+    if value is None or math.isnan(value):
+        return MISSING
+    if not 1e-3 <= abs(value) < 1e7:
+        return number(value)
+    return f"{value:.{max(0, 2 - math.floor(math.log10(abs(value))))}f}"
+
+
+def percent(share: float | None) -> str:
+    if share is None or math.isnan(share):
+        return MISSING
+    return f"{share:.0%}" if share >= 0.1 else f"{share * 100:.2g}%"
+
+
+def apart(value: float, limit: float) -> tuple[str, str]:
+    """Both numbers, with as many digits as it takes to tell them apart."""
+    digits = next((n for n in range(3, 17) if number(abs(value), n) != number(limit, n)), 17)
+    return number(value, digits), number(limit, digits)
+
+
+def span(values: Iterable[float | None]) -> str:
+    """`1.0e-3 to 1.4e-3`, or one number if the ends read alike."""
+    known = sorted((value for value in values if value is not None), key=abs)
+    if not known:
+        return MISSING
+    if min(known) < 0 < max(known):
+        known.sort()
+    return " to ".join(dict.fromkeys([number(known[0]), number(known[-1])]))
+
+
+def count(n: int, noun: str) -> str:
+    return f"{n} {noun}{'' if n == 1 else 's'}"
+
+
+def listing(words: Iterable[str], most: int | None = None) -> str:
+    """`a, b and c` without repeats; past `most` of them, `a, b and 5 more`."""
+    items = list(dict.fromkeys(words))
+    if most is not None and len(items) > most + 1:
+        items = [*items[:most], f"{len(items) - most} more"]
+    return " and ".join(filter(None, [", ".join(items[:-1]), *items[-1:]]))

@@ -1,0 +1,280 @@
+"""What the rows say, in plain words. Every claim comes from their fields, never from a backend's name."""
+
+import shlex
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterable, Iterator
+from typing import TypeVar
+
+from rnncheck.config.model import BACKEND_NAMES
+from rnncheck.precision.modes import MODES, TF32
+from rnncheck.report import executions
+from rnncheck.report.gate import dynamics, planned
+from rnncheck.report.labels import Labels
+from rnncheck.report.recommend import error_budget, recommendations
+from rnncheck.report.schema import Report, Row
+from rnncheck.report.text import Statement, count, decimal, listing, number, percent, span
+
+K = TypeVar("K", bound=Hashable)
+
+_PRODUCTS = {"ih": "input", "hh": "recurrent"}
+_NOT_OK = {"unsupported": "Not supported", "error": "Failed to run", "nonfinite": "Not finite"}
+_INTERVALS = {
+    "weights": "95% intervals over independent draws of the weights",
+    "inputs": "95% intervals over inputs only, since the weights are fixed",
+}
+
+
+def _grouped(rows: Iterable[Row], by: Callable[[Row], K]) -> dict[K, list[Row]]:
+    """Rows by what they share. Those for which `by` gives nothing are left out."""
+    groups = defaultdict(list)
+    for row in rows:
+        if shared := by(row):
+            groups[shared].append(row)
+    return groups
+
+
+def verdict(report: Report) -> list[Statement]:
+    """The gravest first, and the next step last."""
+    words = _Words(report)
+    return [
+        *words.incomplete(),
+        *words.wrong(),
+        *words.chaos(),
+        *words.errors(),
+        *words.truncation(),
+        *words.mismatches(),
+        *words.growth(),
+        *words.repeat_noise(),
+        *executions.weight_cache(words.stable, words.labels),
+        *executions.promotion(words.stable, words.labels),
+        *executions.vmap_dtype(words.sound, words.labels),
+        *words.policy(),
+        *words.not_ok(),
+        *words.limits(),
+        *recommendations(report),
+        *words.next_step(),
+    ]
+
+
+class _Words:
+    def __init__(self, report: Report) -> None:
+        self.report = report
+        self.labels = Labels(report)
+        self.sound = [row for row in report.rows if row.status == "ok" and not row.wrong]
+        """Rows whose one-step figures stand."""
+        self.stable = [row for row in self.sound if dynamics(report, row) != "chaotic"]
+        """Rows whose rollout figures stand too."""
+
+    def names(self, rows: Iterable[Row]) -> str:
+        return self.labels.rows(row.key for row in rows)
+
+    def incomplete(self) -> Iterator[Statement]:
+        done = len(self.report.rows)
+        if not self.report.complete:
+            total = len(planned(self.report))
+            yield Statement(f"Incomplete: the audit was interrupted after {done} of {count(total, 'row')}.")
+        elif not done:
+            yield Statement("The report has no rows.")
+
+    def wrong(self) -> Iterator[Statement]:
+        for rows in _grouped(self.report.rows, lambda row: row.wrong and row.backend).values():
+            example = "" if len({row.wrong for row in rows}) == 1 else f"In {self.labels.row(rows[0].key)}: "
+            cause = str(rows[0].wrong).rstrip(".")
+            yield Statement(
+                f"A wrong computation, not drift, in {self.names(rows)}. "
+                f"{example + cause if example else cause[:1].upper() + cause[1:]}. No precision mode cures that."
+            )
+
+    def chaos(self) -> Iterator[Statement]:
+        parts = []
+        for w in self.report.workloads:
+            if w.dynamics == "chaotic":
+                facts = [f"grows {number(w.amplification)} times"] if w.amplification is not None else []
+                facts += [f"takes over by step {w.horizon}"] if w.horizon is not None else []
+                place = self.labels.place(w.name, w.cell)
+                parts.append(f"{place} (one fp32 rounding {listing(facts)})" if facts else place)
+        if parts:
+            yield Statement(
+                f"Chaos, not drift, in {listing(parts, 4)}. Even float64 cannot follow such a rollout, so its "
+                "errors and gains blame no backend. The one-step figures still stand."
+            )
+
+    def errors(self) -> Iterator[Statement]:
+        by_mode = _grouped(self.stable, lambda row: row.rel_error is not None and row.mode)
+        if by_mode:
+            levels = "; ".join(f"{mode} {span(r.rel_error for r in rows)}" for mode, rows in by_mode.items())
+            rows = [row for group in by_mode.values() for row in group]
+            mark = ", emulated rows included" if any(row.emulated for row in rows) else ""
+            flat = " It levels off in every row." if all(row.trend == "flat" for row in rows) else ""
+            yield Statement(f"Relative error against float64{mark}: {levels}.{flat}")
+
+    def truncation(self) -> Iterator[Statement]:
+        def cut(row: Row) -> tuple[tuple[str, int | None], ...]:
+            cutting = [p for p in _PRODUCTS if getattr(row, f"rounding_{p}") == "truncate"]
+            return tuple((p, getattr(row, f"bits_{p}")) for p in cutting)
+
+        for products, rows in _grouped(self.sound, cut).items():
+            bits = [n for _, n in products if n is not None]
+            shrinks = [getattr(row, f"shrink_{p}") for row in rows for p, _ in products]
+            text = (
+                f"In {self.names(rows)}, the {listing(_PRODUCTS[p] for p, _ in products)} "
+                + (
+                    "product truncates its operands"
+                    if len(products) == 1
+                    else "products truncate their operands"
+                )
+                + (f" to {listing(map(str, bits))} bits" if bits else "")
+                + (f", a shrink of {span(shrinks)} at every step." if any(shrinks) else ".")
+            )
+            yield Statement(text + self._cure(rows, set(bits) == {TF32.bits}))
+
+    def _cure(self, rows: list[Row], is_tf32: bool) -> str:
+        """What rounding would leave, from rows that round to as many bits on the same workload."""
+        pairs = []
+        for row in rows:
+            peers = [
+                peer
+                for peer in self.stable
+                if (peer.workload, peer.cell, peer.execution) == (row.workload, row.cell, row.execution)
+                and (peer.bits_ih, peer.bits_hh, peer.output_dtype)
+                == (row.bits_ih, row.bits_hh, row.output_dtype)
+                and "truncate" not in (peer.rounding_ih, peer.rounding_hh)
+                and "nearest" in (peer.rounding_ih, peer.rounding_hh)
+                and peer.rel_error
+            ]
+            if peers and row.rel_error is not None:
+                pairs.append((row, min(peers, key=lambda peer: peer.backend != row.backend)))
+        text = ""
+        if pairs:
+            text = (
+                f" The error is {span(row.rel_error for row, _ in pairs)}, against "
+                f"{span(peer.rel_error for _, peer in pairs)} in {self.names(peer for _, peer in pairs)}, "
+                "where they are rounded."
+            )
+        text += " Rounding them to nearest first removes that bias"
+        return text + (": the tf32-rn mode of rnncheck's kernels does so." if is_tf32 else ".")
+
+    def mismatches(self) -> Iterator[Statement]:
+        for mismatch, rows in _grouped(self.sound, lambda row: row.mismatch).items():
+            yield Statement(
+                f"Not the arithmetic asked for, in {self.names(rows)}: {str(mismatch).rstrip('.')}."
+            )
+        environment = self.report.environment
+        wants_tf32 = any(row.mode in MODES and MODES[row.mode].allows_tf32 for row in self.sound)
+        if environment.variables.get("NVIDIA_TF32_OVERRIDE") == "0" and environment.gpu and wants_tf32:
+            yield Statement(
+                "NVIDIA_TF32_OVERRIDE=0 is set, which turns TF32 off in cuBLAS and cuDNN whatever the mode. "
+                "Unset it to audit their TF32."
+            )
+
+    def growth(self) -> Iterator[Statement]:
+        if rows := [row for row in self.stable if row.trend == "growing"]:
+            most = max(row.growth or 0 for row in rows)
+            by = f", by up to {decimal(most)} times from early in the rollout to late" if most else ""
+            yield Statement(
+                f"The error grows with t in {self.names(rows)}{by}. Audit at the full length of your episodes."
+            )
+
+    def repeat_noise(self) -> Iterator[Statement]:
+        if rows := [row for row in self.sound if row.repeat_noise or row.grad_repeat_noise]:
+            sizes = {
+                "outputs": max(row.repeat_noise or 0 for row in rows),
+                "gradients": max(row.grad_repeat_noise or 0 for row in rows),
+            }
+            noisy = listing(f"{name} by up to {number(size)}" for name, size in sizes.items() if size)
+            yield Statement(f"Two identical runs differ in {self.names(rows)}: {noisy}.")
+
+    def policy(self) -> Iterator[Statement]:
+        figures = {
+            "policy_kl": ("KL divergence", number),
+            "ratio_spread": ("a spread of the PPO ratio of", number),
+            "changed_actions": ("changed actions", percent),
+        }
+        worst: dict[str, list[str]] = defaultdict(list)
+        for name, (title, show) in figures.items():
+            if rows := [row for row in self.stable if getattr(row, name) is not None]:
+                row = max(rows, key=lambda row: getattr(row, name))
+                value = getattr(row, name)
+                phrase = (
+                    f"{show(value)} of actions changed"
+                    if name == "changed_actions"
+                    else f"{title} {show(value)}"
+                )
+                worst[f" in {self.labels.row(row.key)}" if value else " in every row"].append(phrase)
+        if worst:
+            found = "; ".join(listing(phrases) + where for where, phrases in worst.items())
+            yield Statement(f"The policy against fp32 stepping, on which RL collects, at worst: {found}.")
+
+    def not_ok(self) -> Iterator[Statement]:
+        groups = _grouped(self.report.rows, lambda row: row.status != "ok" and (row.status, row.reason))
+        for rows in groups.values():
+            reason = f" ({rows[0].reason.rstrip('.')})" if rows[0].reason else ""
+            yield Statement(f"{_NOT_OK[rows[0].status]}: {self.names(rows)}{reason}.")
+
+    def limits(self) -> Iterator[Statement]:
+        """How far the figures can be trusted."""
+        sentences = []
+        if emulated := sum(row.emulated for row in self.report.rows):
+            sentences.append(
+                f"{emulated} of {count(len(self.report.rows), 'row')} {'is' if emulated == 1 else 'are'} emulated: "
+                "what an H100 is predicted to give, with no timing. Run on your GPU to measure."
+            )
+        with_intervals = {row.workload for row in self.sound if row.rel_error_ci is not None}
+        kinds = _INTERVALS.items()
+        used = {w.name: w.interval_over for w in self.report.workloads if w.name in with_intervals}
+        covers = [
+            text
+            + (
+                f" ({listing((n for n in used if used[n] == kind), 3)})"
+                if len(set(used.values())) > 1
+                else ""
+            )
+            for kind, text in kinds
+            if kind in used.values()
+        ]
+        if covers:
+            sentences.append(f"Figures after ± are {listing(covers)}.")
+        if sentences:
+            yield Statement(" ".join(sentences))
+
+    def next_step(self) -> Iterator[Statement]:
+        rows = [
+            row
+            for row in self.stable
+            if row.backend in BACKEND_NAMES
+            and row.execution == "eager"
+            and row.rel_error is not None
+            and {row.rounding_ih, row.rounding_hh} & {"nearest", "truncate"}
+        ]
+        timed = len([row for row in self.stable if row.forward_ms and not row.emulated]) > 1
+        ask = timed and error_budget(self.report.config.gate) is None and self.report.environment.gpu
+        hint = "--error-budget X names the fastest row within X. " if ask else ""
+        if rows:
+            row = max(rows, key=lambda row: row.rel_error or 0)
+            text = f"Next: {hint}To see which rounding causes the error of {self.labels.row(row.key)}:"
+            command = self._explain(row)
+            yield (
+                Statement(text, (command,))
+                if command
+                else Statement(f"{text} run rnncheck explain on files.")
+            )
+        elif hint:
+            yield Statement(f"Next: {hint.strip()}")
+
+    def _explain(self, row: Row) -> str | None:
+        """The command that explains `row`, or None if its workload came from Python and has no file."""
+        asked = next((w for w in self.report.config.workloads if w.name == row.workload), None)
+        ran = next((w for w in self.report.workloads if (w.name, w.cell) == row.key[:2]), None)
+        if asked is None or ran is None or (ran.regime is None and not asked.weights):
+            return None
+        if ran.inputs and not (asked.inputs or asked.weights):
+            return None
+        options = {
+            "cells": row.cell,
+            "backends": row.backend,
+            "modes": row.mode,
+            "projection": row.projection,
+        }
+        options |= asked.model_dump(exclude={"name", "head"}, exclude_defaults=True)
+        flags = [(f"--{name.replace('_', '-')}", str(v)) for name, v in options.items() if v is not None]
+        return shlex.join(["rnncheck", "explain", *(word for flag in flags for word in flag)])

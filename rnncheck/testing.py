@@ -1,0 +1,36 @@
+"""The gate as an assertion, for a test suite."""
+
+from typing import Any
+
+from rnncheck.api import compare
+from rnncheck.config.load import build_config
+from rnncheck.config.model import LIMIT_NAMES
+from rnncheck.errors import InputError
+from rnncheck.report.outcome import describe
+from rnncheck.report.schema import Report
+from rnncheck.report.text import printable
+
+__all__ = ["assert_no_drift"]
+
+
+def assert_no_drift(weights: Any = None, inputs: Any = None, **options: Any) -> Report:
+    """Run `rnncheck.compare`, and raise `AssertionError` unless its gate passes. Returns the report.
+
+    An inconclusive gate raises too. Give at least one limit, a baseline, or a config that has either.
+    Rows are timed only if a speed is gated or `timing=True` is passed.
+    """
+    __tracebackhide__ = True
+    names = (*LIMIT_NAMES, "thresholds", "baseline", "no_baseline", "max_slowdown")
+    gate = build_config(
+        options.get("config"), **{name: options[name] for name in names if name in options}
+    ).gate
+    if not gate.thresholds and gate.baseline is None:
+        raise InputError("assert_no_drift has nothing to assert. Give a limit, such as max_rel_error=1e-5.")
+    if gate.max_slowdown is None and not any(threshold.speedup_over for threshold in gate.thresholds):
+        options.setdefault("timing", False)
+
+    report = compare(weights=weights, inputs=inputs, **options)
+    if report.gate is None or report.gate.status != "pass":
+        headline, lines = describe(report)
+        raise AssertionError("\n  ".join(map(printable, [headline, *lines])))
+    return report
