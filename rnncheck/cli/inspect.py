@@ -36,15 +36,16 @@ def _show(out: "Console", found: dict[str, Any]) -> None:
     out.print(printable(found["file"]), soft_wrap=True)
     columns = {"RNN": "name", "cell": "cell", "input": "input_size", "hidden": "hidden", "layers": "layers"}
     columns |= {"directions": "directions", "bias": "bias", "dtype": "dtype"}
-    if found["recording"]:
-        columns |= {"batch": "batch", "steps": "steps", "resets": "resets"}
     _table(out, columns, usable)
+    if found["recording"]:
+        _table(out, {"Recorded": "name", "batch": "batch", "steps": "steps", "resets": "resets"}, usable)
     heads = [head for head in found["heads"] if not head["refused"]]
     _table(out, {"Head": "name", "input": "inputs", "outputs": "outputs", "read as": "distribution"}, heads)
     out.print()
-    for entry in [*found["rnns"], *found["heads"]]:
-        if entry["refused"]:
-            out.print(printable(f"Refused: {label(entry['name'])}: {entry['refused']}."))
+    for kind, verdict in (("rnns", "cannot be audited"), ("heads", "cannot be a head")):
+        for entry in found[kind]:
+            if entry["refused"]:
+                out.print(printable(f"{label(entry['name'])} {verdict}: {entry['refused']}."))
     if usable:
         words = ["rnncheck", "compare", "--weights", found["file"]]
         if len(found["rnns"]) > 1:

@@ -65,8 +65,9 @@ def network_of(contents: Contents, rnn: Found) -> Network:
 
 
 def nothing_found(contents: Contents) -> str:
-    held = f"Its arrays are {listing(contents.tensors)}." if contents.tensors else "It holds no arrays."
-    return f"no GRU or LSTM found: no entry is named like weight_ih_l0, weight_hh or w_hh. {held}"
+    return (
+        f"no GRU or LSTM found: no entry is named like weight_ih_l0, weight_hh or w_hh. {contents.overview()}"
+    )
 
 
 def find_rnns(contents: Contents) -> list[Found]:

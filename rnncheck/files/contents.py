@@ -12,7 +12,8 @@ from rnncheck import limits
 from rnncheck.errors import InputError, unknown_name
 
 TOP_LEVEL = "(top level)"
-_MAX_ENTRIES = 2_000_000
+_MAX_ENTRIES = 5_000_000
+"""Each counts once for every level of its nesting."""
 _LISTED = 12
 
 
@@ -26,6 +27,10 @@ class Contents:
 
     def error(self, cause: str) -> InputError:
         return InputError(f"{self.origin}: {cause}")
+
+    def overview(self) -> str:
+        others = (f"{label(name)} ({kind})" for name, kind in self.others.items())
+        return f"It holds: {listing([*self.tensors, *others])}."
 
     def values(self, name: str) -> Tensor:
         """An entry as a finite fp32 copy on the CPU."""
@@ -92,17 +97,17 @@ def over_limit(size: int) -> str:
 def flatten(origin: str, tree: object) -> Contents:
     """Name every leaf of nested mappings and lists by its path."""
     contents = Contents(origin)
-    pending: list[tuple[str, object, tuple[int, ...]]] = [("", tree, ())]
+    pending: list[tuple[str, object, tuple[object, ...]]] = [("", tree, ())]
     entries = 0
     while pending:
         name, node, above = pending.pop()
-        if id(node) in above:
+        if any(node is ancestor for ancestor in above):
             continue
         if children := _children(node):
-            entries += len(children) + len(above)
+            entries += len(children) * (1 + len(above))
             if entries > _MAX_ENTRIES:
                 raise contents.error("it holds too many entries. Save the arrays that are needed alone.")
-            path = (*above, id(node))
+            path = (*above, node)
             pending += [(join(name, str(key)), child, path) for key, child in reversed(children)]
         elif (tensor := _tensor(node)) is None:
             contents.others[name] = _kind(node)

@@ -96,5 +96,10 @@ def log_std_of(contents: Contents, layer: Linear) -> str | None:
     return keys[0]
 
 
+def is_hidden(layer: Linear) -> bool:
+    """Whether the layer is known to have others after it."""
+    return any(hidden in layer.name for hidden in _SB3_HIDDEN.values())
+
+
 def describes_noise(key: str) -> bool:
     return _LOG_STD.fullmatch(key) is not None

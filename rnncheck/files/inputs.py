@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from rnncheck import limits
-from rnncheck.errors import unknown_name
+from rnncheck.errors import InputError, unknown_name
 from rnncheck.files import recording
 from rnncheck.files.containers import Source, read
 from rnncheck.files.contents import Contents, label, listing, shape
@@ -114,24 +114,31 @@ def _roles(contents: Contents) -> dict[str, list[str]]:
             raise contents.error(f"{key.partition('.')[0]} is a list or a mapping. Make it one array.")
         elif key in contents.tensors and not name.startswith("next."):
             unknown.append(key)
+        elif contents.others.get(key) in ("list", "tuple", "numpy object") and _SUSPECT.search(name):
+            raise _suspect(contents, key)
     if not roles["inputs"]:
         roles["inputs"] = [key for key in unknown if len(unknown) == 1 or _could_be_inputs(contents, key)]
         if len(roles["inputs"]) != 1:
-            held = listing([*contents.tensors, *(f"{label(k)} ({v})" for k, v in contents.others.items())])
-            raise contents.error(f"no array is called inputs. It holds: {held}.")
+            raise contents.error(
+                f"no array is called inputs. Give that name to what the RNN is fed. {contents.overview()}"
+            )
         unknown.remove(roles["inputs"][0])
     for key in unknown:
         tensor = contents.tensors[key]
         flags = tensor.dtype == torch.bool and tensor.ndim > 1 and not (roles["starts"] or roles["ends"])
         if flags or (tensor.ndim and _SUSPECT.search(key.lower())):
-            raise contents.error(
-                f"{key} looks like flags or a state, but that name has no meaning here. Remove it, or rename "
-                "it to one of resets, done, h0, c0, stored_h, stored_c, valid and lengths."
-            )
+            raise _suspect(contents, key)
     for role, keys in roles.items():
         if len(keys) > 1 and role not in ("starts", "ends"):
             raise contents.error(f"{listing(keys)} mean the same thing. Keep one.")
     return roles
+
+
+def _suspect(contents: Contents, key: str) -> InputError:
+    return contents.error(
+        f"{key} looks like flags or a state, but that name has no meaning here. Remove it, or save it as "
+        "an array called resets, done, h0, c0, stored_h, stored_c, valid or lengths."
+    )
 
 
 def _could_be_inputs(contents: Contents, key: str) -> bool:
@@ -203,7 +210,7 @@ class _Reader:
     def batch_first(self, tensor: Tensor) -> Tensor:
         return tensor.transpose(0, 1).contiguous() if self.layout == "time-major" else tensor
 
-    def wrong_layout(self, evidence: str) -> Exception:
+    def wrong_layout(self, evidence: str) -> InputError:
         if self.layout is not None:
             return self.contents.error(
                 f"the inputs {shape(self.x)} were read as {self.layout}, but {evidence}."

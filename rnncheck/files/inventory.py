@@ -8,7 +8,7 @@ from rnncheck.files import recording
 from rnncheck.files.checkpoint import Found, find_rnns, network_of, nothing_found
 from rnncheck.files.containers import read
 from rnncheck.files.contents import Contents
-from rnncheck.files.head import Linear, find_linears, log_std_of
+from rnncheck.files.head import Linear, find_linears, is_hidden, log_std_of
 from rnncheck.files.inputs import feed_of
 from rnncheck.files.parameters import Unusable
 
@@ -23,12 +23,13 @@ def inventory(path: str | os.PathLike[str]) -> dict[str, Any]:
     if not rnns:
         raise contents.error(nothing_found(weights))
     widths = {rnn["hidden"] * rnn["directions"] for rnn in rnns if not rnn["refused"]}
+    layers = [layer for layer in find_linears(weights) if layer.inputs in widths and not is_hidden(layer)]
     return {
         "schema_version": SCHEMA_VERSION,
         "file": contents.origin,
         "recording": recording.is_recorded(contents),
         "rnns": rnns,
-        "heads": [_head(weights, layer) for layer in find_linears(weights) if layer.inputs in widths],
+        "heads": [_head(weights, layer) for layer in layers],
     }
 
 

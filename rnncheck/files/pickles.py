@@ -76,6 +76,8 @@ class _Array(_Inert):
 def _stand_in(name: str) -> type:
     if name in _NUMPY_ARRAYS:
         return type("ndarray", (_Array,), {})
+    if name == "tensordict._reductions._make_td":
+        return type(name, (), {"__new__": lambda _, kind, state: state["_tensordict"]})
     # The unpickler fills only plain dicts and lists, so their subclasses become those.
     if name.lower().endswith("dict") and not name.startswith("tensordict."):
         return type(name, (), {"__new__": lambda *_: OrderedDict()})
@@ -91,7 +93,7 @@ def _decoded(node: object, done: dict[int, object]) -> object:
     if isinstance(node, _Array):
         array = node.array()
         done[id(node)] = node if array is None else array
-    elif isinstance(node, Mapping) and node:
+    elif isinstance(node, dict | _Inert) and node:
         mapping: dict[object, object] = {}
         done[id(node)] = mapping
         mapping.update((key, _decoded(value, done)) for key, value in node.items())

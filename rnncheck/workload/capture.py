@@ -186,7 +186,7 @@ class _Recorder:
 
     def arrays(self) -> dict[str, np.ndarray]:
         with self.lock:
-            arrays = {}
+            arrays: dict[str, np.ndarray] = {}
             for track in self.tracks.values():
                 if track.tape and track.tape.steps:
                     arrays |= {WEIGHTS + join(track.name, name): w for name, w in track.weights.items()}

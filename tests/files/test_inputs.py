@@ -135,6 +135,7 @@ STATE = torch.zeros(1, B, H)
         ({"resets": flags((0, 3)), "done": flags((0, 3))}, "resets and done disagree"),
         ({"reset_flags": flags().float()}, "reset_flags looks like flags"),
         ({"new_episode": flags()}, "new_episode looks like flags"),
+        ({"seq_lens": [1, 2, 3]}, "seq_lens looks like"),
         ({"state": STATE}, "state looks like"),
         ({"state": (STATE, STATE)}, "state.0 looks like"),
         ({"h0": STATE}, "needs both h0 and c0"),

@@ -57,3 +57,20 @@ def test_capturing_learn_gives_the_rollout_that_ppo_trained_on(replay):
     policy = torch.distributions.Normal(outputs("actor", action), action.log_std.exp())
     assert_close(policy.log_prob(collected("actions")), collected("log_probs"))
     assert_close(outputs("critic", load_head(recording, "value_net")), collected("values"))
+
+
+def test_a_named_head_and_the_policys_own_distribution_agree():
+    model = agent([])
+    with rnncheck.capture(model.policy) as recording:
+        observations, state = model.env.reset(), None
+        for _ in range(10):
+            actions, state = model.predict(observations, state)
+            observations = model.env.step(actions)[0]
+
+    def own(y):
+        return model.policy._get_action_dist_from_latent(y).distribution
+
+    options = {"inputs": recording, "backends": "triton", "modes": "bf16", "timing": False, "grad": False}
+    named, called = (rnncheck.compare(head=head, **options).rows[0] for head in ("action_net", own))
+    assert named.policy_kl > 0
+    assert named.policy_kl == pytest.approx(called.policy_kl, rel=0.01, abs=0)

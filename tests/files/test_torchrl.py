@@ -80,3 +80,18 @@ def test_a_failed_call_does_not_spoil_the_next(replay):
             module(good.clone().set("x", good["x"].double()))
         y = module(good)["y"]
     assert_close(replay(*opened(recording)), y)
+
+
+def test_a_saved_tensordict_opens_whether_or_not_its_class_is_known(tmp_path):
+    data = tensordict.TensorDict({"inputs": torch.randn(2, 5, 3), "next": {"done": torch.eye(2, 5)}}, [2, 5])
+    torch.save(data, tmp_path / "batch.pt")
+    network, known = load_network(torch.nn.GRU(3, 4), None), torch.serialization.get_safe_globals()
+    feeds = [load_feed(data, network, None), load_feed(tmp_path / "batch.pt", network, None)]
+    torch.serialization.clear_safe_globals()
+    try:
+        feeds.append(load_feed(tmp_path / "batch.pt", network, None))
+    finally:
+        torch.serialization.add_safe_globals(known)
+    for feed in feeds:
+        assert torch.equal(feed.x, data["inputs"])
+        assert feed.resets.nonzero().tolist() == [[0, 1], [1, 2]]
