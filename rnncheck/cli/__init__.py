@@ -5,7 +5,7 @@ import io
 import sys
 import traceback
 from collections.abc import Callable
-from typing import Annotated, Any
+from typing import Any
 
 import typer
 
@@ -52,12 +52,6 @@ def _guarded(command: Callable[..., None]) -> Callable[..., None]:
     return run
 
 
-def _show_version(asked: bool) -> None:
-    if asked:
-        typer.echo(f"rnncheck {rnncheck.__version__}")
-        raise typer.Exit
-
-
 # Plain help: typer's rich help takes longer to import than all of `--help` may.
 app = typer.Typer(
     add_completion=False,
@@ -69,14 +63,11 @@ app = typer.Typer(
 
 
 @app.callback()
-def _root(
-    version: Annotated[
-        bool, typer.Option("--version", help="Show the version.", callback=_show_version, is_eager=True)
-    ] = False,
-) -> None:
+def _root() -> None:
     """Audit GRU and LSTM backends and precision modes against float64.
 
     Exit codes: 0 passed, 1 a limit is violated, 2 bad usage or input, 3 inconclusive, 4 internal error.
+    --version shows the version.
     """
 
 
@@ -87,4 +78,8 @@ for _name, _command in COMMANDS.items():
 def main() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
-    app(prog_name="rnncheck")
+    # Not a typer option: parsing one ahead of the command would double the time of `compare --help`.
+    if sys.argv[1:] == ["--version"]:
+        typer.echo(f"rnncheck {rnncheck.__version__}")
+    else:
+        app(prog_name="rnncheck")

@@ -1,6 +1,7 @@
 """`rnncheck compare`"""
 
 from contextlib import ExitStack
+from typing import Any
 
 import typer
 
@@ -55,7 +56,7 @@ def command(
 
     With no GPU, the rows that need one are emulated. Lists are comma-separated.
     """
-    options = dict(locals(), require_gpu=require_gpu or None)
+    options: dict[str, Any] = dict(locals(), require_gpu=require_gpu or None)
 
     from rnncheck.api import audit, files_read
     from rnncheck.config.load import build_config

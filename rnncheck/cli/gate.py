@@ -1,5 +1,7 @@
 """`rnncheck gate`"""
 
+from typing import Any
+
 import typer
 
 from rnncheck.cli import options as o
@@ -31,7 +33,7 @@ def command(
 
     The gate is that of --config, or else the one that the report was saved with. Flags override either.
     """
-    options = dict(locals(), require_gpu=require_gpu or None)
+    options: dict[str, Any] = dict(locals(), require_gpu=require_gpu or None)
     del options["file"], options["config"]
 
     from rnncheck.config.load import override, read_config

@@ -22,18 +22,23 @@ def _above(high: float | None, low: float | None, ratio: float) -> bool:
     return high is not None and low is not None and high > ratio * low
 
 
-def _names(labels: Labels, rows: Iterator[Row]) -> str:
-    return labels.rows(row.key for row in rows)
+def _names(labels: Labels, pairs: list[tuple[Row, Row]]) -> str:
+    return labels.rows(row.key for row, _ in pairs)
+
+
+def _spans(pairs: list[tuple[Row, Row]], name: str) -> list[str]:
+    """The range of a field on each side of the pairs."""
+    return [span(getattr(row, name) for row in side) for side in zip(*pairs, strict=True)]
 
 
 def weight_cache(stable: list[Row], labels: Labels) -> Iterator[Statement]:
     pairs = _pairs(stable, "autocast", "autocast-nocache")
     if hit := [(a, b) for a, b in pairs if _above(a.grad_rel_error, b.grad_rel_error, CLEARLY)]:
+        cached, uncached = _spans(hit, "grad_rel_error")
         yield Statement(
-            f"Autocast's weight cache spoils the gradients of {_names(labels, (a for a, _ in hit))}: they are "
-            f"off by {span(a.grad_rel_error for a, _ in hit)}, against {span(b.grad_rel_error for _, b in hit)} "
-            "without it. The cached weight sums every step's gradient in 16 bits. "
-            "Pass cache_enabled=False to torch.autocast."
+            f"Autocast's weight cache spoils the gradients of {_names(labels, hit)}: they are off by "
+            f"{cached}, against {uncached} without it. The cached weight sums every step's gradient in "
+            "16 bits. Pass cache_enabled=False to torch.autocast."
         )
 
 
@@ -42,41 +47,37 @@ def promotion(stable: list[Row], labels: Labels) -> Iterator[Statement]:
     hit = [(a, b) for a, b in _pairs(narrow, "compile", "eager") if _above(b.rel_error, a.rel_error, CLEARLY)]
     if not hit:
         return
+    compiled, eager = _spans(hit, "rel_error")
     text = (
-        f"Compiled code keeps chains of pointwise operations in fp32, where eager rounds after each: "
-        f"{_names(labels, (a for a, _ in hit))} is {span(a.rel_error for a, _ in hit)} from float64, and eager "
-        f"is {span(b.rel_error for _, b in hit)}. So the two disagree, and the compiled one is nearer the truth. "
+        "Compiled code keeps chains of pointwise operations in fp32, where eager rounds after each. "
+        f"The error is {compiled} in {_names(labels, hit)}, against {eager} in eager: the two disagree, and "
+        "the compiled one is nearer the truth. Inductor's emulate_precision_casts is meant to keep eager's "
+        "roundings."
     )
-    eager = [b for _, b in hit]
-    casts = [(a, b) for a, b in _pairs(narrow, "compile-casts", "eager") if b in eager and a.rel_error]
+    promoted = {b.key for _, b in hit}
+    casts = [(a, b) for a, b in _pairs(narrow, "compile-casts", "eager") if b.key in promoted and a.rel_error]
     unlike = [
-        a
+        (a, b)
         for a, b in casts
         if _above(a.rel_error, b.rel_error, ALIKE) or _above(b.rel_error, a.rel_error, ALIKE)
     ]
-    restored = [a for a, _ in casts if a not in unlike]
-    text += "Inductor's emulate_precision_casts is meant to keep eager's roundings."
-    if not casts:
-        text += " Test it with --executions eager,compile,compile-casts."
-    for rows, did in ((restored, "restored"), (unlike, "did not restore")):
-        if rows:
-            text += f" It {did} eager's error in {_names(labels, iter(rows))} ({span(r.rel_error for r in rows)})."
-    yield Statement(text)
+    for pairs, did in (
+        ([pair for pair in casts if pair not in unlike], "restored"),
+        (unlike, "did not restore"),
+    ):
+        if pairs:
+            text += f" It {did} eager's error in {_names(labels, pairs)} ({_spans(pairs, 'rel_error')[0]})."
+    yield Statement(text if casts else f"{text} Test it with --executions eager,compile,compile-casts.")
 
 
 def vmap_dtype(sound: list[Row], labels: Labels) -> Iterator[Statement]:
-    # vmap runs under autocast, so the autocast row is the closer match.
+    # vmap reaches a 16-bit mode through autocast, so the autocast row is the closer match.
     nearest = {a.key: (a, b) for name in ("eager", "autocast") for a, b in _pairs(sound, "vmap", name)}
-    for name, what in (("output_dtype", "The output"), ("forward_dtype", "The forward products")):
-        hit = [
-            (a, b)
-            for a, b in nearest.values()
-            if getattr(a, name) and getattr(b, name) and getattr(a, name) != getattr(b, name)
-        ]
-        if hit:
-            yield Statement(
-                f"{what} changed dtype under vmap: {listing(getattr(a, name) for a, _ in hit)} in "
-                f"{_names(labels, (a for a, _ in hit))}, against {listing(getattr(b, name) for _, b in hit)} "
-                f"under {listing(b.execution for _, b in hit)}. Cast explicitly where the dtype matters."
-            )
-            return
+    hit = [(a, b) for a, b in nearest.values() if len({a.output_dtype, b.output_dtype} - {None}) == 2]
+    if hit:
+        mapped, plain = (listing(str(row.output_dtype) for row in side) for side in zip(*hit, strict=True))
+        other = listing(b.execution for _, b in hit)
+        yield Statement(
+            f"The output is {mapped} under vmap, in {_names(labels, hit)}, but {plain} under {other}. "
+            "Cast explicitly where the dtype matters."
+        )

@@ -1,5 +1,6 @@
 """The gate: pass, fail or inconclusive. Nothing passes by default."""
 
+import os
 from itertools import product
 
 from rnncheck.config.model import Gate
@@ -13,6 +14,10 @@ from rnncheck.report.text import count
 
 def load_baseline(gate: Gate) -> Report | None:
     if gate.baseline is not None:
+        if not os.path.exists(gate.baseline):
+            raise InputError(
+                f"there is no baseline {gate.baseline}. Record one with `compare --no-baseline --json FILE`."
+            )
         return json_file.load(gate.baseline, "baseline")
     if gate.max_slowdown is not None:
         raise InputError("max_slowdown needs a baseline. Give --baseline, or --no-baseline to record one.")

@@ -32,7 +32,7 @@ class Ledger:
     def check_speedup(
         self, row: Row, metric: str, value: float, least: float, spreads: list[float | None], most: float
     ) -> None:
-        """Judge a ratio of times, unless the `spreads` of those times pass `most` or could turn the answer."""
+        """Judge a ratio of times, unless their `spreads` pass `most` or could turn the answer."""
         known = [spread for spread in spreads if spread is not None]
         if len(known) < len(spreads):
             self.undecided(row.key, f"{metric} cannot be judged: the spread of a time is unknown", metric)

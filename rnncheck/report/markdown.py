@@ -8,14 +8,13 @@ from rnncheck.report.tables import Table, tables
 from rnncheck.report.text import printable
 from rnncheck.report.verdict import verdict
 
-# Markup; then what GitHub would turn into a link or an emoji; then what would start a block.
-_ACTIVE = re.compile(
-    r"[\\`*\[\]<>|&~$@#]|(?<![^\W_])_|_(?![^\W_])|:(?=\S)|(?<=www)\.|^[-+=]|(?<=\d)[.)](?= )"
-)
+# Markup, and then what GitHub would turn into a link or an emoji.
+_INLINE = re.compile(r"[\\`*\[\]<>|&~$@#]|(?<![^\W_])_|_(?![^\W_])|:(?=\S)|(?<=www)\.")
+_BLOCK_START = re.compile(r"^(\d*)([-+=.)])(?!\d)")
 
 
 def _escape(text: str) -> str:
-    return _ACTIVE.sub(r"\\\g<0>", printable(text).strip())
+    return _BLOCK_START.sub(r"\1\\\2", _INLINE.sub(r"\\\g<0>", printable(text).strip()))
 
 
 def _table(table: Table) -> list[str]:

@@ -42,6 +42,8 @@ def _describe(w: Workload) -> str:
         parts.append(f"weights {w.weights}" + (f" ({w.module})" if w.module else ""))
     if w.inputs:
         parts.append(f"inputs {w.inputs}")
+    elif w.weights:
+        parts.append("random inputs")
     if w.head:
         parts.append(f"head {w.head}")
     return ", ".join(parts)

@@ -2,8 +2,8 @@
 
 from collections import defaultdict
 
-from rnncheck.config.model import Gate
-from rnncheck.precision.modes import MODES, Mode
+from rnncheck.config.model import BACKEND_NAMES, Gate
+from rnncheck.precision.modes import EXACT, MODES, Mode
 from rnncheck.report.gate import dynamics
 from rnncheck.report.labels import Labels, setting
 from rnncheck.report.schema import Report, Row
@@ -11,8 +11,12 @@ from rnncheck.report.text import Statement, decimal, listing, number
 from rnncheck.report.thresholds import step_time
 
 _TORCHRL_MODES = ("ieee", "tf32", "tf32x3")
-_TORCHRL_TWINS = {"cudnn": "pad", "scan": "scan", "loop": "scan", "triton": "triton"}
-_AUTOCAST = 'with torch.autocast("{device}", torch.{dtype}{more}): ...'
+_TORCHRL_TWINS = {
+    "cudnn": "torchrl-pad",
+    "scan": "torchrl-scan",
+    "loop": "torchrl-scan",
+    "triton": "torchrl-triton",
+}
 
 
 def error_budget(gate: Gate) -> float | None:
@@ -57,7 +61,7 @@ def recommendations(report: Report) -> list[Statement]:
     for place, rows in places.items():
         fit, which = ranked(report, rows, budget)
         if fit:
-            twin = next((row for row in fit if row.backend.startswith("torchrl-")), None)
+            twin = next(filter(_is_torchrls, fit), None)
             picks[setting(fit[0]), which, twin and setting(twin)].append((fit[0], twin))
         else:
             chaotic = any(dynamics(report, row) == "chaotic" for row in rows)
@@ -80,6 +84,10 @@ def recommendations(report: Report) -> list[Statement]:
     return statements
 
 
+def _is_torchrls(row: Row) -> bool:
+    return row.backend in _TORCHRL_TWINS.values() and row.mode in _TORCHRL_MODES and row.execution == "eager"
+
+
 def _figures(row: Row, which: str) -> str:
     gradient = "" if row.grad_rel_error is None else f", gradient error {number(row.grad_rel_error)}"
     return f"{decimal(getattr(row, f'{which}_ms'))} ms, error {number(row.rel_error)}{gradient}"
@@ -87,68 +95,64 @@ def _figures(row: Row, which: str) -> str:
 
 def settings(row: Row, torchrl_row: Row | None, cells: list[str], device: str) -> list[str]:
     """Python for plain torch and for TorchRL. `torchrl_row` is the best of TorchRL's own rows, if any."""
-    mode = MODES.get(row.mode)
-    backend = row.backend.removeprefix("torchrl-")
-    if mode is None or backend not in (*_TORCHRL_TWINS, "pad"):
+    if row.mode not in MODES or row.backend not in BACKEND_NAMES:
         return []
-    if row is torchrl_row:
-        lines = ["# Plain torch has no such backend."]
+    mode = MODES[row.mode]
+    if row.backend in _TORCHRL_TWINS:
+        lines = ["# Plain torch", *_torch(row, mode, cells, device)]
     else:
-        lines = ["# Plain torch", *_torch(backend, mode, cells), *_execution(row, mode, device)]
+        lines = ["# Plain torch has no such backend."]
 
-    if torchrl_row is not None and torchrl_row.mode in MODES:
-        title = f"# TorchRL: its fastest row within the budget, {setting(torchrl_row)}"
-        own = _torchrl(torchrl_row.backend.removeprefix("torchrl-"), MODES[torchrl_row.mode], cells)
-        return [*lines, title, *own, *_execution(torchrl_row, MODES[torchrl_row.mode], device)]
-    twin = _TORCHRL_TWINS[backend]
-    if twin == "triton" and mode.name not in _TORCHRL_MODES:
-        lines.append(f"# TorchRL has no {mode.name}. It has {listing(_TORCHRL_MODES)}; tf32x3 is near fp32.")
-        mode = MODES["tf32x3"]
+    if torchrl_row is not None:
+        lines.append(f"# TorchRL, as measured in the row {setting(torchrl_row)}")
+        return lines + _torchrl(torchrl_row.backend, MODES[torchrl_row.mode], cells)
+    twin = _TORCHRL_TWINS.get(row.backend, row.backend)
+    if mode.name not in _TORCHRL_MODES:
+        # Its nearest mode that is no less exact. In its own kernel, tf32 truncates.
+        nearest = "tf32x3" if twin == "torchrl-triton" else "ieee" if mode.library == EXACT else "tf32"
+        lines.append(f"# TorchRL has no {mode.name}, only {listing(_TORCHRL_MODES)}.")
+        mode = MODES[nearest]
     lines.append(
-        f"# TorchRL's nearest, not confirmed here. Check: --backends torchrl-{twin} --modes {mode.name}"
+        f"# TorchRL's nearest is not this row: measure it with --backends {twin} --modes {mode.name}"
     )
     return lines + _torchrl(twin, mode, cells)
 
 
-def _flags(backend: str, mode: Mode) -> list[str]:
-    # The older flags: they set the newer `fp32_precision` too, while the reverse makes later reads raise.
-    owner = "cudnn" if backend in ("cudnn", "pad") else "cuda.matmul"
-    return [] if mode.is_16_bit else [f"torch.backends.{owner}.allow_tf32 = {mode.allows_tf32}"]
+def _flags(through_cudnn: bool, mode: Mode) -> list[str]:
+    # The older flags come first: setting only the newer ones makes later reads of the older ones raise.
+    lines = [f"torch.backends.{'cudnn' if through_cudnn else 'cuda.matmul'}.allow_tf32 = {mode.allows_tf32}"]
+    if through_cudnn and not mode.allows_tf32:  # Otherwise it would still inherit a tf32 set further up.
+        lines.append('torch.backends.cudnn.rnn.fp32_precision = "ieee"')
+    return lines
 
 
-def _cast(mode: Mode) -> str:
-    return f".to(torch.{mode.library.format.dtype})" if mode.is_16_bit else ""
-
-
-def _torch(backend: str, mode: Mode, cells: list[str]) -> list[str]:
-    if backend == "triton":
-        return [
-            f'rnn = rnncheck.nn.{cell}(input_size, hidden_size, precision="{mode.name}")' for cell in cells
-        ]
-    kind = "" if backend == "cudnn" else "Cell"
-    how = {"scan": "  # its equations, under torch's scan", "loop": "  # in a loop over steps"}.get(
-        backend, ""
-    )
-    made = [f"rnn = torch.nn.{cell}{kind}(input_size, hidden_size){_cast(mode)}{how}" for cell in cells]
-    return _flags(backend, mode) + made
+def _torch(row: Row, mode: Mode, cells: list[str], device: str) -> list[str]:
+    compiled = row.execution.startswith("compile")
+    autocasts = mode.is_16_bit and not compiled and row.execution != "eager"
+    dtype = f"torch.{mode.library.format.dtype}"
+    kind = "Cell" if row.backend in ("scan", "loop") else ""
+    remarks = [f"or {cell}{kind}" for cell in cells[1:]]
+    if row.backend == "triton":
+        lines, made = [], f'rnncheck.nn.{cells[0]}(input_size, hidden_size, precision="{mode.name}")'
+    else:
+        lines = [] if mode.is_16_bit else _flags(row.backend == "cudnn", mode)
+        cast = f", dtype={dtype}" if mode.is_16_bit and not autocasts else ""
+        made = f"torch.nn.{cells[0]}{kind}(input_size, hidden_size{cast})"
+        remarks += {"scan": ["step it with torch's scan"], "loop": ["step it in a loop"]}.get(row.backend, [])
+    lines.append(f"rnn = {made}" + (f"  # {'; '.join(remarks)}" if remarks else ""))
+    if compiled:
+        casts = ', options={"emulate_precision_casts": True}' if row.execution == "compile-casts" else ""
+        lines.append(f"rnn = torch.compile(rnn{casts})")
+    if autocasts:
+        cache = ", cache_enabled=False" if row.execution == "autocast-nocache" else ""
+        lines.append(f'with torch.autocast("{device}", {dtype}{cache}): ...  # call it here')
+    return lines
 
 
 def _torchrl(backend: str, mode: Mode, cells: list[str]) -> list[str]:
-    modules = " or ".join(f"{cell}Module" for cell in cells)
-    if backend == "triton":
-        arguments = f'recurrent_backend="triton", recurrent_matmul_precision="{mode.name}"'
-        return [f"options = dict({arguments})  # for {modules}"]
-    # recurrent_matmul_precision governs only TorchRL's Triton backend. The others follow torch's flags.
-    cast = f", then {_cast(mode)}" if mode.is_16_bit else ""
-    return [*_flags(backend, mode), f'options = dict(recurrent_backend="{backend}")  # for {modules}{cast}']
-
-
-def _execution(row: Row, mode: Mode, device: str) -> list[str]:
-    if row.execution.startswith("compile"):
-        casts = ', options={"emulate_precision_casts": True}' if row.execution == "compile-casts" else ""
-        return [f"rnn = torch.compile(rnn{casts})"]
-    if row.execution.startswith("autocast") and mode.is_16_bit:
-        more = ", cache_enabled=False" if row.execution == "autocast-nocache" else ""
-        call = _AUTOCAST.format(device=device, dtype=mode.library.format.dtype, more=more)
-        return ["rnn = rnn.float()  # autocast does the casting", call]
-    return [] if row.execution == "eager" else [f"# The row ran under the {row.execution} execution."]
+    options = f'recurrent_backend="{backend.removeprefix("torchrl-")}"'
+    if backend == "torchrl-triton":
+        lines, options = [], f'{options}, recurrent_matmul_precision="{mode.name}"'
+    else:  # The other backends ignore recurrent_matmul_precision, and follow torch's flags.
+        lines = _flags(backend == "torchrl-pad", mode)
+    return [*lines, f"options = dict({options})  # for {'/'.join(f'{cell}Module' for cell in cells)}"]

@@ -72,7 +72,8 @@ def _table(
 def _row_notes(frame: pd.DataFrame, labels: Labels) -> list[str]:
     by_note = defaultdict(list)
     for note, *key in frame[frame["note"].notna()][["note", *Key._fields]].to_numpy().tolist():
-        by_note[note].append(Key(*key))
+        for part in note.split("; "):
+            by_note[part].append(Key(*key))
     return [f"{labels.rows(keys)}: {note.rstrip('.')}." for note, keys in by_note.items()]
 
 

@@ -62,7 +62,7 @@ def check_matches(gate: Gate, keys: Collection[Key]) -> None:
                     hint = f" Did you mean {close[0]!r}?" if close else ""
                     raise InputError(
                         f"{title} matches no row with {selector} {name!r}.{hint} "
-                        f"The rows have {listing(present)}: change the threshold, or audit that {selector} too."
+                        f"The rows have {listing(present)}: change the threshold or the matrix."
                     )
         picked = [key for key in keys if matches(threshold, key)]
         if not picked:

@@ -3,6 +3,8 @@
 import shlex
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Iterator
+from operator import attrgetter
+from pathlib import PurePath
 from typing import TypeVar
 
 from rnncheck.config.model import BACKEND_NAMES
@@ -78,12 +80,9 @@ class _Words:
 
     def wrong(self) -> Iterator[Statement]:
         for rows in _grouped(self.report.rows, lambda row: row.wrong and row.backend).values():
-            example = "" if len({row.wrong for row in rows}) == 1 else f"In {self.labels.row(rows[0].key)}: "
-            cause = str(rows[0].wrong).rstrip(".")
-            yield Statement(
-                f"A wrong computation, not drift, in {self.names(rows)}. "
-                f"{example + cause if example else cause[:1].upper() + cause[1:]}. No precision mode cures that."
-            )
+            example = "" if len({row.wrong for row in rows}) == 1 else f"{self.labels.row(rows[0].key)} is "
+            cause = example + str(rows[0].wrong).rstrip(".")
+            yield Statement(f"A wrong computation, not drift, in {self.names(rows)} ({cause}).")
 
     def chaos(self) -> Iterator[Statement]:
         parts = []
@@ -95,8 +94,8 @@ class _Words:
                 parts.append(f"{place} (one fp32 rounding {listing(facts)})" if facts else place)
         if parts:
             yield Statement(
-                f"Chaos, not drift, in {listing(parts, 4)}. Even float64 cannot follow such a rollout, so its "
-                "errors and gains blame no backend. The one-step figures still stand."
+                f"Chaos, not drift, in {listing(parts, 4)}. No precision can follow such a rollout, so "
+                "its errors and gains blame no backend. The one-step figures still stand."
             )
 
     def errors(self) -> Iterator[Statement]:
@@ -105,7 +104,9 @@ class _Words:
             levels = "; ".join(f"{mode} {span(r.rel_error for r in rows)}" for mode, rows in by_mode.items())
             rows = [row for group in by_mode.values() for row in group]
             mark = ", emulated rows included" if any(row.emulated for row in rows) else ""
-            flat = " It levels off in every row." if all(row.trend == "flat" for row in rows) else ""
+            flat = (
+                " The trend over t is flat in every row." if all(row.trend == "flat" for row in rows) else ""
+            )
             yield Statement(f"Relative error against float64{mark}: {levels}.{flat}")
 
     def truncation(self) -> Iterator[Statement]:
@@ -163,8 +164,8 @@ class _Words:
         wants_tf32 = any(row.mode in MODES and MODES[row.mode].allows_tf32 for row in self.sound)
         if environment.variables.get("NVIDIA_TF32_OVERRIDE") == "0" and environment.gpu and wants_tf32:
             yield Statement(
-                "NVIDIA_TF32_OVERRIDE=0 is set, which turns TF32 off in cuBLAS and cuDNN whatever the mode. "
-                "Unset it to audit their TF32."
+                "NVIDIA_TF32_OVERRIDE=0 is set, which turns TF32 off in cuBLAS and cuDNN whatever the "
+                "mode. Unset it to audit their TF32."
             )
 
     def growth(self) -> Iterator[Statement]:
@@ -172,7 +173,7 @@ class _Words:
             most = max(row.growth or 0 for row in rows)
             by = f", by up to {decimal(most)} times from early in the rollout to late" if most else ""
             yield Statement(
-                f"The error grows with t in {self.names(rows)}{by}. Audit at the full length of your episodes."
+                f"The error grows with t in {self.names(rows)}{by}. Audit at your episodes' full length."
             )
 
     def repeat_noise(self) -> Iterator[Statement]:
@@ -185,22 +186,17 @@ class _Words:
             yield Statement(f"Two identical runs differ in {self.names(rows)}: {noisy}.")
 
     def policy(self) -> Iterator[Statement]:
-        figures = {
-            "policy_kl": ("KL divergence", number),
-            "ratio_spread": ("a spread of the PPO ratio of", number),
-            "changed_actions": ("changed actions", percent),
+        figures: dict[str, Callable[[float], str]] = {
+            "policy_kl": lambda value: f"a KL divergence of {number(value)}",
+            "ratio_spread": lambda value: f"a spread of {number(value)} in the PPO ratio",
+            "changed_actions": lambda value: f"{percent(value)} of actions changed",
         }
         worst: dict[str, list[str]] = defaultdict(list)
-        for name, (title, show) in figures.items():
+        for name, phrase in figures.items():
             if rows := [row for row in self.stable if getattr(row, name) is not None]:
-                row = max(rows, key=lambda row: getattr(row, name))
+                row = max(rows, key=attrgetter(name))
                 value = getattr(row, name)
-                phrase = (
-                    f"{show(value)} of actions changed"
-                    if name == "changed_actions"
-                    else f"{title} {show(value)}"
-                )
-                worst[f" in {self.labels.row(row.key)}" if value else " in every row"].append(phrase)
+                worst[f" in {self.labels.row(row.key)}" if value else ""].append(phrase(value))
         if worst:
             found = "; ".join(listing(phrases) + where for where, phrases in worst.items())
             yield Statement(f"The policy against fp32 stepping, on which RL collects, at worst: {found}.")
@@ -215,25 +211,23 @@ class _Words:
         """How far the figures can be trusted."""
         sentences = []
         if emulated := sum(row.emulated for row in self.report.rows):
+            share = f"{emulated} of {count(len(self.report.rows), 'row')} {'is' if emulated == 1 else 'are'}"
             sentences.append(
-                f"{emulated} of {count(len(self.report.rows), 'row')} {'is' if emulated == 1 else 'are'} emulated: "
-                "what an H100 is predicted to give, with no timing. Run on your GPU to measure."
+                f"{share} emulated: predictions for an H100, with no timing. A GPU run measures them."
             )
         with_intervals = {row.workload for row in self.sound if row.rel_error_ci is not None}
-        kinds = _INTERVALS.items()
-        used = {w.name: w.interval_over for w in self.report.workloads if w.name in with_intervals}
+        kinds = defaultdict(list)
+        for workload in self.report.workloads:
+            if workload.name in with_intervals and workload.interval_over in _INTERVALS:
+                kinds[workload.interval_over].append(workload.name)
         covers = [
-            text
-            + (
-                f" ({listing((n for n in used if used[n] == kind), 3)})"
-                if len(set(used.values())) > 1
-                else ""
-            )
-            for kind, text in kinds
-            if kind in used.values()
+            _INTERVALS[kind] + (f" ({listing(names, 3)})" if len(kinds) > 1 else "")
+            for kind, names in kinds.items()
         ]
         if covers:
             sentences.append(f"Figures after ± are {listing(covers)}.")
+        if self.stable and all(workload.regime for workload in self.report.workloads):
+            sentences.append("A trained model may drift more than synthetic weights do: give --weights.")
         if sentences:
             yield Statement(" ".join(sentences))
 
@@ -248,26 +242,24 @@ class _Words:
         ]
         timed = len([row for row in self.stable if row.forward_ms and not row.emulated]) > 1
         ask = timed and error_budget(self.report.config.gate) is None and self.report.environment.gpu
-        hint = "--error-budget X names the fastest row within X. " if ask else ""
+        if ask:
+            yield Statement("Give --error-budget X to be told the fastest row within an error of X.")
         if rows:
             row = max(rows, key=lambda row: row.rel_error or 0)
-            text = f"Next: {hint}To see which rounding causes the error of {self.labels.row(row.key)}:"
-            command = self._explain(row)
-            yield (
-                Statement(text, (command,))
-                if command
-                else Statement(f"{text} run rnncheck explain on files.")
-            )
-        elif hint:
-            yield Statement(f"Next: {hint.strip()}")
+            text = f"Next, see which rounding causes the error of {self.labels.row(row.key)}"
+            if command := self._explain(row):
+                yield Statement(f"{text}:", (command,))
+            else:
+                yield Statement(f"{text}: save the workload to files and run rnncheck explain on them.")
 
     def _explain(self, row: Row) -> str | None:
         """The command that explains `row`, or None if its workload came from Python and has no file."""
         asked = next((w for w in self.report.config.workloads if w.name == row.workload), None)
         ran = next((w for w in self.report.workloads if (w.name, w.cell) == row.key[:2]), None)
-        if asked is None or ran is None or (ran.regime is None and not asked.weights):
+        if asked is None or ran is None:
             return None
-        if ran.inputs and not (asked.inputs or asked.weights):
+        files = {PurePath(path).name for path in (asked.weights, asked.inputs) if path}
+        if {ran.weights, ran.inputs} - {None} - files:
             return None
         options = {
             "cells": row.cell,
