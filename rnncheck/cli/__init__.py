@@ -5,7 +5,7 @@ import io
 import sys
 import traceback
 from collections.abc import Callable
-from typing import Any
+from typing import Annotated, Any
 
 import typer
 
@@ -52,22 +52,33 @@ def _guarded(command: Callable[..., None]) -> Callable[..., None]:
     return run
 
 
+def _show_version(asked: bool) -> None:
+    if asked:
+        typer.echo(f"rnncheck {rnncheck.__version__}")
+        raise typer.Exit
+
+
+_CONTEXT = {"help_option_names": ["-h", "--help"], "max_content_width": 100}
+
 # Plain help: typer's rich help takes longer to import than all of `--help` may.
 app = typer.Typer(
     add_completion=False,
     no_args_is_help=True,
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
-    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
+    context_settings=_CONTEXT,
 )
 
 
 @app.callback()
-def _root() -> None:
+def _root(
+    version: Annotated[
+        bool, typer.Option("--version", help="Show the version.", callback=_show_version, is_eager=True)
+    ] = False,
+) -> None:
     """Audit GRU and LSTM backends and precision modes against float64.
 
     Exit codes: 0 passed, 1 a limit is violated, 2 bad usage or input, 3 inconclusive, 4 internal error.
-    --version shows the version.
     """
 
 
@@ -78,8 +89,10 @@ for _name, _command in COMMANDS.items():
 def main() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
-    # Not a typer option: parsing one ahead of the command would double the time of `compare --help`.
-    if sys.argv[1:] == ["--version"]:
-        typer.echo(f"rnncheck {rnncheck.__version__}")
+    root: Any = typer.main.get_command(app)
+    name = sys.argv[1] if len(sys.argv) > 1 else None
+    if name in COMMANDS:
+        # Straight to the command: typer loads pydantic to parse the root, which doubles the time of its help.
+        root.commands[name](sys.argv[2:], prog_name=f"rnncheck {name}", **_CONTEXT)
     else:
-        app(prog_name="rnncheck")
+        root(prog_name="rnncheck")

@@ -67,6 +67,8 @@ def read_config(file: str | Path) -> Config:
         raise InputError(f"{file} is not UTF-8 text. Save it as UTF-8.") from error
     except (ValueError, RecursionError) as error:
         raise InputError(f"{file} is not valid TOML: {error}.") from error
+    if not settings:  # As a failed copy leaves it. Running on would gate nothing.
+        raise InputError(f"{file} sets nothing. `rnncheck init` writes a config to start from.")
     try:
         config = Config.model_validate(settings)
     except ValidationError as error:

@@ -45,7 +45,7 @@ def _one_of(kind: str, known: Sequence[str]) -> Callable[[str], str]:
     return spell
 
 
-def _backend(text: str) -> str:
+def backend_name(text: str) -> str:
     """Built-in names ignore case. Any other name is a user's own, which `build_config` vouches for."""
     name = text.strip()
     return name.lower() if name.lower() in BACKEND_NAMES else name
@@ -88,7 +88,7 @@ def _row_name(text: str) -> str:
     if len(words) not in (2, 3):
         raise InputError('expected a backend, a mode and perhaps an execution, as in "cudnn tf32".')
     execution = [_one_of("execution", EXECUTION_NAMES)(word) for word in words[2:]]
-    return " ".join([_backend(words[0]), _concrete_mode(words[1]), *execution])
+    return " ".join([backend_name(words[0]), _concrete_mode(words[1]), *execution])
 
 
 def _listed(value: object) -> object:
@@ -96,7 +96,7 @@ def _listed(value: object) -> object:
     return [value] if isinstance(value, dict) else value
 
 
-Backends = Annotated[list[str] | None, _names(_backend)]
+Backends = Annotated[list[str] | None, _names(backend_name)]
 Cells = Annotated[list[str] | None, _names(_one_of("cell", CELL_NAMES))]
 Executions = Annotated[list[str] | None, _names(_execution)]
 Text = Annotated[str, Field(min_length=1)]

@@ -76,10 +76,10 @@ def differences(baseline: Report, report: Report) -> list[str]:
 
 
 def judge(row: Row, old: Row | None, gate: Gate, chaotic: bool, ledger: Ledger) -> bool:
-    """Hold an `ok` row to its earlier self. False if the two cannot be compared."""
+    """Hold a row to its earlier self. False if the two cannot be compared."""
     if old is None:
         problem = "the baseline has no such row: record a new baseline"
-    elif old.status != "ok" or old.wrong:
+    elif old.wrong or not (old.status == "ok" or (old.status, old.dynamics) == ("nonfinite", "chaotic")):
         problem = f"the baseline's row is {'wrong' if old.wrong else old.status}: record a new baseline"
     elif old.emulated != row.emulated:
         problem = f"the baseline's row was {'emulated' if old.emulated else 'measured'}, and this one is not"

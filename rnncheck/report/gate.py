@@ -104,6 +104,7 @@ def _can_be_judged(row: Row, gated: bool, gate: Gate, dynamics: str | None, ledg
         ledger.fail(row.key, f"not finite on a stable workload{reason}", "status", row.status, "ok")
     elif row.status == "nonfinite":
         ledger.undecided(row.key, f"not finite{reason}", "status")
+        return dynamics == "chaotic"  # There a gradient overflows, while single steps still tell.
     elif gated:
         ledger.undecided(row.key, f"did not run ({row.status}){reason}", "status")
     return False

@@ -24,7 +24,7 @@ def load(path: str | Path, kind: str = "report") -> Report:
         ) from error
 
     version = fields.get("schema_version") if isinstance(fields, dict) else None
-    if type(version) is not int or version < 1:
+    if not isinstance(version, int | float) or not version >= 1:
         raise InputError(f"{path} is not an rnncheck report: it has no valid schema_version.")
     if version > SCHEMA_VERSION:
         raise InputError(

@@ -15,6 +15,7 @@ def setting(row: Row | Key) -> str:
 class Labels:
     def __init__(self, report: Report) -> None:
         self._sweep = len({workload.name for workload in report.workloads}) > 1
+        self._keys = {row.key for row in report.rows}
         self._places = {(row.workload, row.cell) for row in report.rows}
         self._emulated = {row.key for row in report.rows if row.emulated}
 
@@ -27,8 +28,11 @@ class Labels:
 
     def rows(self, keys: Iterable[Key], most: int = 4) -> str:
         """Many rows in few words. A setting that is meant in every workload and cell is named alone."""
+        keys = dict.fromkeys(keys)
+        if len(keys) > most and keys.keys() == self._keys:
+            return f"all {len(keys)} rows" + (f" ({len(self._emulated)} emulated)" if self._emulated else "")
         by_setting = defaultdict(list)
-        for key in dict.fromkeys(keys):
+        for key in keys:
             by_setting[setting(key), key in self._emulated].append(key)
         names = []
         for (name, emulated), group in by_setting.items():

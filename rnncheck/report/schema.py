@@ -1,11 +1,11 @@
 """The report: everything that an audit found, as strict JSON."""
 
 from pathlib import Path
-from typing import TYPE_CHECKING, Literal, NamedTuple
+from typing import TYPE_CHECKING, Annotated, Literal, NamedTuple
 
-from pydantic import BaseModel, ConfigDict
+from pydantic import AfterValidator, BaseModel, ConfigDict
 
-from rnncheck.config.model import Config
+from rnncheck.config.model import Config, backend_name
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -14,6 +14,7 @@ SCHEMA_VERSION = 1
 
 Status = Literal["ok", "unsupported", "nonfinite", "error"]
 ObservedRounding = Literal["exact", "nearest", "truncate", "unknown"]
+Name = Annotated[str, AfterValidator(lambda text: text.strip().lower())]
 
 
 class _Record(BaseModel):
@@ -45,7 +46,7 @@ class Workload(_Record):
     """One cell's share of a configured workload. Rows point to it by `workload` and `cell`."""
 
     name: str
-    cell: str
+    cell: Name
     batch: int
     steps: int
     input_size: int
@@ -86,10 +87,10 @@ class Key(NamedTuple):
 class Row(_Record):
     # What was asked for.
     workload: str
-    cell: str
-    backend: str
-    mode: str
-    execution: str = "eager"
+    cell: Name
+    backend: Annotated[str, AfterValidator(backend_name)]
+    mode: Name
+    execution: Name = "eager"
     projection: str | None = None
 
     status: Status

@@ -42,7 +42,11 @@ def tables(report: Report) -> dict[str, list[Table]]:
         ok = frame[frame["status"] == "ok"]
         parts = [
             ("Drift from float64", frame, _drift),
-            ("Observed arithmetic", ok, _arithmetic),
+            (
+                "Observed arithmetic",
+                frame[frame["rounding_hh"].notna() | (frame["status"] == "ok")],
+                _arithmetic,
+            ),
             ("Accumulation", ok[ok["curve_steps"].map(len) > 0], _accumulation),
             ("Policy, against fp32 stepping", ok[ok[list(_POLICY)].notna().any(axis=1)], _policy),
             ("Throughput", ok[ok["forward_ms"].notna()], _throughput),
@@ -114,13 +118,17 @@ def _product(rounding: str | None, bits: float | None) -> str:
     return _word(rounding) + ("" if bits is None or rounding == "exact" else f" {bits:.0f}")
 
 
+def _set_to(ran: str | None) -> str:
+    return _word(ran).replace(" in, ", "/").removesuffix(" rec")
+
+
 def _dtype(names: str | None) -> str:
     return _word(names).replace("bfloat", "bf").replace("float", "fp")
 
 
 def _arithmetic(frame: pd.DataFrame) -> tuple[Columns, list[str]]:
     columns: Columns = {
-        "set to": _each(frame, _word, "ran"),
+        "set to\n(in/rec)": _each(frame, _set_to, "ran"),
         "input\nproduct": _each(frame, _product, "rounding_ih", "bits_ih"),
         "input\nshrink": _each(frame, number, "shrink_ih"),
         "recurrent\nproduct": _each(frame, _product, "rounding_hh", "bits_hh"),

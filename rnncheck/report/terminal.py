@@ -1,6 +1,7 @@
 """The report on a terminal."""
 
 import io
+from itertools import pairwise
 from typing import TYPE_CHECKING
 
 from rich.cells import cell_len
@@ -109,11 +110,11 @@ def _draw(table: "Table", console: Console) -> None:
 def _panels(
     keys: list[str], values: list[str], widths: dict[str, int], gap: int, room: int
 ) -> list[list[str]]:
-    """The value columns, in as few groups as fit beside the keys. No number is ever cut short."""
+    """The value columns, in as few even groups as fit beside the keys. No number is ever cut short."""
     room -= sum(widths[name] + gap for name in keys) - gap
-    panels: list[list[str]] = [[]]
-    for name in values:
-        if panels[-1] and sum(widths[other] + gap for other in (*panels[-1], name)) > room:
-            panels.append([])
-        panels[-1].append(name)
-    return panels
+    for parts in range(1, len(values)):
+        cuts = [len(values) * n // parts for n in range(parts + 1)]
+        panels = [values[start:stop] for start, stop in pairwise(cuts)]
+        if all(sum(widths[name] + gap for name in panel) <= room for panel in panels):
+            return panels
+    return [[name] for name in values] or [[]]

@@ -78,7 +78,7 @@ def check_matches(gate: Gate, keys: Collection[Key]) -> None:
 
 
 def judge(row: Row, rows: Mapping[Key, Row], gate: Gate, chaotic: bool, ledger: Ledger) -> None:
-    """Hold an `ok` row to every threshold that matches it."""
+    """Hold a row to every threshold that matches it."""
     for threshold in gate.thresholds:
         if not matches(threshold, row.key):
             continue

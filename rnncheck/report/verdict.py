@@ -62,7 +62,12 @@ class _Words:
     def __init__(self, report: Report) -> None:
         self.report = report
         self.labels = Labels(report)
-        self.sound = [row for row in report.rows if row.status == "ok" and not row.wrong]
+        self.sound = [
+            row
+            for row in report.rows
+            if not row.wrong
+            and (row.status == "ok" or (row.status, dynamics(report, row)) == ("nonfinite", "chaotic"))
+        ]
         """Rows whose one-step figures stand."""
         self.stable = [row for row in self.sound if dynamics(report, row) != "chaotic"]
         """Rows whose rollout figures stand too."""
@@ -127,7 +132,8 @@ class _Words:
                 + (f" to {listing(map(str, bits))} bits" if bits else "")
                 + (f", a shrink of {span(shrinks)} at every step." if any(shrinks) else ".")
             )
-            yield Statement(text + self._cure(rows, set(bits) == {TF32.bits}))
+            is_tf32 = set(bits) == {TF32.bits} and all(row.mode != "tf32-rn" for row in rows)
+            yield Statement(text + self._cure(rows, is_tf32))
 
     def _cure(self, rows: list[Row], is_tf32: bool) -> str:
         """What rounding would leave, from rows that round to as many bits on the same workload."""

@@ -140,7 +140,7 @@ def test_init_never_replaces_a_file_unasked(cli):
     ("line", "spared"),
     [
         ("--help", {"torch", "numpy", "pydantic", "rich"}),
-        ("--version", {"torch", "numpy", "pydantic", "rich"}),
+        ("--version", {"torch", "numpy"}),
         ("compare --help", {"torch", "numpy", "pydantic", "rich"}),
         ("gate tests/samples/report-v1.json", {"torch", "numpy", "pandas"}),
         ("report tests/samples/report-v1.json", {"torch", "matplotlib"}),

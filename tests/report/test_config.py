@@ -119,6 +119,7 @@ def test_code_is_named_by_options_only(read):
         ("[[gate.thresholds]]\nmin_train_speedup = 2", "speedup_over"),
         ("[[workloads]]\n[[workloads]]\nbatch = 0", "workloads[2].batch"),
         ("[[workloads]]\nname = 'a'\n[[workloads]]\nname = 'a'", "two workloads are named 'a'"),
+        ("# nothing", "sets nothing"),
         ("workloads = []", "at least 1"),
         ("matrix = 3", "should be a table"),
         ("[matrix]\nbackends = 'tritn'", "Did you mean 'triton'?"),

@@ -213,6 +213,14 @@ def test_json_round_trips_however_it_was_saved_again(tmp_path, encoding):
     assert Report.load(file) == made
 
 
+def test_built_in_names_in_a_report_ignore_case(tmp_path):
+    text = formats.render(default_audit(), "json")
+    for name in ("tf32x3", "cudnn", "lstm", "eager"):
+        text = re.sub(rf'"{name}"(?!:)', f'"{name.upper()}"', text)
+    (tmp_path / "r.json").write_text(text)
+    assert Report.load(tmp_path / "r.json") == default_audit()
+
+
 def test_a_report_cut_anywhere_is_refused(tmp_path):
     text, file = formats.render(default_audit(), "json"), tmp_path / "r.json"
     for end in [0, *random.Random(0).sample(range(len(text) - 2), 40)]:

@@ -85,6 +85,13 @@ def test_what_each_kind_of_row_means(other, ungated, gated):
     assert code(row(), other, **LIMIT) == gated
 
 
+def test_one_step_figures_stand_where_chaos_overflows_the_gradients():
+    overflowed = {"status": "nonfinite", "grad_rel_error": None, **CHAOS}
+    assert code(row(**overflowed, **TRUNCATING), max_shrink=1e-4) == 1
+    assert code(row(**overflowed, **TF32), max_shrink=1e-4) == 3
+    assert code(row(**overflowed, **TRUNCATING), baseline=report(row(**overflowed, **TF32))) == 1
+
+
 def test_nothing_passes_by_default():
     assert code() == code(**LIMIT) == code(lost("cudnn", "unsupported")) == 3
     assert judge(report(row(), complete=False)).gate.exit_code == 3

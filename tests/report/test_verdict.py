@@ -26,6 +26,7 @@ def test_truncation_is_blamed_on_the_row_that_shows_it_whatever_its_name():
     assert "1.4e-3, against 4.8e-4 in triton tf32" in text
     assert "tf32-rn" in text
     assert "truncat" not in said(row("triton", "tf32", 4.8e-4, **TF32))
+    assert "does so" not in said(row("triton", "tf32-rn", **TRUNCATING))
     assert "tf32-rn" not in said(row("mine", "bf16", **TRUNCATING | {"bits_hh": 7}))
 
 
@@ -36,6 +37,7 @@ def test_chaos_blames_no_backend_but_keeps_the_one_step_figures():
     assert "Chaos, not drift" in text
     assert "step 212" in text
     assert "-6.8e-4" in text
+    assert "-6.8e-4" in said(row(status="nonfinite", **TRUNCATING, **chaos))
     assert not any(word in text for word in ("7.0e-1", "grows with t", "KL", "Next"))
 
 
