@@ -6,11 +6,11 @@ import torch
 from torch import Tensor
 from triton.runtime.errors import OutOfResources
 
-from rnncheck.kernels import plans, rowwise, stationary, streamed
+from rnncheck.kernels import plans, rowwise, stationary, streamed, tiles
 from rnncheck.kernels.plans import Plan, Problem, ceil_div
 from rnncheck.kernels.products import INTERPRETED
 from rnncheck.kernels.steps import Backward, Forward
-from rnncheck.precision.modes import BF16
+from rnncheck.precision.modes import BF16, FP16
 
 # With teams of one, this needs neither a cooperative launch nor much shared memory.
 _LAST_RESORT = Plan("streamed", 16, 16, 32, 4, 2)
@@ -89,6 +89,8 @@ def _in_teams(
             CHUNK=plan.chunk,
             num_warps=plan.warps,
             num_stages=plan.stages,
+            # Without a limit, ptxas saves registers for occupancy, and sends loads out one after another.
+            maxnreg=255,
             launch_cooperative_grid=members > 1,
         )
 
@@ -116,7 +118,7 @@ def _stationary(
     )
 
 
-def _pack(w_hh: Tensor, problem: Problem, plan: Plan) -> streamed.Packed:
+def _pack(w_hh: Tensor, problem: Problem, plan: Plan) -> tiles.Packed:
     """Forward, each gate is a block. Backward, the one block is W_hh transposed."""
     hidden, arithmetic = problem.hidden, problem.arithmetic
     blocks, depth = (1, problem.gates * hidden) if problem.backward else (problem.gates, hidden)
@@ -124,14 +126,13 @@ def _pack(w_hh: Tensor, problem: Problem, plan: Plan) -> streamed.Packed:
     as_fp32 = INTERPRETED and arithmetic.format == BF16
     dtype = torch.float32 if as_fp32 else getattr(torch, arithmetic.format.dtype)
     high = w_hh.new_empty((*grid, plan.units, plan.chunk), dtype=dtype)
-    if arithmetic.products > 1:
-        packed = streamed.Packed(high, torch.empty_like(high), w_hh.new_empty(high.shape[:-1]))
-    else:
-        packed = streamed.Packed(high, None, None)
+    low = torch.empty_like(high) if arithmetic.products > 1 else None
+    peaks = None
+    if arithmetic.products > 1 and arithmetic.format == FP16:
+        peaks = torch.linalg.vector_norm(w_hh, torch.inf, 0 if problem.backward else 1).view(torch.int32)
+    packed = tiles.Packed(high, low, peaks)
     strides = (1, hidden) if problem.backward else (hidden, 1)
-    streamed.pack[grid](
-        w_hh, packed, *strides, depth, **_constants(problem), UNITS=plan.units, CHUNK=plan.chunk
-    )
+    tiles.pack[grid](w_hh, packed, *strides, depth, **_constants(problem), UNITS=plan.units, CHUNK=plan.chunk)
     return packed
 
 
@@ -144,9 +145,9 @@ def _streamed(
     scalars: tuple[int, ...],
 ) -> None:
     processors *= plan.per_sm
-    tiles = ceil_div(problem.hidden, plan.units)
+    count = ceil_div(problem.hidden, plan.units)
     room = max(1, processors // ceil_div(problem.batch, plan.rows))
-    members = ceil_div(tiles, ceil_div(tiles, room))
+    members = ceil_div(count, ceil_div(count, room))
     _in_teams(
         streamed.backward if problem.backward else streamed.forward,
         (io, _pack(w_hh, problem, plan)),
@@ -156,7 +157,7 @@ def _streamed(
         members=members,
         # CUDA caps the second axis of a grid.
         teams=processors // members if members > 1 else 65535,
-        words=16,
+        words=16 + 2 * plan.rows,
         device=w_hh.device,
     )
 

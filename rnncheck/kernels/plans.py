@@ -1,5 +1,6 @@
 """Which kernels run for a shape, on a device with given limits. Nothing is tuned at run time."""
 
+import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -11,6 +12,10 @@ import torch
 from rnncheck.precision.modes import FP32, Arithmetic
 
 Kind = Literal["row", "stationary", "streamed"]
+
+_WIDEST_ROW = 128
+# Shared memory beside the operands: reductions, changes of layout, and the driver's share.
+_SCRATCH = 4096
 
 
 @dataclass(frozen=True)
@@ -32,6 +37,11 @@ class Plan:
     warps: int
     stages: int = 1
     per_sm: int = 1
+
+    def __post_init__(self) -> None:
+        # Threads would poll duplicates of a message, and the vote on its arrival counts each word once.
+        if self.kind == "stationary" and self.rows * min(self.units, self.chunk) < 32 * self.warps:
+            raise ValueError("a stationary tile needs at least one element per thread")
 
     def __str__(self) -> str:
         return "row per program" if self.kind == "row" else f"{self.kind} {self.rows}x{self.units}"
@@ -68,28 +78,68 @@ def _operand_bytes(arithmetic: Arithmetic) -> int:
     return size * (2 if arithmetic.products > 1 else 1)
 
 
-def _row(problem: Problem, limits: Limits) -> Plan | None:
+def padded_hidden(hidden: int) -> int:
+    """The size that the kernels see. Tiles need rows that start on 32-byte boundaries; the row plan does not."""
+    return hidden if hidden <= _WIDEST_ROW else ceil_div(hidden, 8) * 8
+
+
+def _row(problem: Problem) -> Plan | None:
     width = max(16, _power_of_two(problem.hidden))
-    if width > 128:
-        return None
-    lanes = 2 if width == 128 else 4
-    return Plan("row", 1, width, lanes, width * lanes // 32)
+    return Plan("row", 1, width, 2, width // 16) if width <= _WIDEST_ROW else None
 
 
 def _stationary(problem: Problem, limits: Limits) -> Plan | None:
     plan = Plan("stationary", 8, 16, 64, 4)
     columns = ceil_div(problem.hidden, plan.chunk) * plan.chunk
     held = (4 * plan.units + plan.rows) * columns * _operand_bytes(problem.arithmetic)
-    if problem.arithmetic.format == FP32 or problem.hidden > 512 or held + 8192 > limits.shared_bytes:
-        return None
-    return plan if ceil_div(problem.hidden, plan.units) <= limits.processors else None
+    fits = (
+        held + _SCRATCH <= limits.shared_bytes and ceil_div(problem.hidden, plan.units) <= limits.processors
+    )
+    # Backward messages grow as H squared. Without tensor cores, the streamed plan is faster.
+    return plan if fits and problem.hidden <= 512 and problem.arithmetic.format != FP32 else None
+
+
+# Measured on an H100. By how many values of h an SM has to produce per step: the least such number, then
+# (rows, units, chunk, stages) forward and backward.
+_ONE_PRODUCT = (
+    (3000, (64, 32, 32, 4), (64, 32, 64, 4)),
+    (700, (64, 16, 32, 6), (32, 32, 64, 4)),
+    (200, (32, 16, 128, 3), (16, 32, 64, 4)),
+    (0, (16, 8, 128, 4), (8, 16, 128, 4)),
+)
+_THREE_PRODUCTS = (
+    (3000, (64, 32, 32, 4), (64, 32, 64, 4)),
+    (700, (64, 16, 64, 3), (64, 16, 64, 3)),
+    (200, (16, 32, 64, 4), (16, 32, 64, 4)),
+    (0, (16, 8, 128, 4), (8, 16, 128, 4)),
+)
+_NO_TENSOR_CORES = (
+    (3000, (32, 64, 16, 3), (64, 64, 32, 3)),
+    (700, (32, 32, 32, 3), (32, 32, 64, 3)),
+    (200, (16, 32, 32, 4), (32, 16, 64, 3)),
+    (0, (8, 16, 64, 4), (8, 16, 64, 4)),
+)
 
 
 def _streamed(problem: Problem, limits: Limits) -> Plan:
+    arithmetic = problem.arithmetic
+    tensor_cores = _THREE_PRODUCTS if arithmetic.products > 1 else _ONE_PRODUCT
+    table = _NO_TENSOR_CORES if arithmetic.format == FP32 else tensor_cores
     share = problem.batch * problem.hidden / limits.processors
-    if share > 512:
-        return Plan("streamed", 64, 16, 32, 4, 3)
-    return Plan("streamed", 16, 16, 32, 4, 3)
+    least, *tiles = next(entry for entry in table if share >= entry[0])
+    rows, units, chunk, stages = tiles[problem.backward]
+    width = max(16, _power_of_two(problem.hidden))
+    units, chunk = min(units, width), min(chunk, width * (4 if problem.backward else 1))
+    columns = units * (1 if problem.backward else problem.gates)
+
+    def needed() -> int:
+        return stages * chunk * (4 * rows + columns * _operand_bytes(arithmetic)) + _SCRATCH
+
+    while needed() > limits.shared_bytes:
+        stages, chunk = (stages - 1, chunk) if stages > 3 or chunk == 16 else (stages, chunk // 2)
+    # Two programs of four warps always fit an SM's registers. One then computes while the other waits.
+    doubled = least >= 700 and 2 * needed() <= limits.shared_bytes
+    return Plan("streamed", rows, units, chunk, 4, stages, 2 if doubled else 1)
 
 
 _forced: Kind | Plan | None = None
@@ -112,20 +162,21 @@ def choose(problem: Problem, limits: Limits) -> Plan:
 
 @lru_cache(maxsize=256)
 def _choose(problem: Problem, limits: Limits, kind: Kind | None) -> Plan:
-    row, stationary, streamed = (
-        _row(problem, limits),
-        _stationary(problem, limits),
-        _streamed(problem, limits),
-    )
+    row, stationary, streamed = _row(problem), _stationary(problem, limits), _streamed(problem, limits)
     if kind is not None:
         plan = {"row": row, "stationary": stationary, "streamed": streamed}[kind]
         if plan is None:
             raise ValueError(f"the {kind} plan cannot run {problem.arithmetic.label} at H={problem.hidden}")
         return plan
-    if row and problem.batch <= 4 * limits.processors:
-        return row
+    launches = math.inf
     if stationary:
-        programs = ceil_div(problem.batch, stationary.rows) * ceil_div(problem.hidden, stationary.units)
-        if programs <= 3 * limits.processors:
+        teams = limits.processors // ceil_div(problem.hidden, stationary.units)
+        launches = ceil_div(problem.batch, teams * stationary.rows)
+    if row:
+        widest = row.units == _WIDEST_ROW
+        # An LSTM's weights overflow the registers there, which costs backward more than messages do.
+        if stationary and widest and problem.gates == 4 and problem.backward and launches <= 2:
             return stationary
-    return streamed
+        if problem.batch <= (4 if widest else 8) * limits.processors:
+            return row
+    return stationary if stationary and launches <= 3 else streamed

@@ -6,6 +6,7 @@ An operand is a tuple (high, low, scale). Only a split uses `low`, and only an f
 
 import triton
 import triton.language as tl
+from triton.language.target_info import cuda_capability_geq
 
 # The interpreter has no inline assembly, ignores `input_precision` and gets bf16 wrong.
 INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
@@ -20,15 +21,30 @@ def _nearest(x: tl.tensor, DROPPED: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
+def _nearest_tf32(x: tl.tensor) -> tl.tensor:
+    """One instruction since Hopper. It leaves the dropped bits undefined, which a tensor core ignores."""
+    if not INTERPRETED and cuda_capability_geq(9):
+        x = tl.inline_asm_elementwise("cvt.rn.tf32.f32 $0, $1;", "=r,r", [x], tl.float32, True, 1)
+    else:
+        x = _nearest(x, 13)
+    return x
+
+
+@triton.jit
+def _truncated(x: tl.tensor) -> tl.tensor:
+    return (x.to(tl.int32, bitcast=True) & -8192).to(tl.float32, bitcast=True)
+
+
+@triton.jit
 def rounded(x: tl.tensor, FORMAT: tl.constexpr, ROUNDING: tl.constexpr) -> tl.tensor:
     """The value that a product sees in place of x, as fp32. Either split keeps two parts of 11 bits."""
     if ROUNDING == "truncate":
-        x = (x.to(tl.int32, bitcast=True) & -8192).to(tl.float32, bitcast=True)
+        x = _truncated(x)
     elif ROUNDING == "split":
-        high = _nearest(x, 13)
-        x = high + _nearest(x - high, 13)
+        high = _truncated(_nearest_tf32(x))
+        x = high + _truncated(_nearest_tf32(x - high))
     elif FORMAT == "tf32":
-        x = _nearest(x, 13)
+        x = _truncated(_nearest_tf32(x))
     elif FORMAT == "bf16":
         x = _nearest(x, 16)
     elif FORMAT == "fp16":
@@ -37,28 +53,39 @@ def rounded(x: tl.tensor, FORMAT: tl.constexpr, ROUNDING: tl.constexpr) -> tl.te
 
 
 @triton.jit
-def operand(x: tl.tensor, AXIS: tl.constexpr, FORMAT: tl.constexpr, ROUNDING: tl.constexpr) -> tl.tuple:
-    """An fp32 tile as `multiply` takes it. AXIS is the one that the product sums over."""
+def peak_of(x: tl.tensor, AXIS: tl.constexpr) -> tl.tensor:
+    """The largest magnitude along an axis, as its bits: they order as integers, NaN included."""
+    return tl.max(x.to(tl.int32, bitcast=True) & 0x7FFFFFFF, AXIS, keep_dims=True)
+
+
+@triton.jit
+def scale_of(peak: tl.tensor) -> tl.tensor:
+    """The power of two that divides `peak` into [2^14, 2^15), the top of fp16's range."""
+    return tl.maximum((peak & 0x7F800000) - (14 << 23), 1 << 23).to(tl.float32, bitcast=True)
+
+
+@triton.jit
+def operand(x: tl.tensor, peak: tl.tensor, FORMAT: tl.constexpr, ROUNDING: tl.constexpr) -> tl.tuple:
+    """An fp32 tile as `multiply` takes it. Only an fp16 split reads `peak`, taken along the summed axis."""
     high = x
     low = x
     scale = 1.0
     if ROUNDING == "split" and FORMAT == "fp16":
-        # A power of two brings each vector's largest entry to [2^14, 2^15), the top of fp16's range.
-        largest = tl.max(x.to(tl.int32, bitcast=True) & 0x7F800000, AXIS, keep_dims=True)
-        exponent = tl.maximum(largest - (14 << 23), 1 << 23)
-        scale = exponent.to(tl.float32, bitcast=True)
-        scaled = x * ((254 << 23) - exponent).to(tl.float32, bitcast=True)
+        scale = scale_of(peak)
+        scaled = x * ((254 << 23) - scale.to(tl.int32, bitcast=True)).to(tl.float32, bitcast=True)
         high = scaled.to(tl.float16)
         low = ((scaled - high.to(tl.float32)) * 2048.0).to(tl.float16)
     elif ROUNDING == "split":
-        high = _nearest(x, 13)
-        low = _nearest(x - high, 13)
+        high = _truncated(_nearest_tf32(x))
+        low = _nearest_tf32(x - high)
     elif FORMAT == "fp16":
         high = x.to(tl.float16)
-    elif FORMAT == "bf16" and not INTERPRETED:
-        high = x.to(tl.bfloat16)
-    elif ROUNDING == "nearest" or INTERPRETED:
+    elif INTERPRETED:
         high = rounded(x, FORMAT, ROUNDING)
+    elif FORMAT == "bf16":
+        high = x.to(tl.bfloat16)
+    elif ROUNDING == "nearest":
+        high = _nearest_tf32(x)
     return high, low, scale
 
 
@@ -69,17 +96,15 @@ def multiply(
     """total + left @ right.
 
     Tensor cores cut their running sum toward zero. A split is accurate enough for that to show, so its
-    products start from zero, the small ones apart from the large, and join `total` by fp32 additions.
+    products start from zero, the small ones first, and join `total` by an fp32 addition.
     """
     if ROUNDING == "split":
         small = tl.dot(left[1], right[0], input_precision="tf32")
         small = tl.dot(left[0], right[1], small, input_precision="tf32")
-        large = tl.dot(left[0], right[0], input_precision="tf32")
         if FORMAT == "fp16":
-            total = tl.fma(tl.fma(small, 1.0 / 2048.0, large) * left[2], right[2], total)
-        else:
-            # Triton would fold a plain addition into the dot's accumulator.
-            total += tl.fma(small, 1.0, large)
+            small *= 1.0 / 2048.0
+        whole = tl.dot(left[0], right[0], small, input_precision="tf32")
+        total = tl.fma(whole * left[2], right[2], total)
     elif FORMAT == "fp32":
         total = tl.dot(left[0], right[0], total, input_precision="ieee")
     else:

@@ -17,7 +17,7 @@ import triton.language as tl
 
 from rnncheck.kernels import steps
 from rnncheck.kernels.cells import advance
-from rnncheck.kernels.products import INTERPRETED, multiply, operand
+from rnncheck.kernels.products import INTERPRETED, multiply, operand, peak_of
 from rnncheck.kernels.steps import LOOKAHEAD, Backward, Forward
 
 
@@ -84,7 +84,7 @@ def _load_weights(
             w = tl.trans(tl.load(tl.max_contiguous(pointer, [1, 1]), live, 0.0))
         else:
             w = tl.load(pointer, live, 0.0)
-        weights += (operand(w, 1, FORMAT, ROUNDING),)
+        weights += (operand(w, peak_of(w, 1), FORMAT, ROUNDING),)
     return weights
 
 
@@ -129,7 +129,8 @@ def forward(
         chunks = _receive(mail + (t & 1) * slot + k, wanted, t + 1, CHUNK)
         operands = ()
         for chunk in tl.static_range(len(chunks)):
-            operands += (operand(tl.trans(chunks[chunk]), 0, FORMAT, ROUNDING),)
+            right = tl.trans(chunks[chunk])
+            operands += (operand(right, peak_of(right, 0), FORMAT, ROUNDING),)
         total = tl.zeros([4 * UNITS, ROWS], tl.float32)
         for chunk in tl.static_range(len(chunks)):
             total = multiply(weights[chunk], operands[chunk], total, FORMAT, ROUNDING)
@@ -186,7 +187,8 @@ def backward(
             mixed = tl.join(tl.join(planes[1], planes[3]), tl.join(planes[2], tl.zeros_like(dh)))
         else:
             mixed = tl.join(tl.join(planes[0], planes[2]), tl.join(planes[1], planes[3]))
-        d_gates = operand(tl.trans(tl.reshape(_opaque(mixed), [ROWS, 4 * UNITS])), 0, FORMAT, ROUNDING)
+        right = tl.trans(tl.reshape(_opaque(mixed), [ROWS, 4 * UNITS]))
+        d_gates = operand(right, peak_of(right, 0), FORMAT, ROUNDING)
         shares = ()
         for chunk in tl.static_range(len(weights)):
             shares += (

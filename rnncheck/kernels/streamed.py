@@ -1,113 +1,80 @@
 """The streamed plan: every step is a tiled matrix product with the cell as its epilogue.
 
 Weights and state stream through L2, so any size fits. The programs along the grid's first axis form a
-team, which shares out the hidden units of ROWS batch rows and meets at a counter after each step. A
-team of several needs a cooperative launch. A team of one waits for nobody.
-"""
+team, which shares out the hidden units of ROWS batch rows and meets at a counter once per step. A team
+of several needs a cooperative launch. A team of one waits for nobody.
 
-from typing import Any, NamedTuple
+Whatever does not depend on the others is loaded before the wait, and whatever they do not need is stored
+after the arrival. A team's mail is a counter on a cache line of its own, then [2, ROWS] words for the
+peak of each row, by which the fp16 split scales the next product.
+"""
 
 import triton
 import triton.language as tl
 
 from rnncheck.kernels import steps
 from rnncheck.kernels.cells import advance
-from rnncheck.kernels.products import multiply, operand
+from rnncheck.kernels.products import peak_of
 from rnncheck.kernels.steps import Backward, Forward, Place
+from rnncheck.kernels.tiles import Packed, load_scales, products, unscale
 
 
-class Packed(NamedTuple):
-    """Weights as operands, cut in zero-padded tiles: [hidden tiles, chunks, blocks, UNITS, CHUNK]."""
-
-    high: Any
-    low: Any
-    scale: Any  # lacks the last axis
-
-
-@triton.jit
-def _tile_offsets(FORMAT: tl.constexpr, UNITS: tl.constexpr, CHUNK: tl.constexpr) -> tl.tensor:
-    """A packed tile as [CHUNK, UNITS]. Tensor cores read along the summed axis, multiply-adds across it."""
-    k = tl.arange(0, CHUNK)[:, None]
-    unit = tl.arange(0, UNITS)[None, :]
-    return k * UNITS + unit if FORMAT == "fp32" else unit * CHUNK + k
+@triton.constexpr_function
+def _loads_early(elements: int, operand_format: str) -> bool:
+    """Whether a tile leaves enough registers to hold a step's inputs through its product."""
+    return elements <= (512 if operand_format == "fp32" else 1024)
 
 
 @triton.jit
-def pack(
-    w: tl.tensor,
-    packed: Packed,
-    UNIT_STRIDE: tl.constexpr,
-    K_STRIDE: tl.constexpr,
-    K: tl.constexpr,
-    H: tl.constexpr,
-    FORMAT: tl.constexpr,
-    ROUNDING: tl.constexpr,
-    UNITS: tl.constexpr,
-    CHUNK: tl.constexpr,
-) -> None:
-    """Pack blocks of H units by K. The grid is (hidden tiles, chunks, blocks)."""
-    unit = tl.program_id(0).to(tl.int64) * UNITS + tl.arange(0, UNITS)[None, :]
-    k = tl.program_id(1).to(tl.int64) * CHUNK + tl.arange(0, CHUNK)[:, None]
-    w += (tl.program_id(2) * H + unit) * UNIT_STRIDE + k * K_STRIDE
-    high, low, scale = operand(tl.load(w, (unit < H) & (k < K), 0.0), 0, FORMAT, ROUNDING)
-    tile = tl.program_id(0).to(tl.int64) * tl.num_programs(1) + tl.program_id(1)
-    tile = tile * tl.num_programs(2) + tl.program_id(2)
-    here = tile * (UNITS * CHUNK) + _tile_offsets(FORMAT, UNITS, CHUNK)
-    tl.store(packed.high + here, high)
-    if ROUNDING == "split":
-        tl.store(packed.low + here, low)
-        if FORMAT == "fp16":
-            tl.store(packed.scale + tile * UNITS + tl.arange(0, UNITS)[None, :], scale)
+def _arrive(mail: tl.tensor, tile: tl.tensor, TILES: tl.constexpr) -> None:
+    """After this program's last tile, tell the team that what it has stored is there to read."""
+    if tile + tl.num_programs(0) >= TILES:
+        tl.debug_barrier()
+        if tl.num_programs(0) > 1:
+            tl.atomic_add(mail, 1, sem="release")
 
 
 @triton.jit
-def _products(
-    vectors: tl.tensor,
-    live: tl.tensor,
-    packed: Packed,
-    hidden_tile: tl.tensor,
-    K: tl.constexpr,
-    BLOCKS: tl.constexpr,
-    FORMAT: tl.constexpr,
-    ROUNDING: tl.constexpr,
-    UNITS: tl.constexpr,
-    CHUNK: tl.constexpr,
-) -> tl.tuple:
-    """Multiply the K values behind each pointer in `vectors` [ROWS, 1] by each block of a hidden tile."""
-    chunks: tl.constexpr = (K + CHUNK - 1) // CHUNK
-    k = tl.arange(0, CHUNK)[None, :]
-    totals = ()
-    for _ in tl.static_range(BLOCKS):
-        totals += (tl.zeros([vectors.shape[0], UNITS], tl.float32),)
-    for chunk in range(chunks):
-        wanted = live if K % CHUNK == 0 else live & (chunk * CHUNK + k < K)
-        left = operand(tl.load(vectors + chunk * CHUNK + k, wanted, 0.0), 1, FORMAT, ROUNDING)
-        updated = ()
-        for block in tl.static_range(BLOCKS):
-            tile = (tl.cast(hidden_tile, tl.int64) * chunks + chunk) * BLOCKS + block
-            here = tile * (UNITS * CHUNK) + _tile_offsets(FORMAT, UNITS, CHUNK)
-            high = tl.load(packed.high + here)
-            low = tl.load(packed.low + here) if ROUNDING == "split" else high
-            scale = 1.0
-            if ROUNDING == "split" and FORMAT == "fp16":
-                scale = tl.load(packed.scale + tile * UNITS + tl.arange(0, UNITS))[None, :]
-            updated += (multiply(left, (high, low, scale), totals[block], FORMAT, ROUNDING),)
-        totals = updated
-    plain = ()
-    for block in tl.static_range(BLOCKS):
-        plain += (tl.split(tl.join(totals[block], totals[block]))[0],)
-    return plain
-
-
-@triton.jit
-def _meet(counter: tl.tensor, meeting: tl.tensor) -> None:
-    """Wait until the whole team has arrived for the `meeting`-th time, and see all that it has stored."""
-    tl.debug_barrier()
-    if tl.num_programs(0) > 1:
-        tl.atomic_add(counter, 1, sem="release")
-        while tl.atomic_add(counter, 0, sem="acquire") < tl.cast(meeting, tl.int64) * tl.num_programs(0):
+def _wait(mail: tl.tensor, tile: tl.tensor, arrivals: tl.tensor) -> None:
+    """Before this program's first tile, wait until the whole team has arrived so many times."""
+    if (tile == tl.program_id(0)) & (tl.num_programs(0) > 1):
+        while tl.atomic_add(mail, 0, sem="acquire") < tl.cast(arrivals, tl.int64) * tl.num_programs(0):
             pass
         tl.debug_barrier()
+
+
+@triton.jit
+def _peaks(mail: tl.tensor, number: tl.tensor, ROWS: tl.constexpr) -> tl.tensor:
+    return mail + 16 + (number & 1) * ROWS + tl.arange(0, ROWS)[:, None]
+
+
+@triton.jit
+def _post_peak(mail: tl.tensor, packed: Packed, number: tl.tensor, values: tl.tuple) -> None:
+    """The step's number in the high half outbids whatever an earlier step left."""
+    if packed.peaks is not None:
+        largest = tl.abs(values[0])
+        for index in tl.static_range(1, len(values)):
+            largest = tl.maximum(largest, tl.abs(values[index]))
+        bid = (tl.cast(number, tl.int64) << 32) | peak_of(largest, 1)
+        tl.atomic_max(_peaks(mail, number, largest.shape[0]), bid, sem="relaxed")
+
+
+@triton.jit
+def _read_peak(mail: tl.tensor, packed: Packed, number: tl.tensor, ROWS: tl.constexpr) -> tl.tensor:
+    return (
+        0 if packed.peaks is None else tl.load(_peaks(mail, number, ROWS), cache_modifier=".cg").to(tl.int32)
+    )
+
+
+@triton.jit
+def _anchor(buffer: tl.tensor, at: Place, H: tl.constexpr) -> tl.tensor:
+    """Zeros from a load that never happens. They give the product's result the layout of loads and stores."""
+    return tl.load(buffer + steps.offset(at, 0, H), at.live & (at.T < 0), 0.0)
+
+
+@triton.jit
+def _slot(t: tl.tensor, save: tl.tensor) -> tl.tensor:
+    return tl.where(save != 0, t, t & 1)
 
 
 @triton.jit
@@ -122,23 +89,17 @@ def _enter(
     GATES: tl.constexpr,
 ) -> None:
     """Leave the state where step t will look for it: h in `entered`, c in `final`."""
-    h, c = steps.restart(at, steps.load_restart(io, at, t, H, GATES), h, c)
     tl.store(io.entered + steps.offset(at, _slot(t, save), H), h, at.live & (t < at.T))
     tl.store(io.final + steps.offset(at, 0, H), h, at.live & (t == at.T))
     if GATES == 4:
         tl.store(io.final + steps.offset(at, 1, H), c, at.live)
 
 
-@triton.jit
-def _slot(t: tl.tensor, save: tl.tensor) -> tl.tensor:
-    return tl.where(save != 0, t, t & 1)
-
-
 @triton.jit(do_not_specialize=["first_row", "B", "T", "save"])
 def forward(
     io: Forward,
     packed: Packed,
-    counters: tl.tensor,
+    mail: tl.tensor,
     first_row: tl.tensor,
     B: tl.tensor,
     T: tl.tensor,
@@ -151,28 +112,45 @@ def forward(
     UNITS: tl.constexpr,
     CHUNK: tl.constexpr,
 ) -> None:
-    """`counters` is [teams, 16] of zeros: a cache line each."""
     tiles: tl.constexpr = (H + UNITS - 1) // UNITS
+    early: tl.constexpr = _loads_early(ROWS * UNITS, FORMAT)
+    mail += tl.program_id(1).to(tl.int64) * (16 + 2 * ROWS)
     row = first_row + tl.program_id(1) * ROWS + tl.arange(0, ROWS)[:, None]
     unit = tl.arange(0, UNITS)[None, :]
     for tile in range(tl.program_id(0), tiles, tl.num_programs(0)):
         at = steps.locate(row, tile * UNITS + unit, B, T, H)
         h, c = steps.load_state(io.initial, at, H, GATES)
+        h, c = steps.restart(at, steps.load_restart(io, at, 0, H, GATES), h, c)
         _enter(io, at, 0, save, h, c, H, GATES)
+        _post_peak(mail, packed, 0, (h,))
+        _arrive(mail, tile, tiles)
     for t in range(T):
-        _meet(counters + tl.program_id(1) * 16, t + 1)
         for tile in range(tl.program_id(0), tiles, tl.num_programs(0)):
             at = steps.locate(row, tile * UNITS + unit, B, T, H)
             lines = steps.locate(row, tile * UNITS + steps.line_starts(UNITS), B, T, H)
-            steps.warm_gates(io.gates, lines, t, H, GATES)
+            steps.warm_gates(io.gates, lines, t + 1 if early else t, H, GATES)
             entered = io.entered + (_slot(t, save) * at.B + at.row) * H
-            from_state = _products(entered, row < B, packed, tile, H, GATES, FORMAT, ROUNDING, UNITS, CHUNK)
             # A GRU needs its h, an LSTM its c.
             carried = entered + at.unit if GATES == 3 else io.final + steps.offset(at, 1, H)
-            state = tl.load(carried, at.live, 0.0)
-            from_input = steps.load_gates(io.gates, at, t, H, GATES)
-            step = advance(from_input, from_state, steps.load_bias(io, at, H, GATES), state, state, GATES)
-            _enter(io, at, t + 1, save, step[0], step[1], H, GATES)
+            order = steps.load_restart(io, at, t + 1, H, GATES)
+            if early:
+                state = tl.load(carried, at.live, 0.0)
+                from_input = steps.load_gates(io.gates, at, t, H, GATES)
+                bias = steps.load_bias(io, at, H, GATES)
+            _wait(mail, tile, t + 1)
+            peak = _read_peak(mail, packed, t, ROWS)
+            scales = load_scales(packed, at.unit, GATES, H)
+            blocks = products(entered, row < B, peak, packed, tile, H, GATES, FORMAT, ROUNDING, UNITS, CHUNK)
+            from_state = unscale(blocks, _anchor(io.y, at, H), peak, scales, packed)
+            if not early:
+                state = tl.load(carried, at.live, 0.0)
+                from_input = steps.load_gates(io.gates, at, t, H, GATES)
+                bias = steps.load_bias(io, at, H, GATES)
+            step = advance(from_input, from_state, bias, state, state, GATES)
+            h, c = steps.restart(at, order, step[0], step[1])
+            _enter(io, at, t + 1, save, h, c, H, GATES)
+            _post_peak(mail, packed, t + 1, (h,))
+            _arrive(mail, tile, tiles)
             steps.record(io, at, t, save, step, H, GATES)
 
 
@@ -180,7 +158,7 @@ def forward(
 def backward(
     io: Backward,
     packed: Packed,
-    counters: tl.tensor,
+    mail: tl.tensor,
     first_row: tl.tensor,
     B: tl.tensor,
     T: tl.tensor,
@@ -194,6 +172,8 @@ def backward(
 ) -> None:
     """Each round finishes step t+1 with its product, then starts step t. `d_initial` carries the state."""
     tiles: tl.constexpr = (H + UNITS - 1) // UNITS
+    early: tl.constexpr = _loads_early(ROWS * UNITS, FORMAT)
+    mail += tl.program_id(1).to(tl.int64) * (16 + 2 * ROWS)
     row = first_row + tl.program_id(1) * ROWS + tl.arange(0, ROWS)[:, None]
     unit = tl.arange(0, UNITS)[None, :]
     for tile in range(tl.program_id(0), tiles, tl.num_programs(0)):
@@ -202,23 +182,41 @@ def backward(
         planes, dh, dc = steps.step_back(steps.load_saved(io, at, T - 1, H, GATES), dh, dc, GATES)
         steps.store_planes(io, at, T - 1, planes, H)
         steps.store_state(io.d_initial, at, dh, dc, H, GATES)
+        _post_peak(mail, packed, 0, planes[4 - GATES :])
+        _arrive(mail, tile, tiles)
     for done in range(T):
         t = T - 2 - done
-        _meet(counters + tl.program_id(1) * 16, done + 1)
         for tile in range(tl.program_id(0), tiles, tl.num_programs(0)):
             at = steps.locate(row, tile * UNITS + unit, B, T, H)
             lines = steps.locate(row, tile * UNITS + steps.line_starts(UNITS), B, T, H)
-            steps.warm_saved(io, lines, t, H, GATES)
-            d_gates = io.d_gates + ((t + 1) * at.B + at.row) * (4 * H) + (4 - GATES) * H
-            total = _products(d_gates, row < B, packed, tile, GATES * H, 1, FORMAT, ROUNDING, UNITS, CHUNK)
-            dh, dc = steps.load_state(io.d_initial, at, H, GATES)
-            dh = dh + total[0] if GATES == 3 else total[0]
+            steps.warm_saved(io, lines, t - 1 if early else t, H, GATES)
             reset = steps.load_reset(io.resets, at, t + 1)
-            saved = steps.load_saved(io, at, t, H, GATES)
+            if early:
+                dh, dc = steps.load_state(io.d_initial, at, H, GATES)
+                saved = steps.load_saved(io, at, t, H, GATES)
+            _wait(mail, tile, done + 1)
+            peak = _read_peak(mail, packed, done, ROWS)
+            d_gates = io.d_gates + ((t + 1) * at.B + at.row) * (4 * H) + (4 - GATES) * H
+            scales = load_scales(packed, at.unit, 1, H)
+            blocks = products(
+                d_gates, row < B, peak, packed, tile, GATES * H, 1, FORMAT, ROUNDING, UNITS, CHUNK
+            )
+            total = unscale(blocks, _anchor(io.dy, at, H), peak, scales, packed)
+            if not early:
+                dh, dc = steps.load_state(io.d_initial, at, H, GATES)
+                saved = steps.load_saved(io, at, t, H, GATES)
+            dh = dh + total[0] if GATES == 3 else total[0]
             dh, dc = steps.cross_reset(io, at, t + 1, reset, dh, dc, H, GATES)
             planes, dh_before, dc_before = steps.step_back(saved, dh, dc, GATES)
             if t >= 0:
                 steps.store_planes(io, at, t, planes, H)
-            dh = tl.where(t >= 0, dh_before, dh)
-            dc = tl.where(t >= 0, dc_before, dc)
-            steps.store_state(io.d_initial, at, dh, dc, H, GATES)
+            # Until the end, an LSTM's dh comes from the product alone.
+            tl.store(
+                io.d_initial + steps.offset(at, 0, H),
+                tl.where(t >= 0, dh_before, dh),
+                at.live & ((t < 0) | (GATES == 3)),
+            )
+            if GATES == 4:
+                tl.store(io.d_initial + steps.offset(at, 1, H), tl.where(t >= 0, dc_before, dc), at.live)
+            _post_peak(mail, packed, done + 1, planes[4 - GATES :])
+            _arrive(mail, tile, tiles)

@@ -1,7 +1,7 @@
 """Random layers, run through the kernels and through torch's own cell modules."""
 
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from unittest import mock
 
 import torch
@@ -113,3 +113,75 @@ def limit(mode):
     """The largest relative error of a short rollout: 16 roundings in fp32, or 4 of a narrower operand."""
     _, bits = MODES[mode].kernel.seen_as
     return 2.0**-20 if bits == 23 else 2.0 ** (1 - bits)
+
+
+def assert_within(results, truth, bound):
+    beyond = {name: error for name, error in errors(results, truth).items() if not error <= bound}
+    assert not beyond, f"beyond {bound:.2e}: {beyond}"
+
+
+def assert_near_fp32(layer, mode):
+    """Within three times the error of torch's own fp32 step loop, or of one rounding if that is larger."""
+    truth = by_torch(layer)
+    found, yardstick = errors(by_kernels(layer, mode), truth), errors(by_torch(layer, torch.float32), truth)
+    beyond = {name: (e, yardstick[name]) for name, e in found.items() if e > 3 * max(yardstick[name], 2**-23)}
+    assert not beyond, beyond
+
+
+def scaled(layer, cotangents=1.0, **factors):
+    leaves = {name: leaf * factors.get(name, 1.0) for name, leaf in layer.leaves.items()}
+    return replace(layer, leaves=leaves, cotangents=[c * cotangents for c in layer.cotangents])
+
+
+# For one step of an LSTM. Each pair of factors cancels, so the gates stay out of saturation.
+EXTREMES = {
+    "tiny gradients": lambda layer: scaled(layer, cotangents=1e-8),
+    "huge gradients": lambda layer: scaled(layer, cotangents=1e12),
+    "huge weights": lambda layer: scaled(layer, weight_hh=1e9, initial_h=1e-9),
+    "huge state": lambda layer: scaled(layer, weight_hh=1e-12, initial_h=1e12),
+}
+
+
+def _rounded(values, mode):
+    """By the float64 route and by torch's casts, which share nothing with the kernels' bit operations."""
+    if mode in ("fp16", "bf16"):
+        return values.to(torch.float16 if mode == "fp16" else torch.bfloat16).double()
+    mantissa, exponent = values.double().frexp()
+    return torch.ldexp((torch.trunc if mode == "tf32" else torch.round)(mantissa * 2048), exponent - 11)
+
+
+def assert_operand_rounding(layer, mode):
+    """One LSTM step of the kernels equals float64 on rounded operands, forward and backward.
+
+    x is the identity, so the gradient of W_ih is the gates' gradient itself. Some operands are exact ties.
+    """
+    batch = len(layer.leaves["x"])
+    leaves = dict(layer.leaves, x=torch.eye(batch).to(layer.leaves["x"])[:, None])
+    leaves["weight_ih"] = leaves["bias_ih"][:, None].repeat(1, batch)
+    tie = 1 << (22 - MODES[mode].kernel.format.bits)
+    for name in ("weight_hh", "initial_h"):
+        bits = leaves[name].clone().view(torch.int32)
+        bits[:, ::2] = bits[:, ::2] & -2 * tie | tie
+        leaves[name] = bits.view(torch.float32)
+    found = by_kernels(replace(layer, leaves=leaves), mode)
+    seen = {name: _rounded(leaves[name], mode) for name in ("weight_hh", "initial_h")}
+    truth = by_torch(replace(layer, leaves=leaves | seen))
+    truth["d_initial_h"] = _rounded(found["d_weight_ih"].T, mode) @ seen["weight_hh"]
+    assert_within({name: found[name] for name in ("y", "d_initial_h")}, truth, 2 * limit("ieee"))
+
+
+def opcheck(layer, save):
+    """Both operators of a GRU layer that has stored states."""
+    from rnncheck.kernels import operators
+
+    leaves = layer.leaves
+    tensors = [leaves["x"].transpose(0, 1), *(leaves[name] for name in WEIGHTS), leaves["initial_h"][None]]
+    tensors.append(leaves["stored_h"].transpose(0, 1)[None])
+    *first, stored = (tensor.clone().requires_grad_(save) for tensor in tensors)
+    arguments = (*first, layer.resets, stored, "tf32-rn", "ieee", save)
+    torch.library.opcheck(operators.forward, arguments)
+    if save:
+        with torch.no_grad():
+            y, final, *saved = operators.forward(*arguments)
+        arguments = (y, final, *tensors[:3], layer.resets, *saved, "tf32-rn", "ieee", [True] * 7)
+        torch.library.opcheck(operators.backward, arguments)

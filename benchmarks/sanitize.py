@@ -1,0 +1,56 @@
+"""Run every launch plan at awkward sizes, as a target for NVIDIA's compute-sanitizer.
+
+python benchmarks/sanitize.py     # compiles the kernels, which is slow under the sanitizer
+compute-sanitizer --tool memcheck --error-exitcode 1 python benchmarks/sanitize.py
+compute-sanitizer --tool racecheck --error-exitcode 1 python benchmarks/sanitize.py
+"""
+
+import os
+import sys
+
+# In torch's pool, an overrun would land in a neighbouring tensor and go unseen.
+os.environ["PYTORCH_NO_CUDA_MEMORY_CACHING"] = "1"
+
+import torch
+
+from rnncheck.kernels.layer import run_layer
+from rnncheck.kernels.plans import Plan, forced_plan
+
+CASES = [
+    ("lstm", "tf32-rn", 53, "row"),
+    ("gru", "fp16x3", 100, "row"),
+    ("lstm", "fp16x3", 75, "stationary"),
+    ("gru", "tf32", 75, "stationary"),
+    ("lstm", "ieee", 75, "streamed"),
+    ("gru", "bf16", 75, "streamed"),
+    ("lstm", "tf32-rn", 136, Plan("streamed", 64, 32, 32, 4, 4, 2)),
+    ("gru", "fp16x3", 136, Plan("streamed", 64, 16, 64, 4, 3, 2)),
+]
+BATCH, STEPS, INPUTS = 11, 3, 5
+
+
+def leaf(*shape: int) -> torch.Tensor:
+    return (0.2 * torch.randn(shape)).cuda().requires_grad_()
+
+
+def main() -> None:
+    """Arguments are indices into CASES. With none, all run."""
+    for index in map(int, sys.argv[1:] or range(len(CASES))):
+        cell, mode, hidden, plan = CASES[index]
+        parts = 2 if cell == "lstm" else 1
+        width = (parts + 2) * hidden
+        x = leaf(BATCH, STEPS, INPUTS)
+        weights = [leaf(width, INPUTS), leaf(width, hidden), leaf(width), leaf(width)]
+        state = tuple(leaf(BATCH, hidden) for _ in range(parts))
+        stored = tuple(leaf(BATCH, STEPS, hidden) for _ in range(parts))
+        resets = (torch.rand(BATCH, STEPS) < 0.3).cuda()
+        with forced_plan(plan):
+            with torch.no_grad():
+                run_layer(cell, x, weights, state, resets, stored, mode=mode, projection=mode)
+            y, _ = run_layer(cell, x, weights, state, resets, stored, mode=mode, projection=mode)
+            y.sum().backward()
+        print(f"{cell} {mode} H={hidden} {plan}: |dx| = {x.grad.norm().item():.3f}", flush=True)
+
+
+if __name__ == "__main__":
+    main()

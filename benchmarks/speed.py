@@ -1,0 +1,245 @@
+"""Time rnncheck.nn against cuDNN and TorchRL on this GPU, and print the tables of docs/kernels.md.
+
+    python benchmarks/speed.py
+
+It has two steps, which can also be run apart. `warm` compiles everything in parallel processes, and gives
+TorchRL's Triton backend four minutes to tune itself. `time` then measures one thing at a time.
+"""
+
+import argparse
+import json
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from importlib.metadata import version
+from importlib.util import find_spec
+from pathlib import Path
+
+# Without this, TorchRL would tune again in the process that times it.
+os.environ.setdefault("TRITON_CACHE_AUTOTUNING", "1")
+
+import speed_contenders as contenders
+import torch
+from speed_contenders import INPUT_SIZE, Calls, Shape, milliseconds
+
+from rnncheck.kernels.plans import forced_plan
+from rnncheck.precision import flags
+
+CELLS = ("LSTM", "GRU")
+MODES = ("tf32-rn", "fp16x3", "ieee")
+MAIN = [(64, 1024, 64), (64, 1024, 128), (64, 1024, 256), (256, 128, 512), (4096, 64, 256)]
+BETWEEN = [
+    (1, 1024, 256),
+    (100, 512, 100),
+    (61, 512, 250),
+    (128, 256, 384),
+    (250, 128, 501),
+    (1024, 128, 256),
+    (64, 128, 1024),
+    (32, 64, 2048),
+]
+# What `warm` leaves for `time`: one file for each of TorchRL's passes that finished compiling.
+NOTES = Path(tempfile.gettempdir()) / "rnncheck-speed"
+
+Pair = tuple[float | None, float | None]
+"""Forward, and forward with backward."""
+
+
+def note(*parts: object) -> Path:
+    return NOTES / "-".join(map(str, parts)).replace(", ", "x")
+
+
+def warm_ours(shape: Shape) -> None:
+    for cell in CELLS:
+        for mode in MODES:
+            contenders.ours(cell, shape._replace(steps=2), mode).train()
+
+
+def warm_torchrl(shape: Shape, cell: str) -> None:
+    with contenders.torchrl(cell, shape, "triton") as calls:
+        for name, call in zip(Calls._fields, calls, strict=True):
+            call()
+            torch.cuda.synchronize()
+            note(shape, cell, name).touch()
+
+
+def warm(main: Sequence[Shape], between: Sequence[Shape], with_torchrl: bool, seconds: float) -> None:
+    NOTES.mkdir(exist_ok=True)
+    for old in NOTES.iterdir():
+        old.unlink()
+    jobs = [(shape, "ours") for shape in (*main, *between)]
+    jobs += [(shape, cell) for shape in main for cell in CELLS if with_torchrl]
+    deadline = time.monotonic() + seconds
+    workers = [
+        subprocess.Popen([sys.executable, __file__, "--job", job, "--shape", str(shape)], process_group=0)
+        for shape, job in jobs
+    ]
+    try:
+        while time.monotonic() < deadline and any(worker.poll() is None for worker in workers):
+            time.sleep(0.5)
+    finally:
+        for worker in workers:
+            if worker.poll() is None:
+                os.killpg(worker.pid, signal.SIGKILL)
+                worker.wait()
+
+
+def both(calls: Calls, repeats: int = 9) -> Pair:
+    return milliseconds(calls.forward, repeats), milliseconds(calls.train, repeats)
+
+
+@dataclass
+class Result:
+    shape: Shape
+    cell: str
+    times: dict[str, Pair]
+    memory: float
+    """Peak training memory, ours over cuDNN's."""
+
+
+def measure(shape: Shape, cell: str, *, in_graph: bool, with_torchrl: bool) -> Result:
+    times = {mode: both(contenders.ours(cell, shape, mode)) for mode in MODES}
+    memory = float(contenders.peak_bytes(contenders.ours(cell, shape, MODES[0]).train))
+    with contenders.cudnn(cell, shape, tf32=False) as calls:
+        times["cuDNN ieee"] = both(calls, 5)
+    with contenders.cudnn(cell, shape, tf32=True) as calls:
+        times["cuDNN tf32"] = both(calls, 5)
+        memory /= contenders.peak_bytes(calls.train)
+        if in_graph:
+            times["cuDNN tf32, graph"] = both(Calls(*map(contenders.graphed, calls)), 5)
+    if with_torchrl:
+        with contenders.torchrl(cell, shape, "pad") as calls:
+            times["TorchRL pad"] = both(calls, 3)
+        with contenders.torchrl(cell, shape, "triton") as calls:
+            forward, train = (
+                milliseconds(call, 3) if note(shape, cell, name).exists() else None
+                for name, call in zip(Calls._fields, calls, strict=True)
+            )
+        times["TorchRL Triton"] = (forward, train)
+    return Result(shape, cell, times, memory)
+
+
+@dataclass
+class Ceilings:
+    """What this GPU can do, per millisecond."""
+
+    tf32_flops: float
+    copied_bytes: float
+    steps_alone: float
+    """Steps of a tiny layer that fits one SM."""
+    steps_exchanging: float
+    """Steps of a tiny layer whose two programs exchange h."""
+
+    @classmethod
+    def measured(cls) -> "Ceilings":
+        a, b = torch.randn(2, 8192, 8192, device="cuda")
+        with flags.pinned(tf32=True):
+            flops = 2 * 8192**3 / milliseconds(lambda: a @ b.T)
+        rates, tiny = [], Shape(8, 8192, 32)
+        for plan in ("row", "stationary"):
+            with forced_plan(plan):
+                rates.append(tiny.steps / milliseconds(contenders.ours("GRU", tiny, MODES[0]).forward))
+        return cls(flops, 2 * a.nbytes / milliseconds(lambda: a.copy_(b)), *rates)
+
+    def floors(self, shape: Shape, cell: str) -> dict[str, Pair]:
+        """Training does three products for each forward one, and writes and reads what backward needs."""
+        gates, tokens = (4 if cell == "LSTM" else 3), shape.batch * shape.steps
+        arithmetic = 2 * tokens * gates * shape.hidden * (shape.hidden + INPUT_SIZE) / self.tf32_flops
+        ends = 4 * tokens * (shape.hidden + INPUT_SIZE) / self.copied_bytes
+        saved = 4 * tokens * (gates + 1) * shape.hidden / self.copied_bytes
+        latency = shape.steps / (self.steps_alone if shape.hidden <= 128 else self.steps_exchanging)
+        return {
+            "arithmetic": (arithmetic, 3 * arithmetic),
+            "memory": (ends, 2 * ends + 2 * saved),
+            "step latency": (latency, 2 * latency),
+        }
+
+
+def cell_text(pair: Iterable[float | None], unit: str = "") -> str:
+    return " / ".join("-" if v is None else f"{v:.{2 if v < 10 else 1}f}{unit}" for v in pair)
+
+
+def speed_ups(result: Result) -> dict[str, str]:
+    times = result.times
+    rivals = {"tf32-rn": ["cuDNN tf32"], "fp16x3": ["cuDNN ieee"], "ieee": ["cuDNN ieee"]}
+    columns = [(f"`{mode}` against {names[0]}", mode, names) for mode, names in rivals.items()]
+    if "TorchRL pad" in times:
+        columns.append(("`tf32-rn` against TorchRL's faster", "tf32-rn", ["TorchRL pad", "TorchRL Triton"]))
+    row = {}
+    for title, mode, names in columns:
+        best = [min(filter(None, (times[name][i] for name in names))) for i in (0, 1)]
+        row[title] = cell_text([theirs / mine for theirs, mine in zip(best, times[mode], strict=True)], "x")
+    return row | {"Training memory, of cuDNN's": f"{result.memory:.2f}"}
+
+
+def print_table(title: str, results: Sequence[Result], rows: Sequence[dict[str, str]]) -> None:
+    if not results:
+        return
+    header = ["B, T, H", "Cell", *rows[0]]
+    lines = [[str(r.shape), r.cell, *row.values()] for r, row in zip(results, rows, strict=True)]
+    print(f"\n### {title}\n")
+    for line in (header, ["---"] * len(header), *lines):
+        print(f"| {' | '.join(line)} |", flush=True)
+
+
+def report(main: Sequence[Shape], between: Sequence[Shape], with_torchrl: bool, save: Path | None) -> None:
+    print(
+        f"{torch.cuda.get_device_name()}, torch {torch.__version__}, Triton {version('triton')}, "
+        f"cuDNN {torch.backends.cudnn.version()}. Each entry is forward / forward with backward."
+    )
+    results = [measure(s, cell, in_graph=True, with_torchrl=with_torchrl) for s in main for cell in CELLS]
+    print_table("Speed-ups", results, [speed_ups(r) for r in results])
+    print_table("Milliseconds", results, [{k: cell_text(v) for k, v in r.times.items()} for r in results])
+    if with_torchrl:
+        print("\nA dash: TorchRL's Triton backend had not finished compiling and tuning in the time allowed.")
+    ceilings = Ceilings.measured()
+    floors = [{**ceilings.floors(r.shape, r.cell), "`tf32-rn`": r.times["tf32-rn"]} for r in results]
+    print_table("Floors, in milliseconds", results, [{k: cell_text(v) for k, v in f.items()} for f in floors])
+    print(
+        f"\nMeasured ceilings: {ceilings.tf32_flops / 1e9:.0f} TFLOP/s in TF32, "
+        f"{ceilings.copied_bytes / 1e9:.2f} TB/s, and per step {1e3 / ceilings.steps_alone:.2f} µs on one SM "
+        f"or {1e3 / ceilings.steps_exchanging:.2f} µs across SMs."
+    )
+    others = [measure(s, cell, in_graph=False, with_torchrl=False) for s in between for cell in CELLS]
+    print_table("Other shapes", others, [speed_ups(r) for r in others])
+    if save:
+        save.write_text(json.dumps([vars(result) for result in (*results, *others)]))
+
+
+def parse_shape(text: str) -> Shape:
+    return Shape(*map(int, text.split(",")))
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("step", nargs="?", choices=["warm", "time"], help="default: both")
+    parser.add_argument("--shape", type=parse_shape, action="append", metavar="B,T,H", help="only these")
+    parser.add_argument("--no-torchrl", action="store_true")
+    parser.add_argument("--warm-seconds", type=float, default=240)
+    parser.add_argument("--json", type=Path, help="also save the times here")
+    parser.add_argument("--job", help=argparse.SUPPRESS)
+    options = parser.parse_args()
+    if not torch.cuda.is_available():
+        parser.error("this benchmark needs an NVIDIA GPU")
+    if options.job == "ours":
+        return warm_ours(options.shape[0])
+    if options.job:
+        return warm_torchrl(options.shape[0], options.job)
+
+    shapes = options.shape or [Shape(*shape) for shape in MAIN]
+    between = [] if options.shape else [Shape(*shape) for shape in BETWEEN]
+    with_torchrl = not options.no_torchrl and find_spec("torchrl") is not None
+    if options.step != "time":
+        warm(shapes, between, with_torchrl, options.warm_seconds)
+    if options.step != "warm":
+        report(shapes, between, with_torchrl, options.json)
+    return None
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,70 @@
+"""The kernels in Triton's interpreter. test_without_gpu.py runs this file in a process of its own."""
+
+import pytest
+import torch
+
+from rnncheck import nn
+from rnncheck.kernels import plans
+from tests.kernels import interpreter, oracle
+
+interpreter.install()
+
+
+@pytest.fixture(autouse=True)
+def four_processors(monkeypatch):
+    """Few enough that small layers need several launches, and several tiles per program."""
+    monkeypatch.setattr(plans, "limits_of", lambda device: plans.Limits(4, 1 << 17))
+
+
+@pytest.mark.parametrize(
+    ("plan", "cell", "mode", "size", "options"),
+    [
+        ("row", "lstm", "ieee", (2, 4, 21), {"stored": True}),
+        ("row", "gru", "tf32x3", (1, 4, 5), {"stored": True}),
+        ("row", "gru", "fp16", (2, 1, 1), {"bias": False, "resets": 0}),
+        ("stationary", "lstm", "fp16x3", (17, 3, 21), {"stored": True}),
+        ("stationary", "gru", "tf32x3", (3, 3, 21), {}),
+        (plans.Plan("streamed", 8, 16, 16, 4), "gru", "fp16x3", (9, 3, 37), {"stored": True}),
+        (plans.Plan("streamed", 8, 16, 64, 4), "lstm", "tf32x3", (3, 3, 21), {"stored": True}),
+        (plans.Plan("streamed", 8, 64, 256, 4), "gru", "ieee", (2, 2, 131), {}),
+    ],
+    ids=str,
+)
+def test_outputs_and_gradients_match_float64(plan, cell, mode, size, options):
+    layer = oracle.draw(cell, *size, **options)
+    with plans.forced_plan(plan):
+        oracle.assert_within(oracle.by_kernels(layer, mode), oracle.by_torch(layer), oracle.limit(mode))
+
+
+def test_streamed_state_goes_round_two_slots_without_gradients():
+    layer = oracle.draw("lstm", 3, 4, 21)
+    with plans.forced_plan("streamed"):
+        found = oracle.by_kernels(layer, "ieee", gradients=False)
+    oracle.assert_within(found, oracle.by_torch(layer), oracle.limit("ieee"))
+
+
+@pytest.mark.parametrize("mode", ["tf32", "tf32-rn", "fp16", "bf16"])
+def test_operands_are_rounded_as_the_mode_says(mode):
+    oracle.assert_operand_rounding(oracle.draw("lstm", 2, 1, 16, resets=0), mode)
+
+
+@pytest.mark.parametrize("extreme", oracle.EXTREMES)
+def test_fp16x3_scales_into_range(extreme):
+    layer = oracle.EXTREMES[extreme](oracle.draw("lstm", 3, 1, 16, resets=0))
+    with plans.forced_plan("stationary"):
+        oracle.assert_near_fp32(layer, "fp16x3")
+
+
+@pytest.mark.parametrize("save", [False, True])
+def test_opcheck(save):
+    oracle.opcheck(oracle.draw("gru", 1, 1, 3, stored=True), save)
+
+
+def test_module_compiles_whole_and_refuses_double_backward(monkeypatch):
+    monkeypatch.setattr(nn, "has_tf32", lambda device: True)
+    rnn, x = nn.LSTM(3, 4, precision="bf16"), torch.randn(2, 1, 3, requires_grad=True)
+    compiled = torch.compile(rnn, fullgraph=True, backend="aot_eager")
+    eager, traced = (torch.autograd.grad(f(x)[0].sum(), [x, *rnn.parameters()]) for f in (rnn, compiled))
+    torch.testing.assert_close(traced, eager, rtol=0, atol=0)
+    with pytest.raises(NotImplementedError, match="double backward"):
+        torch.autograd.grad(rnn(x)[0].sum(), x, create_graph=True)

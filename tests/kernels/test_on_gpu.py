@@ -1,0 +1,199 @@
+"""Every plan and mode against float64 on a real GPU, and the ways in which a kernel could hang or race."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+
+import rnncheck
+from rnncheck.kernels import plans
+from rnncheck.precision import flags
+from rnncheck.precision.modes import MODES
+from tests.kernels import oracle
+
+pytestmark = pytest.mark.gpu
+
+KINDS = ("row", "stationary", "streamed")
+# Most tests share this size, and so their compiled kernels.
+SIZE = (19, 7, 53)
+
+
+def draw(cell, *size, **options):
+    return oracle.draw(cell, *(size or SIZE), device="cuda", **options)
+
+
+def with_plans(modes):
+    return [(kind, mode) for kind in KINDS for mode in modes if (kind, mode) != ("stationary", "ieee")]
+
+
+def assert_same_bits(found, expected):
+    assert [name for name in found if not torch.equal(found[name], expected[name])] == []
+
+
+@pytest.mark.parametrize("cell", ["gru", "lstm"])
+@pytest.mark.parametrize(("kind", "mode"), with_plans(MODES))
+def test_every_plan_and_mode_matches_float64(kind, mode, cell):
+    layer = draw(cell)
+    with plans.forced_plan(kind):
+        found = oracle.by_kernels(layer, mode)
+        assert_same_bits(oracle.by_kernels(layer, mode, gradients=False), found)
+        if cell == "lstm" and MODES[mode].kernel.seen_as[0] != "exact":
+            oracle.assert_operand_rounding(draw(cell, 19, 1, 53, resets=0), mode)
+    oracle.assert_within(found, oracle.by_torch(layer), oracle.limit(mode))
+
+
+@pytest.mark.parametrize("cell", ["gru", "lstm"])
+@pytest.mark.parametrize("kind", KINDS)
+def test_stored_states_without_biases(kind, cell):
+    layer = draw(cell, 9, 5, 75, stored=True, bias=False, resets=0.4)
+    with plans.forced_plan(kind):
+        oracle.assert_near_fp32(layer, "fp16x3")
+
+
+@pytest.mark.parametrize("mode", ["ieee", "tf32-rn", "fp16x3"])
+@pytest.mark.parametrize(
+    ("cell", "batch", "hidden"),
+    [
+        ("gru", 1, 1),
+        ("lstm", 70, 127),
+        ("gru", 150, 250),
+        ("lstm", 3, 1030),
+        ("gru", 70, 600),
+        ("lstm", 259, 501),
+        ("gru", 4099, 200),
+        ("lstm", 40_001, 19),
+    ],
+)
+def test_the_plan_that_a_shape_gets(cell, batch, hidden, mode):
+    layer = draw(cell, batch, 5, hidden)
+    if mode == "tf32-rn":
+        oracle.assert_within(oracle.by_kernels(layer, mode), oracle.by_torch(layer), oracle.limit(mode))
+    else:
+        oracle.assert_near_fp32(layer, mode)
+
+
+@pytest.mark.parametrize("extreme", oracle.EXTREMES)
+@pytest.mark.parametrize("kind", KINDS)
+def test_fp16x3_scales_into_range(kind, extreme):
+    with plans.forced_plan(kind):
+        oracle.assert_near_fp32(oracle.EXTREMES[extreme](draw("lstm", 19, 1, 53, resets=0)), "fp16x3")
+
+
+@pytest.mark.parametrize("mode", ["tf32x3", "fp16x3"])
+def test_splits_stay_near_fp32_on_long_sums(mode):
+    oracle.assert_near_fp32(draw("lstm", 16, 3, 2048), mode)
+
+
+@pytest.mark.parametrize("mode", ["ieee", "tf32x3", "fp16x3"])
+@pytest.mark.parametrize("cell", ["gru", "lstm"])
+def test_long_memory_stays_near_fp32(cell, mode):
+    layer = oracle.scaled(draw(cell, 16, 400, 256, resets=0.002), weight_hh=0.3)
+    layer.leaves["bias_hh"][256:512] += 3
+    oracle.assert_near_fp32(layer, mode)
+
+
+@pytest.mark.parametrize(("kind", "mode"), with_plans(MODES))
+def test_the_audit_sees_one_arithmetic_under_every_plan(kind, mode):
+    with plans.forced_plan(kind):
+        report = rnncheck.compare(
+            backends="triton", modes=mode, cells="lstm", batch=19, hidden=53, steps=16, draws=1, timing=False
+        )
+    (row,) = report.to_frame().itertuples()
+    assert row.status == "ok", row.reason
+    assert (row.rounding_hh, row.bits_hh) == MODES[mode].kernel.seen_as
+    assert (row.rounding_ih, row.bits_ih) == MODES[mode].library.seen_as
+
+
+@pytest.mark.parametrize("projection", ["ieee", "tf32", "fp16", "bf16"])
+def test_projection_ignores_the_callers_flags_and_autocast(projection):
+    layer = draw("gru", 64, 8, 64, inputs=32)
+    found = oracle.by_kernels(layer, "ieee", projection)
+    with flags.pinned(tf32=projection != "tf32"), torch.autocast("cuda", torch.bfloat16):
+        assert_same_bits(oracle.by_kernels(layer, "ieee", projection), found)
+    errors = oracle.errors(found, oracle.by_torch(layer))
+    for name in ("y", "d_x", "d_weight_ih", "d_weight_hh"):
+        assert oracle.limit(projection) / 64 < errors[name] < oracle.limit(projection), name
+
+
+@pytest.mark.parametrize("mode", ["tf32-rn", "fp16x3", "bf16"])
+@pytest.mark.parametrize("kind", KINDS)
+def test_nan_and_infinity_stay_in_their_rows_and_end_at_a_reset(kind, mode):
+    clean = draw("lstm", resets=1e-9)
+    clean.resets[:, 5] = True
+    dirty = replace(clean, leaves={name: leaf.clone() for name, leaf in clean.leaves.items()})
+    dirty.leaves["x"][0, 1] = torch.nan
+    dirty.leaves["x"][1, 1] = torch.inf
+    dirty.leaves["initial_h"].view(torch.int32)[2, 0] = -1
+    dirty.leaves["initial_h"].view(torch.int32)[3, 0] = 0x7FFFFFFF
+    with plans.forced_plan(kind):
+        expected, found = oracle.by_kernels(clean, mode), oracle.by_kernels(dirty, mode)
+    assert found["y"][:4, 4].isnan().all()
+    assert torch.equal(found["y"][:, 5:], expected["y"][:, 5:])
+    assert torch.equal(found["y"][4:], expected["y"][4:])
+    assert torch.equal(found["d_x"][4:], expected["d_x"][4:])
+
+
+@pytest.mark.parametrize("size", [(64, 48, 64), (64, 48, 256), (256, 12, 512)], ids=KINDS)
+def test_a_busy_gpu_changes_nothing(size):
+    layer = draw("lstm", *size)
+    expected = oracle.by_kernels(layer, "fp16x3")
+    a = torch.randn(4096, 4096, device="cuda")
+    noise, *streams = (torch.cuda.Stream() for _ in range(3))
+    torch.cuda.synchronize()
+    results = []
+    for stream in streams * 4:
+        with torch.cuda.stream(noise):
+            for _ in range(3):
+                a @ a
+        with torch.cuda.stream(stream):
+            results.append(oracle.by_kernels(layer, "fp16x3"))
+    torch.cuda.synchronize()
+    for found in results:
+        assert_same_bits(found, expected)
+
+
+@pytest.mark.parametrize("size", [(64, 8, 64), (64, 8, 256), (256, 4, 512)], ids=KINDS)
+def test_a_thousand_repeats_give_equal_bits(size):
+    layer = draw("lstm", *size)
+    expected = oracle.by_kernels(layer, "fp16x3")
+    graph, changed = torch.cuda.CUDAGraph(), torch.zeros((), dtype=torch.bool, device="cuda")
+    with torch.cuda.graph(graph):
+        for name, value in oracle.by_kernels(layer, "fp16x3").items():
+            changed |= (value != expected[name]).any()
+    for _ in range(1000):
+        graph.replay()
+    assert not changed
+
+
+def test_a_refused_cooperative_launch_falls_back(monkeypatch):
+    real = plans.limits_of(torch.device("cuda"))
+    monkeypatch.setattr(plans, "limits_of", lambda device: replace(real, processors=100 * real.processors))
+    oracle.assert_near_fp32(draw("lstm", 2048, 3, 256), "fp16x3")
+
+
+def test_offsets_past_two_to_the_31():
+    """One test for all plans, as each run takes half of an H100's memory. Only the last steps are judged."""
+    from rnncheck.kernels.layer import run_layer
+
+    if torch.cuda.mem_get_info()[0] < 45 << 30:
+        pytest.skip("needs 45 GiB of free GPU memory")
+    for batch, hidden in ((512, 64), (64, 256), (4096, 256)):
+        tail = draw("gru", batch, 4, hidden, resets=1e-9)
+        tail.resets[:, 0] = True
+        truth = oracle.by_torch(tail)
+        weights = [tail.leaves[name] for name in oracle.WEIGHTS]
+        # With gradients, it is the buffers of gates that pass 2^31.
+        for elements, gradients in ((1 << 31, False), ((1 << 31) // 3, True)):
+            steps = elements // (batch * hidden) + 8
+            x = torch.randn(batch, steps, 5, device="cuda")
+            resets = torch.zeros(batch, steps, dtype=torch.bool, device="cuda")
+            x[:, -4:], resets[:, -4:] = tail.leaves["x"], tail.resets
+            x.requires_grad_(gradients)
+            state = (tail.leaves["initial_h"],)
+            y, (h,) = run_layer("gru", x, weights, state, resets, None, mode="fp16x3", projection="ieee")
+            found = {"y": y[:, -4:].detach().clone(), "final_h": h.detach()}
+            if gradients:
+                found["d_x"] = torch.autograd.grad((y[:, -4:], h), x, tail.cotangents)[0][:, -4:]
+            oracle.assert_within(found, truth, oracle.limit("fp16x3"))
+            del x, y, h, found
+            torch.cuda.empty_cache()

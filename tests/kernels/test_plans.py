@@ -1,0 +1,59 @@
+"""The choice of plan, and the checks in front of the kernels."""
+
+import pytest
+import torch
+
+from rnncheck.kernels import plans
+from rnncheck.kernels.plans import Limits, Plan, Problem
+from rnncheck.precision.modes import MODES
+from tests.kernels import oracle
+
+H100, A10 = Limits(132, 232_448), Limits(72, 101_376)
+
+
+@pytest.mark.parametrize(
+    ("limits", "mode", "batch", "hidden", "kind"),
+    [
+        (H100, "tf32", 64, 64, "row"),
+        (H100, "tf32", 64, 256, "stationary"),
+        (H100, "tf32", 1, 512, "stationary"),
+        (H100, "ieee", 64, 256, "streamed"),
+        (H100, "tf32", 4096, 64, "streamed"),
+        (H100, "tf32", 4096, 256, "streamed"),
+        (H100, "tf32", 1, 4096, "streamed"),
+        (A10, "tf32", 1, 512, "streamed"),
+        (Limits(8, 232_448), "tf32", 1, 256, "streamed"),
+    ],
+)
+def test_plan_follows_the_shape_and_the_card(limits, mode, batch, hidden, kind):
+    assert plans.choose(Problem(4, batch, hidden, MODES[mode].kernel, False), limits).kind == kind
+
+
+def test_a_forced_plan_runs_or_raises_and_does_not_outlive_its_block():
+    problem = Problem(4, 64, 256, MODES["tf32"].kernel, False)
+    with plans.forced_plan("streamed"):
+        assert plans.choose(problem, H100).kind == "streamed"
+    with pytest.raises(ValueError, match="cannot run"), plans.forced_plan("row"):
+        plans.choose(problem, H100)
+    assert plans.choose(problem, H100).kind == "stationary"
+
+
+def test_a_stationary_tile_with_idle_threads_is_refused():
+    with pytest.raises(ValueError, match="one element per thread"):
+        Plan("stationary", 4, 32, 128, 8)
+
+
+@pytest.mark.parametrize("name", ["weight_ih", "bias_hh", "initial_c", "stored_h"])
+def test_a_misshapen_argument_never_reaches_a_kernel(name):
+    pytest.importorskip("triton")
+    layer = oracle.draw("lstm", 2, 3, 4, stored=True)
+    layer.leaves[name] = layer.leaves[name][1:]
+    with pytest.raises(ValueError, match="must be"):
+        oracle.by_kernels(layer, "ieee")
+
+
+def test_an_empty_batch_has_zero_gradients():
+    pytest.importorskip("triton")
+    found = oracle.by_kernels(oracle.draw("gru", 0, 3, 4), "ieee")
+    assert found["y"].shape == (0, 3, 4)
+    assert torch.equal(found["d_weight_hh"], torch.zeros(12, 4))

@@ -1,0 +1,78 @@
+"""The kernels in Triton's interpreter, and compiled for cards that are not here."""
+
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+pytest.importorskip("triton")
+
+from rnncheck.kernels.plans import Limits
+from tests.kernels import oracle
+from tests.kernels.offline import compiling_for
+
+CARDS = {
+    "A100": (80, Limits(108, 166_912)),
+    "A10": (86, Limits(72, 101_376)),
+    "RTX4090": (89, Limits(128, 101_376)),
+    "H100": (90, Limits(132, 232_448)),
+    "B200": (100, Limits(148, 232_448)),
+}
+TENSOR_CORE_OPERANDS = re.compile(
+    r"mma\.(?:sync|cta_group)\S*?[.:](tf32|bf16|f16)\b|mma_async\S*?\.(tf32|bf16|f16)\b"
+)
+
+
+def test_kernels_in_the_interpreter():
+    here = Path(__file__).parent
+    done = subprocess.run(
+        [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", str(here / "interpreted.py")],
+        cwd=here.parents[1],
+        env={**os.environ, "TRITON_INTERPRET": "1", "CUDA_VISIBLE_DEVICES": ""},
+        capture_output=True,
+        text=True,
+        timeout=600,
+    )
+    assert done.returncode == 0, done.stdout[-6000:] + done.stderr[-2000:]
+
+
+@pytest.mark.parametrize(
+    ("card", "cell", "mode", "batch", "hidden", "operands"),
+    [
+        ("A100", "gru", "tf32-rn", 64, 32, None),
+        ("A100", "lstm", "tf32x3", 8, 256, "tf32"),
+        ("A10", "lstm", "tf32x3", 128, 512, "tf32"),
+        ("A10", "gru", "ieee", 8, 256, None),
+        ("RTX4090", "gru", "bf16", 8, 512, "bf16"),
+        ("H100", "gru", "fp16x3", 256, 512, "f16"),
+        ("B200", "lstm", "fp16", 8, 136, "f16"),
+        ("B200", "gru", "tf32", 256, 512, "tf32"),
+    ],
+)
+def test_plans_compile_and_fit_the_card(card, cell, mode, batch, hidden, operands):
+    capability, limits = CARDS[card]
+    with compiling_for(capability, limits) as launches:
+        oracle.by_kernels(oracle.draw(cell, batch, 1, hidden), mode)
+    launches = [(grid, kernel) for grid, kernel in launches if kernel.name != "pack"]
+    assert {kernel.name for _, kernel in launches} == {"forward", "backward"}
+    for grid, kernel in launches:
+        # Programs that wait for each other must all be resident, with 1 KB each for the driver.
+        together = (
+            -(-grid[0] * grid[1] // limits.processors) if kernel.metadata.launch_cooperative_grid else 1
+        )
+        assert together * (kernel.metadata.shared + 1024) <= limits.shared_bytes + 1024
+        assert together * kernel.metadata.num_warps <= 8
+        assert together * (kernel.metadata.tmem_size or 0) <= 512
+        found = {"".join(match) for match in TENSOR_CORE_OPERANDS.findall(kernel.asm["ptx"])}
+        assert found == ({operands} if operands else set())
+
+
+def test_a_new_batch_or_length_compiles_nothing():
+    with compiling_for(*CARDS["A100"]) as launches:
+        for batch, steps, gradients in ((64, 16, True), (1, 1, True), (3, 7, False)):
+            oracle.by_kernels(oracle.draw("gru", batch, steps, 32), "tf32-rn", gradients=gradients)
+    assert len(launches) == 5
+    assert len({id(kernel) for _, kernel in launches}) == 2
