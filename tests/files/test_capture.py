@@ -94,6 +94,26 @@ def test_any_mix_of_calls_replays_what_the_model_output(replay, seed):
     assert_close(replay(network, feed)[valid][ours], torch.cat(outputs)[theirs])
 
 
+@pytest.mark.parametrize("seed", range(24))
+def test_rnnchecks_own_modules_with_their_resets(replay, seed):
+    draw = random.Random(seed)
+    options = {name: draw.random() < 0.5 for name in ("batch_first", "bidirectional")}
+    rnn = draw.choice([rnncheck.nn.GRU, rnncheck.nn.LSTM])(2, 3, 2, **options)
+    state, outputs = random_state(rnn, 5), []
+
+    def laid_out(tensor):
+        return tensor if rnn.batch_first else tensor.transpose(0, 1)
+
+    with rnncheck.capture(rnn) as recording:
+        for steps in (5, 1, 4):
+            x, resets = laid_out(torch.randn(5, steps, 2)), laid_out(torch.rand(5, steps) < 0.3)
+            y, state = rnn(x=x, hx=state, resets=resets)
+            outputs.append(laid_out(y))
+    network, feed = opened(recording)
+    assert_close(replay(network, feed), torch.cat(outputs, 1))
+    assert (feed.stored is not None) == rnn.bidirectional
+
+
 def test_interleaved_rollouts_stay_whole():
     cell, x, states = nn.GRUCell(3, 4), torch.randn(2, 5, 10, 3), [None, None]
     with rnncheck.capture(cell) as recording:
