@@ -121,6 +121,9 @@ def measure(shape: Shape, cell: str, *, in_graph: bool, with_torchrl: bool) -> R
                 for name, call in zip(Calls._fields, calls, strict=True)
             )
         times["TorchRL Triton"] = (forward, train)
+    print(
+        f"{shape} {cell}:", *(f"{k} {cell_text(v)};" for k, v in times.items()), file=sys.stderr, flush=True
+    )
     return Result(shape, cell, times, memory)
 
 

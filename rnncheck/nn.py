@@ -11,7 +11,7 @@ from torch.nn.utils.rnn import PackedSequence, pack_padded_sequence, pad_packed_
 
 from rnncheck.errors import InputError
 from rnncheck.precision.modes import mode_name
-from rnncheck.precision.resolve import has_tf32, resolve
+from rnncheck.precision.resolve import has_tf32
 from rnncheck.workload.cells import CELLS, State, from_torch
 from rnncheck.workload.stack import Layer, Weights, loop_layer, run_stack
 
@@ -25,6 +25,15 @@ if _HAS_TRITON:
 @torch.compiler.assume_constant_result
 def _has_kernels(device: torch.device) -> bool:
     return _HAS_TRITON and has_tf32(device)
+
+
+def _as(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    return tensor if tensor.dtype == dtype else tensor.to(dtype)
+
+
+def _plain_layer(cell: str, x: Tensor, *arguments: Any) -> tuple[Tensor, State]:
+    with torch.autocast(x.device.type, enabled=False):
+        return loop_layer(cell, x, *arguments)
 
 
 def _ragged(
@@ -126,26 +135,23 @@ class _Recurrent(torch.nn.RNNBase):
             raise InputError(f"x is {x.dtype}, but the weights are {dtype}.")
 
         working = torch.promote_types(dtype, torch.float32)
-        weights = [[w.to(working) for w in group] for group in parameters]
-        layer: Layer = loop_layer
+        weights = [[_as(w, working) for w in group] for group in parameters]
+        layer: Layer = _plain_layer
         if working == torch.float32 and _has_kernels(device):
-            # Compiled code keeps the name, so that `auto` goes on following the settings.
-            mode = self.precision if torch.compiler.is_compiling() else resolve(self.precision, device)
-            layer = partial(run_layer, mode=mode, projection=mode)
+            layer = partial(run_layer, mode=self.precision, projection=self.precision)
         if lengths is not None:
             layer = partial(_ragged, layer, lengths, weights[1::2] if self.bidirectional else [])
-        with torch.autocast(device.type, enabled=False):
-            y, final = run_stack(
-                layer,
-                self.mode.lower(),
-                weights,
-                x.to(working),
-                tuple(part.to(working) for part in state),
-                resets,
-                bidirectional=self.bidirectional,
-                dropout=self.dropout if self.training else 0.0,
-            )
-        return y.to(dtype), tuple(part.to(dtype) for part in final)
+        y, final = run_stack(
+            layer,
+            self.mode.lower(),
+            weights,
+            _as(x, working),
+            tuple(_as(part, working) for part in state),
+            resets,
+            bidirectional=self.bidirectional,
+            dropout=self.dropout if self.training else 0.0,
+        )
+        return _as(y, dtype), tuple(_as(part, dtype) for part in final)
 
 
 class GRU(_Recurrent):

@@ -18,6 +18,8 @@ _LAST_RESORT = Plan("streamed", 16, 16, 32, 4, 2)
 
 def run(io: Forward | Backward, w_hh: Tensor, problem: Problem, *scalars: int) -> None:
     """Fill the outputs in `io`. `scalars` is (T, save) forward and (T,) backward."""
+    if problem.batch == 0:
+        return
     limits = plans.limits_of(w_hh.device)
     plan = plans.choose(problem, limits)
     try:

@@ -7,6 +7,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from rnncheck.kernels import operators, plans
+from rnncheck.kernels.passes import Inputs
 from rnncheck.kernels.plans import Problem
 from rnncheck.precision.modes import Mode
 from rnncheck.workload.cells import CELLS, State
@@ -32,7 +33,6 @@ def run_layer(
     Tests choose the launch plan with `plans.forced_plan`.
     """
     _check(cell, x, weights, state, resets, stored)
-    tensors = (x, *weights, *state, *(stored or ()))
     hidden = weights[1].shape[1]
     if extra := plans.padded_hidden(hidden) - hidden:
         weights = [_with_more_units(w, hidden, extra) for w in weights]
@@ -41,21 +41,19 @@ def run_layer(
         stored = tuple(pad(part, (0, extra)) for part in stored or ())
     if resets is None:
         resets = x.new_zeros(x.shape[:2], dtype=torch.bool)
-    y, final, *_ = operators.forward(
+    inputs = Inputs(
         x.transpose(0, 1),
         weights[0],
         weights[1],
         *biases(weights),
-        torch.stack(state),
-        resets,
+        state[0],
+        state[1] if len(state) > 1 else None,
         torch.stack([part.transpose(0, 1) for part in stored]) if stored else None,
-        mode if isinstance(mode, str) else mode.name,
-        projection if isinstance(projection, str) else projection.name,
-        torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors),
     )
+    y, final = operators.apply(inputs, resets, mode, projection)
     if extra:
-        y, final = y[..., :hidden], final[..., :hidden]
-    return y.transpose(0, 1), tuple(final[part] for part in range(len(state)))
+        y, final = y[..., :hidden], tuple(part[:, :hidden] for part in final)
+    return y.transpose(0, 1), final
 
 
 def _with_more_units(weight: Tensor, hidden: int, extra: int) -> Tensor:

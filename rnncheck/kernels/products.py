@@ -105,6 +105,9 @@ def multiply(
             small *= 1.0 / 2048.0
         whole = tl.dot(left[0], right[0], small, input_precision="tf32")
         total = tl.fma(whole * left[2], right[2], total)
+    elif FORMAT == "fp32" and left[0].shape[1] > 16:
+        # One chain of additions would lose accuracy as it grows. Triton would fold a plain sum into one.
+        total = tl.fma(tl.dot(left[0], right[0], input_precision="ieee"), 1.0, total)
     elif FORMAT == "fp32":
         total = tl.dot(left[0], right[0], total, input_precision="ieee")
     else:

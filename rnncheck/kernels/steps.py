@@ -25,8 +25,8 @@ class Forward(NamedTuple):
     b_hh: Any
     resets: Any  # [B, T] bytes
     stored: Any  # [S, T, B, H] or None
-    initial: Any  # [S, B, H]
-    final: Any  # [S, B, H]
+    initial: Any  # S tensors of [B, H]
+    final: Any  # S tensors of [B, H]
 
 
 class Backward(NamedTuple):
@@ -35,10 +35,10 @@ class Backward(NamedTuple):
     entered: Any
     resets: Any
     dy: Any  # [T, B, H]
-    d_final: Any  # [S, B, H]
+    d_final: Any  # S tensors of [B, H]
     d_gates: Any  # [T, B, 4·H], in the planes of `cells.retreat`
     d_stored: Any  # [S, T, B, H] or None
-    d_initial: Any  # [S, B, H]
+    d_initial: Any  # S tensors of [B, H]
 
 
 class Place(NamedTuple):
@@ -101,19 +101,19 @@ def _nearby(at: Place, t: tl.tensor, H: tl.constexpr) -> tl.tuple:
 
 
 @triton.jit
-def load_state(state: tl.tensor, at: Place, H: tl.constexpr, GATES: tl.constexpr) -> tl.tuple:
-    h = tl.load(state + offset(at, 0, H), at.live, 0.0)
-    c = tl.load(state + offset(at, 1, H), at.live, 0.0) if GATES == 4 else tl.zeros_like(h)
+def load_state(state: tl.tuple, at: Place, H: tl.constexpr, GATES: tl.constexpr) -> tl.tuple:
+    h = tl.load(state[0] + offset(at, 0, H), at.live, 0.0)
+    c = tl.load(state[1] + offset(at, 0, H), at.live, 0.0) if GATES == 4 else tl.zeros_like(h)
     return h, c
 
 
 @triton.jit
 def store_state(
-    state: tl.tensor, at: Place, h: tl.tensor, c: tl.tensor, H: tl.constexpr, GATES: tl.constexpr
+    state: tl.tuple, at: Place, h: tl.tensor, c: tl.tensor, H: tl.constexpr, GATES: tl.constexpr
 ) -> None:
-    tl.store(state + offset(at, 0, H), h, at.live)
+    tl.store(state[0] + offset(at, 0, H), h, at.live)
     if GATES == 4:
-        tl.store(state + offset(at, 1, H), c, at.live)
+        tl.store(state[1] + offset(at, 0, H), c, at.live)
 
 
 @triton.jit

@@ -90,9 +90,9 @@ def _enter(
 ) -> None:
     """Leave the state where step t will look for it: h in `entered`, c in `final`."""
     tl.store(io.entered + steps.offset(at, _slot(t, save), H), h, at.live & (t < at.T))
-    tl.store(io.final + steps.offset(at, 0, H), h, at.live & (t == at.T))
+    tl.store(io.final[0] + steps.offset(at, 0, H), h, at.live & (t == at.T))
     if GATES == 4:
-        tl.store(io.final + steps.offset(at, 1, H), c, at.live)
+        tl.store(io.final[1] + steps.offset(at, 0, H), c, at.live)
 
 
 @triton.jit(do_not_specialize=["first_row", "B", "T", "save"])
@@ -131,7 +131,7 @@ def forward(
             steps.warm_gates(io.gates, lines, t + 1 if early else t, H, GATES)
             entered = io.entered + (_slot(t, save) * at.B + at.row) * H
             # A GRU needs its h, an LSTM its c.
-            carried = entered + at.unit if GATES == 3 else io.final + steps.offset(at, 1, H)
+            carried = entered + at.unit if GATES == 3 else io.final[1] + steps.offset(at, 0, H)
             order = steps.load_restart(io, at, t + 1, H, GATES)
             if early:
                 state = tl.load(carried, at.live, 0.0)
@@ -212,11 +212,11 @@ def backward(
                 steps.store_planes(io, at, t, planes, H)
             # Until the end, an LSTM's dh comes from the product alone.
             tl.store(
-                io.d_initial + steps.offset(at, 0, H),
+                io.d_initial[0] + steps.offset(at, 0, H),
                 tl.where(t >= 0, dh_before, dh),
                 at.live & ((t < 0) | (GATES == 3)),
             )
             if GATES == 4:
-                tl.store(io.d_initial + steps.offset(at, 1, H), tl.where(t >= 0, dc_before, dc), at.live)
+                tl.store(io.d_initial[1] + steps.offset(at, 0, H), tl.where(t >= 0, dc_before, dc), at.live)
             _post_peak(mail, packed, done + 1, planes[4 - GATES :])
             _arrive(mail, tile, tiles)

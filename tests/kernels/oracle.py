@@ -171,17 +171,17 @@ def assert_operand_rounding(layer, mode):
 
 
 def opcheck(layer, save):
-    """Both operators of a GRU layer that has stored states."""
     from rnncheck.kernels import operators
 
     leaves = layer.leaves
-    tensors = [leaves["x"].transpose(0, 1), *(leaves[name] for name in WEIGHTS), leaves["initial_h"][None]]
-    tensors.append(leaves["stored_h"].transpose(0, 1)[None])
-    *first, stored = (tensor.clone().requires_grad_(save) for tensor in tensors)
-    arguments = (*first, layer.resets, stored, "tf32-rn", "ieee", save)
+    stored = [leaf.transpose(0, 1) for name, leaf in leaves.items() if name.startswith("stored")]
+    tensors = [leaves["x"].transpose(0, 1), *map(leaves.get, (*WEIGHTS, "initial_h", "initial_c"))]
+    tensors.append(torch.stack(stored) if stored else None)
+    inputs = [None if tensor is None else tensor.clone().requires_grad_(save) for tensor in tensors]
+    arguments = (*inputs, layer.resets, "tf32-rn", "ieee", save)
     torch.library.opcheck(operators.forward, arguments)
     if save:
         with torch.no_grad():
-            y, final, *saved = operators.forward(*arguments)
-        arguments = (y, final, *tensors[:3], layer.resets, *saved, "tf32-rn", "ieee", [True] * 7)
-        torch.library.opcheck(operators.backward, arguments)
+            y, _, _, *buffers = operators.forward(*arguments)
+        saved, wanted = [*tensors[:3], layer.resets, *buffers], [tensor is not None for tensor in tensors]
+        torch.library.opcheck(operators.backward, (y, layer.cotangents[1:], saved, "tf32-rn", "ieee", wanted))

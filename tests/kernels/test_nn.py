@@ -215,9 +215,10 @@ def test_a_device_that_is_not_the_current_one():
 
 
 @gpu
+@cells
 @pytest.mark.parametrize("save", [False, True])
-def test_opcheck(save):
-    oracle.opcheck(oracle.draw("gru", 3, 4, HIDDEN, stored=True, device="cuda"), save)
+def test_opcheck(cell, save):
+    oracle.opcheck(oracle.draw(cell.lower(), 3, 4, HIDDEN, stored=cell == "GRU", device="cuda"), save)
 
 
 @gpu

@@ -98,9 +98,11 @@ def test_the_audit_sees_one_arithmetic_under_every_plan(kind, mode):
         report = rnncheck.compare(
             backends="triton", modes=mode, cells="lstm", batch=19, hidden=53, steps=16, draws=1, timing=False
         )
-    (row,) = report.to_frame().itertuples()
-    assert row.status == "ok", row.reason
-    assert (row.rounding_hh, row.bits_hh) == MODES[mode].kernel.seen_as
+    (row,) = report.rows
+    assert (row.status, row.reason, row.mismatch) == ("ok", None, None)
+    rounding, bits = MODES[mode].kernel.seen_as
+    # Two parts of 11 significant bits, and the low part's sign, hold 22 stored bits.
+    assert (row.rounding_hh, row.bits_hh) == (rounding, 22 if MODES[mode].kernel.products > 1 else bits)
     assert (row.rounding_ih, row.bits_ih) == MODES[mode].library.seen_as
 
 
