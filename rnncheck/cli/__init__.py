@@ -10,7 +10,7 @@ from typing import Annotated, Any
 import typer
 
 import rnncheck
-from rnncheck.cli import compare, gate, init, inspect, report
+from rnncheck.cli import compare, device_info, explain, gate, init, inspect, report
 from rnncheck.errors import InputError
 from rnncheck.report.text import printable
 
@@ -21,9 +21,11 @@ BROKEN_PIPE = 141
 
 COMMANDS: dict[str, Callable[..., None]] = {
     "compare": compare.command,
+    "explain": explain.command,
     "gate": gate.command,
     "report": report.command,
     "inspect": inspect.command,
+    "device-info": device_info.command,
     "init": init.command,
 }
 

@@ -81,3 +81,14 @@ def vmap_dtype(sound: list[Row], labels: Labels) -> Iterator[Statement]:
             f"The output is {mapped} under vmap, in {_names(labels, hit)}, but {plain} under {other}. "
             "Cast explicitly where the dtype matters."
         )
+
+
+def vmap_error(stable: list[Row], labels: Labels) -> Iterator[Statement]:
+    pairs = _pairs(stable, "vmap", "autocast")
+    if hit := [(a, b) for a, b in pairs if _above(b.rel_error, a.rel_error, CLEARLY)]:
+        mapped, plain = _spans(hit, "rel_error")
+        yield Statement(
+            f"vmap changes what autocast does: the error is {mapped} in {_names(labels, hit)}, against "
+            f"{plain} without vmap. A known cause is that a linear layer with a bias then returns fp32. "
+            "Do not expect the two paths to agree."
+        )

@@ -86,7 +86,7 @@ def _judge_whole(report: Report, ledger: Ledger) -> None:
     if not report.rows:
         ledger.undecided(None, "the report has no rows")
     elif not any(row.status == "ok" for row in report.rows):
-        ledger.undecided(None, "no row ran to a finite result")
+        ledger.undecided(None, "no row has the status ok")
     if report.config.gate.require_gpu and not report.environment.device.startswith("cuda"):
         ledger.undecided(None, f"a GPU is required, and the audit ran on {report.environment.device}")
 

@@ -50,6 +50,7 @@ def verdict(report: Report) -> list[Statement]:
         *executions.weight_cache(words.stable, words.labels),
         *executions.promotion(words.stable, words.labels),
         *executions.vmap_dtype(words.sound, words.labels),
+        *executions.vmap_error(words.stable, words.labels),
         *words.policy(),
         *words.not_ok(),
         *words.limits(),

@@ -9,6 +9,7 @@ import pytest
 from rnncheck import Report
 from rnncheck.audit import run
 from rnncheck.report import gate
+from rnncheck.report.verdict import verdict
 from tests.report.build import default_audit, judge, report, row
 
 ROOT = Path(__file__).parents[2]
@@ -36,6 +37,9 @@ def test_compare_writes_every_format_and_gate_agrees_with_it(cli):
     saved = Report.load("r.json")
     assert {(f.backend, f.mode) for f in saved.gate.findings} == {("loop", "tf32"), ("triton", "tf32")}
     assert list(gate.planned(saved)) == [each.key for each in saved.rows]
+
+    (next_step,) = verdict(saved)[-1].code
+    assert cli(next_step.removeprefix("rnncheck "), "--device", "cpu").exit_code == 0
 
     assert cli("gate r.json").exit_code == 1
     assert cli("gate r.json --max-rel-error 1e-2").exit_code == 0

@@ -99,6 +99,11 @@ def test_a_dtype_that_changes_under_vmap():
     assert "under vmap" not in said(bf16("eager", output_dtype="bfloat16"), bf16("autocast"), bf16("vmap"))
 
 
+def test_an_error_that_changes_under_vmap_though_the_dtype_does_not():
+    assert "2.4e-3 in loop bf16 vmap, against 1.4e-2" in said(bf16("autocast", 1.4e-2), bf16("vmap", 2.4e-3))
+    assert "vmap changes" not in said(bf16("autocast", 1.4e-2), bf16("vmap", 1.3e-2))
+
+
 def test_like_findings_share_a_statement_and_the_default_verdict_is_short():
     rows = [lost("cudnn", "error", mode, cell=cell) for mode in MODES for cell in ("gru", "lstm")]
     assert said(*rows).count("Failed to run") == 1
