@@ -104,6 +104,9 @@ class Result:
 
 def measure(shape: Shape, cell: str, *, in_graph: bool, with_torchrl: bool) -> Result:
     times = {mode: both(contenders.ours(cell, shape, mode)) for mode in MODES}
+    if in_graph:
+        calls = contenders.ours(cell, shape, MODES[0])
+        times[f"{MODES[0]}, graph"] = both(Calls(*map(contenders.graphed, calls)))
     memory = float(contenders.peak_bytes(contenders.ours(cell, shape, MODES[0]).train))
     with contenders.cudnn(cell, shape, tf32=False) as calls:
         times["cuDNN ieee"] = both(calls, 5)

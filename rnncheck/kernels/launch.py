@@ -15,6 +15,13 @@ from rnncheck.precision.modes import BF16, FP16
 # With teams of one, this needs neither a cooperative launch nor much shared memory.
 _LAST_RESORT = Plan("streamed", 16, 16, 32, 4, 2)
 
+# Triton 3.6 hashes a kernel differently once another has hashed the functions they share. Hashing all of
+# them now, in one order, lets every process find what another has compiled.
+if not INTERPRETED:
+    for _plan in (rowwise, stationary, streamed):
+        _ = _plan.forward.cache_key, _plan.backward.cache_key
+    _ = tiles.pack.cache_key
+
 
 def run(io: Forward | Backward, w_hh: Tensor, problem: Problem, *scalars: int) -> None:
     """Fill the outputs in `io`. `scalars` is (T, save) forward and (T,) backward."""
@@ -109,7 +116,7 @@ def _stationary(
     width = ceil_div(problem.hidden, plan.chunk) * plan.chunk if problem.backward else plan.units
     _in_teams(
         stationary.backward if problem.backward else stationary.forward,
-        (io, w_hh),
+        (io, w_hh, problem.hidden) if problem.backward else (io, w_hh),
         problem,
         plan,
         scalars,

@@ -57,7 +57,7 @@ def run_layer(
 
 
 def _with_more_units(weight: Tensor, hidden: int, extra: int) -> Tensor:
-    """Add units that nothing reads. They copy the last one, as zeros would turn an infinite input into NaN."""
+    """Add units that nothing reads. They copy the last one: zeros times an infinite input are NaN."""
     gates = weight.unflatten(0, (-1, hidden))
     return torch.cat([gates, *[gates[:, -1:].detach()] * extra], 1).flatten(0, 1)
 

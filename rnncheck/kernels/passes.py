@@ -96,7 +96,7 @@ def forward(
 def backward(
     dy: Tensor, d_final: State, saved: tuple[Tensor, ...], mode: Mode, projection: Mode, wanted: Inputs
 ) -> Inputs:
-    """`saved` is x, both weights, the resets and `forward`'s buffers. `wanted` holds a bool for each input."""
+    """`saved` is x, both weights, the resets and `forward`'s buffers. `wanted` is a bool per input."""
     x, w_ih, w_hh, resets, gates, extra, entered = saved
     steps, batch, _ = x.shape
     width, hidden = w_hh.shape

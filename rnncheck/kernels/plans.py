@@ -70,7 +70,8 @@ def limits_of(device: torch.device) -> Limits:
         # Triton's interpreter runs one program at a time.
         return Limits(1, 1 << 16)
     card = torch.cuda.get_device_properties(device)
-    return Limits(card.multi_processor_count, card.shared_memory_per_block_optin)
+    shared_bytes = card.shared_memory_per_block_optin  # type: ignore[attr-defined]
+    return Limits(card.multi_processor_count, shared_bytes)
 
 
 def _operand_bytes(arithmetic: Arithmetic) -> int:
@@ -79,7 +80,7 @@ def _operand_bytes(arithmetic: Arithmetic) -> int:
 
 
 def padded_hidden(hidden: int) -> int:
-    """The size that the kernels see. Tiles need rows that start on 32-byte boundaries; the row plan does not."""
+    """The size that the kernels see. Wide tiles need rows that start on 32-byte boundaries."""
     return hidden if hidden <= _WIDEST_ROW else ceil_div(hidden, 8) * 8
 
 

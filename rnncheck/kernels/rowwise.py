@@ -28,13 +28,17 @@ def _load_weights(
     WIDTH: tl.constexpr,
     LANES: tl.constexpr,
 ) -> tl.tuple:
-    """With strides unknown at compile time, Triton lays threads along the first axis, then the middle one."""
+    """Triton lays threads along the axes in order of contiguity, so the hint below sets the layout.
+
+    It cannot cause a wide load: the strides are unknown at compile time, and so is the alignment.
+    """
     depth: tl.constexpr = WIDTH // LANES
     k = depth * tl.arange(0, LANES)[:, None, None] + tl.arange(0, depth)[None, None, :]
     unit = tl.arange(0, WIDTH)[None, :, None]
     weights = ()
     for gate in tl.static_range(GATES):
-        w = tl.load(w_hh + gate * H * H + unit * out_stride + k * in_stride, (unit < H) & (k < H), 0.0)
+        pointer = tl.max_contiguous(w_hh + gate * H * H + unit * out_stride + k * in_stride, [4, 2, 1])
+        w = tl.load(pointer, (unit < H) & (k < H), 0.0)
         weights += (rounded(w, FORMAT, ROUNDING),)
     return weights
 

@@ -62,6 +62,7 @@ def _opaque(x: tl.tensor) -> tl.tensor:
 @triton.jit
 def _load_weights(
     w_hh: tl.tensor,
+    stride: tl.tensor,
     TRANSPOSED: tl.constexpr,
     H: tl.constexpr,
     GATES: tl.constexpr,
@@ -78,10 +79,11 @@ def _load_weights(
     weights = ()
     for first in tl.static_range(0, H, CHUNK):
         live = (gate < GATES) & (unit < H) & (first + column < H)
-        pointer = w_hh + (gate * H + unit) * H + first + column
+        pointer = w_hh + (gate * H + unit) * stride + first + column
         if TRANSPOSED:
             # Shared memory takes its order from the load, and must be read along the summed axis.
-            w = tl.trans(tl.load(tl.max_contiguous(pointer, [1, 1]), live, 0.0))
+            # The hint cannot cause a wide load, as `stride` and so the alignment are unknown.
+            w = tl.trans(tl.load(tl.max_contiguous(pointer, [2, 1]), live, 0.0))
         else:
             w = tl.load(pointer, live, 0.0)
         weights += (operand(w, peak_of(w, 1), FORMAT, ROUNDING),)
@@ -117,7 +119,7 @@ def forward(
     for first in tl.static_range(0, H, CHUNK):
         wanted += (first + k < padded,)
 
-    weights = _load_weights(w_hh, False, H, GATES, FORMAT, ROUNDING, UNITS, CHUNK)
+    weights = _load_weights(w_hh, H, False, H, GATES, FORMAT, ROUNDING, UNITS, CHUNK)
     bias = steps.load_bias(io, at, H, GATES)
     h, c = steps.load_state(io.initial, at, H, GATES)
     h, c = steps.restart(at, steps.load_restart(io, at, 0, H, GATES), h, c)
@@ -146,10 +148,11 @@ def forward(
     steps.store_state(io.final, at, h, c, H, GATES)
 
 
-@triton.jit(do_not_specialize=["mail", "first_row", "B", "T"])
+@triton.jit(do_not_specialize=["stride", "mail", "first_row", "B", "T"])
 def backward(
     io: Backward,
     w_hh: tl.tensor,
+    stride: tl.tensor,
     mail: tl.tensor,
     first_row: tl.tensor,
     B: tl.tensor,
@@ -177,7 +180,7 @@ def backward(
     for _ in tl.static_range(senders):
         wanted += (tl.full([1, 1], 1, tl.int1),)
 
-    weights = _load_weights(w_hh, True, H, GATES, FORMAT, ROUNDING, UNITS, CHUNK)
+    weights = _load_weights(w_hh, stride, True, H, GATES, FORMAT, ROUNDING, UNITS, CHUNK)
     dh, dc = steps.load_state(io.d_final, at, H, GATES)
     saved = steps.load_saved(io, at, T - 1, H, GATES)
     for done in range(T):

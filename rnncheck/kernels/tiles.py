@@ -9,7 +9,7 @@ from rnncheck.kernels.products import multiply, operand, scale_of
 
 
 class Packed(NamedTuple):
-    """Blocks of H units by K as operands, in zero-padded tiles: [hidden tiles, chunks, blocks, UNITS, CHUNK]."""
+    """Blocks of H units by K, in zero-padded tiles: [hidden tiles, chunks, blocks, UNITS, CHUNK]."""
 
     high: Any
     low: Any  # None unless split

@@ -70,6 +70,14 @@ def test_plans_compile_and_fit_the_card(card, cell, mode, batch, hidden, operand
         assert found == ({operands} if operands else set())
 
 
+def test_the_row_plan_sums_inside_threads():
+    """Its layout rests on a hint. Sums that are spread over a warp take hundreds of shuffles."""
+    with compiling_for(*CARDS["A100"]) as launches:
+        oracle.by_kernels(oracle.draw("gru", 64, 1, 32), "tf32-rn")
+    for _, kernel in launches:
+        assert 0 < kernel.asm["ptx"].count("shfl.sync") <= 16
+
+
 def test_a_new_batch_or_length_compiles_nothing():
     with compiling_for(*CARDS["A100"]) as launches:
         for batch, steps, gradients in ((64, 16, True), (1, 1, True), (3, 7, False)):
