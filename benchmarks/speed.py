@@ -89,8 +89,8 @@ def warm(main: Sequence[Shape], between: Sequence[Shape], with_torchrl: bool, se
                 worker.wait()
 
 
-def both(calls: Calls, repeats: int = 9) -> Pair:
-    return milliseconds(calls.forward, repeats), milliseconds(calls.train, repeats)
+def both(calls: Calls) -> Pair:
+    return milliseconds(calls.forward), milliseconds(calls.train)
 
 
 @dataclass
@@ -109,18 +109,18 @@ def measure(shape: Shape, cell: str, *, in_graph: bool, with_torchrl: bool) -> R
         times[f"{MODES[0]}, graph"] = both(Calls(*map(contenders.graphed, calls)))
     memory = float(contenders.peak_bytes(contenders.ours(cell, shape, MODES[0]).train))
     with contenders.cudnn(cell, shape, tf32=False) as calls:
-        times["cuDNN ieee"] = both(calls, 5)
+        times["cuDNN ieee"] = both(calls)
     with contenders.cudnn(cell, shape, tf32=True) as calls:
-        times["cuDNN tf32"] = both(calls, 5)
+        times["cuDNN tf32"] = both(calls)
         memory /= contenders.peak_bytes(calls.train)
         if in_graph:
-            times["cuDNN tf32, graph"] = both(Calls(*map(contenders.graphed, calls)), 5)
+            times["cuDNN tf32, graph"] = both(Calls(*map(contenders.graphed, calls)))
     if with_torchrl:
         with contenders.torchrl(cell, shape, "pad") as calls:
-            times["TorchRL pad"] = both(calls, 3)
+            times["TorchRL pad"] = both(calls)
         with contenders.torchrl(cell, shape, "triton") as calls:
             forward, train = (
-                milliseconds(call, 3) if note(shape, cell, name).exists() else None
+                milliseconds(call) if note(shape, cell, name).exists() else None
                 for name, call in zip(Calls._fields, calls, strict=True)
             )
         times["TorchRL Triton"] = (forward, train)

@@ -1,6 +1,7 @@
 """The implementations that speed.py compares, each as a pair of calls, and the clock that times them."""
 
 import statistics
+import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import NamedTuple
@@ -30,12 +31,20 @@ class Calls(NamedTuple):
     """Forward, then the gradients of x and of all weights."""
 
 
-def milliseconds(call: Callable[[], object], repeats: int = 9) -> float:
-    """The median of calls that follow each other without a pause, as in a training loop."""
-    call()
+def milliseconds(call: Callable[[], object]) -> float:
+    """The median of calls that follow each other without a pause, as in a training loop.
+
+    Short calls are repeated more, in the warm-up too: they are bound by the host, which starts slowly.
+    """
+    for _ in range(2):
+        start = time.perf_counter()
+        call()
+        torch.cuda.synchronize()
+    fitting = int(0.05 / (time.perf_counter() - start))
+    repeats = min(max(fitting, 5), 100)
     marks = [torch.cuda.Event(enable_timing=True) for _ in range(repeats + 1)]
-    torch.cuda.synchronize()
-    call()
+    for _ in range(min(fitting, repeats)):
+        call()
     marks[0].record()
     for mark in marks[1:]:
         call()

@@ -32,7 +32,8 @@ def _as(tensor: Tensor, dtype: torch.dtype) -> Tensor:
 
 
 def _plain_layer(cell: str, x: Tensor, *arguments: Any) -> tuple[Tensor, State]:
-    with torch.autocast(x.device.type, enabled=False):
+    # The meta device has no autocast to switch off.
+    with torch.autocast("cpu" if x.is_meta else x.device.type, enabled=False):
         return loop_layer(cell, x, *arguments)
 
 

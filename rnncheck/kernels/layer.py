@@ -65,14 +65,8 @@ def _with_more_units(weight: Tensor, hidden: int, extra: int) -> Tensor:
 def describe(cell: str, batch: int, hidden: int, mode: Mode, device: torch.device | str) -> str:
     """The launch plans for a shape, in a few words."""
     limits = plans.limits_of(torch.device(device))
-    forward, backward = (
-        str(
-            plans.choose(
-                Problem(CELLS[cell].gates, batch, plans.padded_hidden(hidden), mode.kernel, back), limits
-            )
-        )
-        for back in (False, True)
-    )
+    layer = (CELLS[cell].gates, batch, plans.padded_hidden(hidden), mode.kernel)
+    forward, backward = (str(plans.choose(Problem(*layer, back), limits)) for back in (False, True))
     return forward if forward == backward else f"{forward}, backward {backward}"
 
 

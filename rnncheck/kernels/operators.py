@@ -54,6 +54,8 @@ def _differentiate(ctx: Any, gradients: tuple[Any, ...], run: Callable[..., Inpu
         raise NotImplementedError("rnncheck's kernels have no double backward: create_graph must be False")
     saved, dy, d_final = ctx.saved_tensors, gradients[0], gradients[1 : 1 + ctx.parts]
     entered = saved[-1]
+    if entered.dim() == 1:
+        raise RuntimeError("this layer was traced without gradients, so it saved nothing for backward")
     if any(part is None for part in d_final):
         zeros = entered.new_zeros(entered.shape[1:])
         d_final = tuple(zeros if part is None else part for part in d_final)
@@ -137,9 +139,7 @@ def _by_operator(
 
 
 def _setup(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
-    *tensors, resets, mode, projection, save = inputs
-    if not save:
-        raise ValueError("rnncheck::layer needs save=True when an input requires a gradient")
+    *tensors, resets, mode, projection, _ = inputs
     _remember(ctx, Inputs(*tensors), resets, (mode, projection), output[3:])
     ctx.mark_non_differentiable(*output[1 + ctx.parts :])
 

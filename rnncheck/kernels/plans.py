@@ -66,8 +66,10 @@ def _power_of_two(n: int) -> int:
 
 @cache
 def limits_of(device: torch.device) -> Limits:
-    if device.type != "cuda":
-        # Triton's interpreter runs one program at a time.
+    from triton import knobs
+
+    if device.type != "cuda" or knobs.runtime.interpret:
+        # Triton's interpreter runs one program at a time, so none may wait for another.
         return Limits(1, 1 << 16)
     card = torch.cuda.get_device_properties(device)
     shared_bytes = card.shared_memory_per_block_optin  # type: ignore[attr-defined]

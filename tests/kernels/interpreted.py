@@ -60,6 +60,17 @@ def test_opcheck(save):
     oracle.opcheck(oracle.draw("gru", 1, 1, 3, stored=True), save)
 
 
+def test_an_export_without_gradients_runs_anywhere_but_has_no_backward(monkeypatch):
+    monkeypatch.setattr(nn, "has_tf32", lambda device: True)
+    rnn, x = nn.GRU(3, 4), torch.randn(2, 1, 3)
+    with torch.no_grad():
+        exported = torch.export.export(rnn, (x,)).module()
+    y, _ = exported(x)
+    assert torch.equal(y, rnn(x)[0])
+    with pytest.raises(RuntimeError, match="traced without gradients"):
+        y.sum().backward()
+
+
 def test_module_compiles_whole_and_refuses_double_backward(monkeypatch):
     monkeypatch.setattr(nn, "has_tf32", lambda device: True)
     rnn, x = nn.LSTM(3, 4, precision="bf16"), torch.randn(2, 1, 3, requires_grad=True)

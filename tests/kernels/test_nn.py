@@ -149,6 +149,11 @@ def test_bad_input_is_named(call, message):
         call(nn.LSTM(INPUTS, HIDDEN), torch.zeros(4, 2, INPUTS))
 
 
+def test_shapes_on_the_meta_device():
+    y, h = nn.GRU(3, 4, bidirectional=True, device="meta")(torch.zeros(5, 2, 3, device="meta"))
+    assert (y.shape, h.shape) == ((5, 2, 8), (2, 2, 4))
+
+
 def test_projections_are_refused():
     with pytest.raises(NotImplementedError, match="proj_size"):
         nn.LSTM(3, 4, proj_size=2)
