@@ -1,11 +1,11 @@
 """Which kernels run for a shape, on a device with given limits. Nothing is tuned at run time."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cache, lru_cache
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 
@@ -23,6 +23,8 @@ class Limits:
     processors: int
     shared_bytes: int
     """The most shared memory that one program may have."""
+    tensor_memory: bool = False
+    """Accumulators live in a memory of their own, which a cooperative launch does not account for."""
 
 
 @dataclass(frozen=True)
@@ -73,7 +75,7 @@ def limits_of(device: torch.device) -> Limits:
         return Limits(1, 1 << 16)
     card = torch.cuda.get_device_properties(device)
     shared_bytes = card.shared_memory_per_block_optin  # type: ignore[attr-defined]
-    return Limits(card.multi_processor_count, shared_bytes)
+    return Limits(card.multi_processor_count, shared_bytes, tensor_memory=card.major in (10, 11))
 
 
 def _operand_bytes(arithmetic: Arithmetic) -> int:
@@ -127,7 +129,10 @@ _NO_TENSOR_CORES = (
 def _streamed(problem: Problem, limits: Limits) -> Plan:
     arithmetic = problem.arithmetic
     tensor_cores = _THREE_PRODUCTS if arithmetic.products > 1 else _ONE_PRODUCT
-    table = _NO_TENSOR_CORES if arithmetic.format == FP32 else tensor_cores
+    table: Sequence[Any] = _NO_TENSOR_CORES if arithmetic.format == FP32 else tensor_cores
+    if limits.tensor_memory and arithmetic.products > 1:
+        # The largest tile can take all of it. A second program on that SM would then never start.
+        table = table[1:]
     share = problem.batch * problem.hidden / limits.processors
     least, *tiles = next(entry for entry in table if share >= entry[0])
     rows, units, chunk, stages = tiles[problem.backward]

@@ -19,7 +19,7 @@ CARDS = {
     "A10": (86, Limits(72, 101_376)),
     "RTX4090": (89, Limits(128, 101_376)),
     "H100": (90, Limits(132, 232_448)),
-    "B200": (100, Limits(148, 232_448)),
+    "B200": (100, Limits(148, 232_448, tensor_memory=True)),
 }
 TENSOR_CORE_OPERANDS = re.compile(
     r"mma\.(?:sync|cta_group)\S*?[.:](tf32|bf16|f16)\b|mma_async\S*?\.(tf32|bf16|f16)\b"
@@ -49,7 +49,7 @@ def test_kernels_in_the_interpreter():
         ("RTX4090", "gru", "bf16", 8, 512, "bf16"),
         ("H100", "gru", "fp16x3", 256, 512, "f16"),
         ("B200", "lstm", "fp16", 8, 136, "f16"),
-        ("B200", "gru", "tf32", 256, 512, "tf32"),
+        ("B200", "lstm", "fp16x3", 1200, 512, "f16"),
     ],
 )
 def test_plans_compile_and_fit_the_card(card, cell, mode, batch, hidden, operands):
@@ -65,7 +65,7 @@ def test_plans_compile_and_fit_the_card(card, cell, mode, batch, hidden, operand
         )
         assert together * (kernel.metadata.shared + 1024) <= limits.shared_bytes + 1024
         assert together * kernel.metadata.num_warps <= 8
-        assert together * (kernel.metadata.tmem_size or 0) <= 512
+        assert 2 * (kernel.metadata.tmem_size or 0) <= 512
         found = {"".join(match) for match in TENSOR_CORE_OPERANDS.findall(kernel.asm["ptx"])}
         assert found == ({operands} if operands else set())
 
