@@ -24,3 +24,8 @@ def shared():
     if not folder.is_dir():
         pytest.skip("the sample models are not here")
     return folder
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def device(request):
+    return torch.device(request.param, 0) if request.param == "cuda" else torch.device("cpu")

@@ -1,5 +1,6 @@
 """What really ran in a row, found by experiment, and how that differs from what was asked."""
 
+import math
 from collections.abc import Mapping
 from functools import cached_property
 from typing import Any
@@ -26,14 +27,14 @@ def observed_arithmetic(box: BlackBox, network: Network) -> dict[str, Any]:
 class Diagnoser:
     """Experiments on the first draw of one subject."""
 
-    def __init__(self, subject: Subject, device: torch.device, with_dtypes: bool) -> None:
-        self.subject, self.device, self.with_dtypes = subject, device, with_dtypes
+    def __init__(self, subject: Subject, device: torch.device, grad: bool, with_dtypes: bool) -> None:
+        self.subject, self.device, self.grad, self.with_dtypes = subject, device, grad, with_dtypes
         self.network = subject.draws[0].network
         self.feed = subject.draws[0].inputs.window(0, BLOCK)
 
     @cached_property
     def _one_step(self) -> OneStep:
-        return OneStep.sample(self.network, self.feed, self.device)
+        return OneStep(self.network, self.feed, self.device)
 
     def fill(self, fields: dict[str, Any], box: BlackBox) -> None:
         """Add to a row's `fields`, one experiment at a time, so that a failing one loses no other."""
@@ -41,13 +42,12 @@ class Diagnoser:
         fields |= self._one_step.fields(box)
         bits = [box.plan.ih.seen_as[1], box.plan.hh.seen_as[1], fields["bits_ih"], fields["bits_hh"]]
         referee = Referee(box, self.network, self.feed, min(b for b in bits if b is not None))
-        grad_error = fields.get("grad_rel_error")
         fields["wrong"] = referee.forward_fault()
-        if fields["wrong"] is None and grad_error is not None:
-            fields["wrong"] = referee.gradient_fault(grad_error)
+        if fields["wrong"] is None and self.grad:
+            fields["wrong"] = referee.gradient_fault(fields.get("grad_rel_error", math.inf))
         if self.with_dtypes and not box.plan.emulated:
             feed = short_feed(self.feed, self.subject.shape.has_resets).copy(self.device)
-            fields |= product_dtypes(box, self.network, feed, grad_error is not None)
+            fields |= product_dtypes(box, self.network, feed, self.grad)
 
 
 def _words(rounding: str, bits: int | None) -> str:

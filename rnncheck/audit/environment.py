@@ -12,6 +12,7 @@ from importlib import metadata
 import torch
 
 import rnncheck
+from rnncheck.backends.protocol import Shape
 from rnncheck.errors import InputError
 from rnncheck.precision import flags
 from rnncheck.report.schema import Environment
@@ -29,6 +30,8 @@ VARIABLES = (
     "TORCHRL_RNN_PRECISION",
 )
 """Those that change numerics."""
+
+_PARALLEL_STEP = 1 << 21
 
 
 def choose_device(name: str) -> torch.device:
@@ -107,3 +110,16 @@ def isolated(device: torch.device) -> Iterator[None]:
             stack.enter_context(torch.autocast("cuda", enabled=False))
             torch.cuda.manual_seed(0)
         yield
+
+
+@contextmanager
+def threads_for(device: torch.device, shape: Shape) -> Iterator[None]:
+    """One CPU thread for small steps. More gain nothing, and on a busy machine they wait on each other
+    at every operation, which makes an audit ten or more times slower."""
+    before = torch.get_num_threads()
+    if device.type != "cpu" or shape.batch * shape.hidden**2 < _PARALLEL_STEP:
+        torch.set_num_threads(1)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)

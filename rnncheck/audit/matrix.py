@@ -12,6 +12,7 @@ from rnncheck.backends.protocol import Backend, Plan, Request, Unsupported
 from rnncheck.config.model import Config, Matrix, WorkloadConfig
 from rnncheck.precision.modes import MODES
 from rnncheck.precision.resolve import resolve
+from rnncheck.report.labels import setting
 from rnncheck.report.schema import Row
 
 
@@ -25,8 +26,7 @@ class Entry:
 
     @property
     def label(self) -> str:
-        row = self.row
-        return " ".join([row.cell, row.backend, row.mode, *[row.execution] * (row.execution != EAGER.name)])
+        return f"{self.row.cell} {setting(self.row)}"
 
     def plan(self) -> Plan:
         execution, mode = self.request.execution, self.request.mode

@@ -71,7 +71,9 @@ class Measurement:
             self.gap.add(found.y, segment.stepped, feed.valid)
         if found.grads:
             name, error = worst_gradient(found.grads, segment.expected.grads)
+            recurrent = {n: grad for n, grad in segment.expected.grads.items() if n.startswith("weight_hh")}
             self.fields |= {"worst_grad": name, "grad_rel_error": error}
+            self.fields["grad_hh_error"] = worst_gradient(found.grads, recurrent)[1]
         if not segment.draw and not segment.start:
             self.fields["output_dtype"] = str(found.y.dtype).removeprefix("torch.")
             if not self.box.plan.emulated:

@@ -3,9 +3,11 @@
 The profiler also sees inside compiled code and torch's scan, which a dispatch mode would change.
 """
 
+import os
 import warnings
 from collections import Counter
 from typing import Any
+from unittest import mock
 
 import torch
 from torch import Tensor
@@ -16,7 +18,6 @@ from rnncheck.workload.network import Network
 
 _NAMES = ("mm", "addmm", "bmm", "baddbmm", "_cudnn_rnn", "_cudnn_rnn_backward", "mkldnn_rnn_layer")
 _PRODUCTS = {f"aten::{name}" for name in (*_NAMES, "mkldnn_rnn_layer_backward")}
-_DTYPES = {"float": "float32", "double": "float64", "c10::Half": "float16", "c10::BFloat16": "bfloat16"}
 
 
 def _innermost(event: Any) -> list[str]:
@@ -24,18 +25,19 @@ def _innermost(event: Any) -> list[str]:
     inner = [dtype for child in event.children for dtype in _innermost(child)]
     if inner or event.name not in _PRODUCTS:
         return inner
-    return [_DTYPES[str(dtype)] for dtype in event.dtypes[:1] if str(dtype) in _DTYPES]
+    return [str(event.extra_fields.inputs[0].dtype).removeprefix("torch.")]
 
 
 def _count(box: BlackBox, network: Network, feed: Feed, cotangent: Tensor | None) -> Counter[str]:
     box.run(network, feed, cotangent)  # Compiling runs products of its own.
     with (
+        mock.patch.dict(os.environ, KINETO_LOG_LEVEL="6"),  # Or it logs every start and stop.
         warnings.catch_warnings(action="ignore"),
         torch.autograd.profiler.profile(record_shapes=True) as seen,
     ):
         box.run(network, feed, cotangent)
     return Counter(
-        dtype for event in seen.function_events if not event.cpu_parent for dtype in _innermost(event)
+        dtype for event in seen.kineto_results.experimental_event_tree() for dtype in _innermost(event)
     )
 
 

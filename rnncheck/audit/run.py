@@ -7,9 +7,9 @@ from typing import Any
 
 import torch
 
-from rnncheck.audit.blackbox import BlackBox
+from rnncheck.audit.blackbox import SHORT, BlackBox
 from rnncheck.audit.diagnosis import Diagnoser, mismatch
-from rnncheck.audit.environment import choose_device, describe, isolated
+from rnncheck.audit.environment import choose_device, describe, isolated, threads_for
 from rnncheck.audit.matrix import Entry, Layout, lay_out
 from rnncheck.audit.measure import Measurement, failure
 from rnncheck.audit.subject import Objects, Subject
@@ -19,6 +19,7 @@ from rnncheck.backends.protocol import Plan
 from rnncheck.backends.torchrl import SLOW_START
 from rnncheck.config.model import Config
 from rnncheck.errors import summary
+from rnncheck.report.labels import setting
 from rnncheck.report.schema import Report, Row
 
 __all__ = ["Interrupted", "Objects", "run_audit", "run_layout"]
@@ -45,7 +46,7 @@ class _SubjectAudit:
     ) -> None:
         self.subject, self.timing, self.say = subject, config.run.timing, say
         self.truth = Truth(subject, device, config.run.grad)
-        self.diagnoser = Diagnoser(subject, device, config.matrix.executions != [EAGER.name])
+        self.diagnoser = Diagnoser(subject, device, config.run.grad, config.matrix.executions != [EAGER.name])
         self.measurements: dict[Hashable, Measurement] = {}
         self.finished: dict[Hashable, tuple[Entry, dict[str, Any]]] = {}
 
@@ -93,6 +94,8 @@ class _SubjectAudit:
             self.finished[key] = entry, measurement.finish(self.diagnoser)
         first, fields = self.finished[key]
         notes = plan.notes
+        if self.truth.exploded:
+            notes += (f"gradients explode over this rollout, so they were checked on {SHORT} steps only",)
         if first is not entry and not plan.emulated:
             notes += (f"the same run as {first.row.mode}",)
         return fields | {
@@ -111,8 +114,7 @@ def _with_speedups(row: Row, earlier: list[Row]) -> Row:
     peers = [r for r in (*earlier, row) if (r.workload, r.cell) == (row.workload, row.cell) and r.forward_ms]
     if row.forward_ms:
         base = peers[0]
-        words = [base.backend, base.mode, *[base.execution] * (base.execution != EAGER.name)]
-        row.speedup_over = " ".join(words)
+        row.speedup_over = setting(base)
         row.forward_speedup = base.forward_ms and base.forward_ms / row.forward_ms
         row.train_speedup = base.train_ms and row.train_ms and base.train_ms / row.train_ms
     return row
@@ -141,8 +143,9 @@ def run_layout(
 
     try:
         for subject, entries in layout.subjects:
-            for row in _SubjectAudit(subject, layout.config, device, say).rows(entries):
-                report.rows.append(_with_speedups(row, report.rows))
+            with threads_for(device, subject.shape):
+                for row in _SubjectAudit(subject, layout.config, device, say).rows(entries):
+                    report.rows.append(_with_speedups(row, report.rows))
     except KeyboardInterrupt:
         report.complete = False
         raise Interrupted(report) from None

@@ -20,6 +20,8 @@ FP32_UNIT = 2.0**-24
 CHAOS = 1000
 """An amplification past this turns one TF32 rounding into an error as large as the outputs."""
 
+_LARGEST_GRADIENT = 1e12
+
 
 @dataclass(frozen=True)
 class Segment:
@@ -52,6 +54,8 @@ class Truth:
     def __init__(self, subject: Subject, device: torch.device, grad: bool) -> None:
         self.subject, self.device, self.grad = subject, device, grad
         self.finite = True
+        self.exploded = False
+        """The true gradients are so large that a rollout which has parted from the reference may overflow."""
 
     def segments(self) -> Iterator[Segment]:
         subject, device = self.subject, self.device
@@ -68,11 +72,17 @@ class Truth:
                 expected = reference(network, _continued(feed, expected), device, cotangent)
                 perturbed = reference(twin, _continued(feed, perturbed), device)
                 self._watch(start, judged(expected.y, feed), judged(perturbed.y, feed))
+                if cotangent is not None and self._explodes(expected):
+                    self.exploded, cotangent = True, None
                 if not index and not network.bidirectional:
                     stepped = stepping(network, _continued(feed, stepped), device)
                 y = None if stepped is None else stepped.y
                 last = start + feed.steps == steps
                 yield Segment(index, start, last, network, feed, expected, cotangent, y)
+
+    def _explodes(self, expected: Outcome) -> bool:
+        tame = all(bool(grad.abs().max() < _LARGEST_GRADIENT) for grad in expected.grads.values())
+        return self.subject.record.dynamics == "chaotic" and not tame
 
     def _watch(self, start: int, expected: Tensor, perturbed: Tensor) -> None:
         record = self.subject.record

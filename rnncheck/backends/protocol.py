@@ -72,6 +72,8 @@ class Plan:
     """Whether cuBLAS and cuDNN may use TF32 while it runs."""
     notes: tuple[str, ...] = ()
     emulated: bool = False
+    stepwise: bool = False
+    """Each operation of each step is a call of its own, which rounds its result to the tensors' dtype."""
     foreign: bool = False
     """Someone else's code."""
     same_as: Hashable = None

@@ -1,6 +1,7 @@
 """What `scan` and `loop` share: both take one cuBLAS product a step."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -53,5 +54,7 @@ def stepwise_plan(request: Request, name: str, layer: Callable[..., tuple[Tensor
     if not request.on_gpu and (mode.allows_tf32 or projection.allows_tf32):
         # One row at a time is a matrix-vector product, for which cuBLAS takes no tensor core.
         recurrent = Product.all_in(hh if request.shape.batch > 1 else EXACT)
-        return predicted(request, Model(Product.all_in(ih), recurrent), ih, hh, notes)
-    return Plan(stacked(layer), ih, hh, request.dtype, mode.allows_tf32, notes, same_as=(name, ih, hh))
+        plan = predicted(request, Model(Product.all_in(ih), recurrent), ih, hh, notes)
+    else:
+        plan = Plan(stacked(layer), ih, hh, request.dtype, mode.allows_tf32, notes, same_as=(name, ih, hh))
+    return replace(plan, stepwise=not request.execution.compiled)

@@ -51,12 +51,14 @@ def plan(backend: str, request: Request) -> Plan:
     except (ImportError, AttributeError) as error:
         raise Unsupported(f"needs TorchRL: pip install 'torchrl>=0.15' ({summary(error)})") from error
     if mode.name not in MODES:
-        raise Unsupported(f"TorchRL has no {mode.name}; its modes are {', '.join(MODES)}")
+        raise Unsupported(f"TorchRL's only modes are {', '.join(MODES)}")
     request.need_execution(UNCOMPILED, "TorchRL's modules are audited eagerly")
     if request.shape.bidirectional:
         raise Unsupported("TorchRL starts the reverse direction of an episode from another state")
     if not request.on_gpu and (fused or mode.allows_tf32):
-        raise Unsupported("needs a GPU: TorchRL's backends are never emulated")
+        raise Unsupported(
+            f"TorchRL's {'Triton backend' if fused else mode.name} needs a GPU, and is not emulated"
+        )
     hh = mode.kernel if fused else mode.library
     request.need_hardware(hh)
     notes = (SLOW_START,) if fused else substitution(mode)

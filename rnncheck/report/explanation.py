@@ -84,7 +84,7 @@ class Explanation:
         if self.blamed not in self.left:
             assert window is not None
             left = share(window.without_accumulator, window.with_accumulator)
-            return f"The operands keep nearly all of fp32's bits. Removing {self.blamed} leaves {left}."
+            return f"The operands keep nearly all of fp32's bits. Removing the {self.blamed} leaves {left}."
         truncating = [
             f" The {product} product truncates its operands, which shrinks it by {number(shrink and -shrink)}."
             for product, rounding, shrink in (
@@ -94,7 +94,7 @@ class Explanation:
             if rounding == "truncate"
         ]
         left = share(self.left[self.blamed].rel_error, total.rel_error)
-        return f"The largest source is {self.blamed}: removing it leaves {left}.{''.join(truncating)}"
+        return f"The largest source is the {self.blamed}: removing it leaves {left}.{''.join(truncating)}"
 
     def sentences(self) -> list[str]:
         row, total = self.row, self.total
@@ -116,7 +116,11 @@ class Explanation:
                 f"{number(row.rel_error)}. Something that it lacks is at work, such as approximate activation "
                 "functions or other rounding between operations. What follows holds for the model alone."
             )
-        elif row.grad_rel_error and total.grad_rel_error and row.grad_rel_error > max(2 * total.grad_rel_error, _FP32_NOISE):
+        elif (
+            row.grad_rel_error
+            and total.grad_rel_error
+            and row.grad_rel_error > max(2 * total.grad_rel_error, _FP32_NOISE)
+        ):
             said.append(
                 "The model explains the outputs, but does not explain the gradients: the backward pass loses "
                 "more than its operands' rounding accounts for."

@@ -20,7 +20,7 @@ class Regime:
     recurrent_scale: float
 
 
-REGIMES = {"default": Regime(0, 1), "long-memory": Regime(3, 0.5), "chaotic": Regime(0, 24)}
+REGIMES = {"default": Regime(0, 1), "long-memory": Regime(3, 0.5), "chaotic": Regime(0, 12)}
 
 BLOCK = 256
 """Inputs are drawn in blocks of this many steps, so that any stretch can be made without the rest."""

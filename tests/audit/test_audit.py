@@ -1,0 +1,205 @@
+import math
+import weakref
+
+import numpy as np
+import pytest
+import torch
+
+from rnncheck import InputError
+from rnncheck.audit import drift, subject, timing
+from rnncheck.backends.runner import Outcome
+from rnncheck.workload.feed import Feed
+from rnncheck.workload.synthetic import RandomInputs, draw_network
+from tests.backends import faults
+from tests.support import audit, by, own_audit
+
+
+def test_drift_is_its_definition_however_the_rollout_is_cut():
+    generator = torch.Generator().manual_seed(0)
+    r = torch.randn(3, 40, 5, generator=generator, dtype=torch.float64)
+    e = -0.01 * r + 1e-3 * torch.randn(r.shape, generator=generator) * torch.arange(40.0)[:, None]
+    sums = drift.Drift(1, 3, 40)
+    for start in range(0, 40, 7):
+        part = slice(start, start + 7)
+        sums.add(0, start, Feed(r[:, part], ()), (r + e)[:, part], r[:, part])
+    found = sums.fields("none")
+    assert found["rel_error"] == pytest.approx(float(e.norm() / r.norm()))
+    assert found["gain"] == pytest.approx(float((e * r).sum() / (r * r).sum()))
+    assert found["mean_error"] == pytest.approx(float(e.mean() / r.square().mean().sqrt()))
+    assert found["worst_row_error"] == pytest.approx(
+        max(float(a.norm() / b.norm()) for a, b in zip(e, r, strict=True))
+    )
+    assert found["curve_steps"] == [1, 2, 3, 5, 10, 20, 40]
+    assert found["curve_rel_error"][-1] == pytest.approx(float(e[:, 20:].norm() / r[:, 20:].norm()))
+    assert (found["trend"], "gain_ci" in found) == ("growing", False)
+
+
+@pytest.mark.parametrize("samples", [2, 4, 30])
+def test_intervals_cover_the_truth_95_times_in_100(samples):
+    draws = torch.randn(2000, samples, generator=torch.Generator().manual_seed(0), dtype=torch.float64)
+    covered = [abs(float(d.mean())) <= drift.ratio_interval(d, torch.ones_like(d)) for d in draws]
+    assert np.mean(covered) == pytest.approx(0.95, abs=0.015)
+
+
+def test_intervals_over_weight_draws_do_not_call_rounding_biased():
+    rows = [
+        audit(backends="triton", modes="tf32-rn", draws=4, seed=s, no_grad=True, steps=16).rows[0]
+        for s in range(12)
+    ]
+    assert sum(abs(row.gain) > row.gain_ci for row in rows) <= 2
+
+
+def test_any_stretch_of_random_inputs_is_the_same_however_it_is_asked_for():
+    inputs = RandomInputs((torch.zeros(1, 3, 2),), 700, 4, 0.1, seed=5, draw=1)
+    whole = inputs.window(0, 700)
+    for start, stop in [(0, 1), (255, 257), (300, 9999)]:
+        part = inputs.window(start, stop)
+        assert torch.equal(part.x, whole.x[:, start:stop])
+        assert torch.equal(part.resets, whole.resets[:, start:stop])
+
+
+def test_a_seed_means_the_same_everywhere(device):
+    record = audit(backends="loop", device=device.type, steps=8).workloads[0]
+    assert (record.weights_hash[:12], record.inputs_hash[:12]) == ("696a27817512", "900bbc672caf")
+    other = audit(backends="loop", steps=8, seed=1).workloads[0]
+    assert other.weights_hash != record.weights_hash and other.inputs_hash != record.inputs_hash
+
+
+def test_streaming_changes_no_figure_and_keeps_no_past(monkeypatch):
+    options = {"backends": [faults.lstm(), "triton"], "modes": "tf32", "no_grad": True, "steps": 100}
+    whole = audit(**options)
+    monkeypatch.setitem(subject._SIZES["cpu"], "steps", 16)
+    alive, most, lengths = weakref.WeakSet(), [], []
+    add = drift.Drift.add
+
+    def watched(self, draw, start, feed, found, expected):
+        alive.update([found, expected, feed.x])
+        most.append(len(alive))
+        lengths.append(feed.steps)
+        add(self, draw, start, feed, found, expected)
+
+    monkeypatch.setattr(drift.Drift, "add", watched)
+    streamed = audit(**options)
+    assert max(lengths) == 16 and max(most) <= 6
+    assert streamed.workloads[0].inputs_hash == whole.workloads[0].inputs_hash
+    for a, b in zip(whole.rows, streamed.rows, strict=True):
+        assert (b.rel_error, b.final_c_error) == pytest.approx((a.rel_error, a.final_c_error), rel=0.05)
+
+
+def test_with_no_gpu_rows_are_emulated_untimed_and_say_what_ran():
+    rows = by(audit(modes="ieee,tf32,tf32x3", no_timing=False, no_grad=True), "backend", "mode")
+    assert {key for key, row in rows.items() if not row.emulated} == {("scan", "ieee"), ("scan", "tf32x3")}
+    assert all((row.forward_ms is None) == row.emulated for row in rows.values())
+    assert rows["cudnn", "tf32x3"].ran == "fp32" and "fp32 ran" in rows["scan", "tf32x3"].note
+    assert [rows[b, "tf32"].rounding_hh for b in ("scan", "cudnn", "triton")] == [
+        "nearest",
+        "nearest",
+        "truncate",
+    ]
+    assert not any(row.wrong or row.mismatch for row in rows.values())
+
+
+def test_the_speech_model_drifts_as_on_an_h100(shared, device):
+    files = {"weights": shared / "data/silero_lstm.safetensors", "inputs": shared / "data/speech.npz"}
+    report = own_audit(
+        **files, backends="triton,cudnn", modes="tf32,tf32-rn", device=device.type, no_grad=True
+    )
+    rows = by(report, "backend", "mode")
+    errors = [rows[key].rel_error for key in [("triton", "tf32"), ("triton", "tf32-rn"), ("cudnn", "tf32")]]
+    assert errors == pytest.approx([7.42e-4, 4.01e-4, 2.51e-4], rel=0.03)
+    assert report.workloads[0].interval_over == "inputs"
+
+
+@pytest.mark.parametrize("cell", ["gru", "lstm"])
+def test_chaos_is_inconclusive_and_one_step_figures_stand(cell):
+    report = audit(
+        cells=cell,
+        backends="loop,triton",
+        modes="ieee,tf32,bf16",
+        regime="chaotic",
+        steps=200,
+        hidden=32,
+        reset_prob=0,
+        max_rel_error=1e-2,
+    )
+    assert report.gate.exit_code == 3
+    assert 5 < report.workloads[0].horizon < 100
+    assert {(row.status, row.dynamics, row.wrong) for row in report.rows} == {("ok", "chaotic", None)}
+    assert by(report, "backend", "mode")["triton", "tf32"].shrink_hh == pytest.approx(-7e-4, abs=1e-4)
+    assert report.rows[0].rel_error > 0.1 > 1e-6 > report.rows[0].step_rel_error
+
+
+@pytest.mark.parametrize("scale", [30, 1e3, 1e6, 1e38])
+@pytest.mark.parametrize("cell", ["gru", "lstm"])
+def test_huge_weights_get_no_backend_blamed(cell, scale):
+    rnn = draw_network(cell, 8, 16, 1, "default", 0, 0).module(torch.device("cpu"))
+    weights = {name: weight.detach() * scale for name, weight in rnn.named_parameters()}
+    report = own_audit(weights=weights, batch=4, steps=64, backends="loop,triton", modes="ieee,tf32,fp16")
+    assert not any(row.wrong or row.status == "error" for row in report.rows)
+    assert report.gate.exit_code != 1
+
+
+@pytest.mark.parametrize(
+    "sizes",
+    [
+        {"batch": 1, "steps": 1},
+        {"hidden": 1, "input_size": 1, "steps": 2},
+        {"hidden": 2, "layers": 3},
+        {"reset_prob": 1.0},
+    ],
+    ids=str,
+)
+def test_edge_sizes_raise_no_false_alarm(sizes):
+    report = audit(
+        cells="gru,lstm", backends="loop,triton", modes="ieee,tf32-rn,bf16", **{"steps": 12, **sizes}
+    )
+    assert {(row.status, row.wrong) for row in report.rows} == {("ok", None)}
+    assert {row.bits_hh for row in report.rows if row.backend == "triton"} == {23, 10, 7}
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"batch": 1 << 20, "steps": 1 << 20, "hidden": 1 << 14}, "GiB.*--no-grad"),
+        ({"device": "tpu"}, "unknown device"),
+        ({"device": "cuda:99"}, "cuda:99"),
+        ({"module": "rnn"}, "--module needs --weights"),
+        ({"weights": torch.nn.LSTM(3, 4)}, "cannot be set, since --weights"),
+        ({"inputs": torch.ones(2, 3, 4)}, "cannot be set, since --inputs"),
+    ],
+)
+def test_what_cannot_run_is_refused(options, message):
+    with pytest.raises(InputError, match=message):
+        audit(**options)
+
+
+def test_a_module_in_eval_is_audited_with_gradients_and_left_alone():
+    rnn = torch.nn.GRU(3, 4, 2, dropout=0.5, bidirectional=True).eval().requires_grad_(False)
+    threads, state = torch.get_num_threads(), torch.get_rng_state()
+    with torch.inference_mode(), torch.autocast("cpu"):
+        row = own_audit(weights=rnn, batch=2, steps=20, backends="loop").rows[0]
+    assert 0 < row.grad_rel_error < 1e-5 and row.stepping_error is None
+    assert not rnn.training and all(p.grad is None and not p.requires_grad for p in rnn.parameters())
+    assert torch.get_num_threads() == threads and torch.equal(torch.get_rng_state(), state)
+
+
+def test_padding_is_not_judged():
+    sums, valid = drift.Drift(1, 1, 2), torch.tensor([[True, False]])
+    sums.add(
+        0,
+        0,
+        Feed(torch.ones(1, 2, 1), (), valid=valid),
+        torch.tensor([[[1.5], [math.nan]]]),
+        torch.ones(1, 2, 1),
+    )
+    assert sums.fields("none")["rel_error"] == 0.5
+
+
+@pytest.mark.parametrize(
+    ("first", "warm", "samples", "compile_s"),
+    [(9000, 1, 50, 8.999), (9000, 1500, 2, 7.5), (1500, 1500, 2, 0)],
+)
+def test_compile_time_stays_out_of_the_samples(first, warm, samples, compile_s):
+    outcome = Outcome(torch.ones(1), (), ms=warm)
+    found = timing.time_calls(lambda: outcome, first, outcome)
+    assert (found.samples, found.compile_s) == ([warm] * samples, pytest.approx(compile_s))

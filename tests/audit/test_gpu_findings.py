@@ -1,0 +1,118 @@
+"""What the probes must find on an H100 or H200, knowing nothing of the backends."""
+
+import json
+
+import pytest
+import torch
+
+from tests.support import audit, by, own_audit, python
+
+pytestmark = pytest.mark.gpu
+
+
+def on_gpu(**options):
+    report = audit(
+        **{"device": "cuda", "batch": 64, "hidden": 256, "input_size": 32, "steps": 256, **options}
+    )
+    assert all(row.status == "ok" and not row.emulated and not row.wrong for row in report.rows), [
+        (row.backend, row.mode, row.reason, row.wrong) for row in report.rows
+    ]
+    return report
+
+
+@pytest.mark.parametrize("cell", ["gru", "lstm"])
+def test_triton_truncates_cublas_rounds_and_tf32_rn_closes_the_gap(cell):
+    rows = by(on_gpu(cells=cell, backends="loop,triton", modes="tf32,tf32-rn"), "backend", "mode")
+    loop, plain, cured = rows["loop", "tf32"], rows["triton", "tf32"], rows["triton", "tf32-rn"]
+    assert [(row.rounding_hh, row.bits_hh) for row in (loop, plain, cured)] == [
+        ("nearest", 10),
+        ("truncate", 10),
+        ("nearest", 10),
+    ]
+    assert -7.4e-4 < plain.shrink_hh < -6.2e-4
+    assert max(abs(cured.shrink_hh), abs(loop.shrink_hh)) < 5e-5
+    assert cured.rel_error == pytest.approx(loop.rel_error, rel=0.1)
+
+
+@pytest.mark.parametrize(("hidden", "rounding"), [(128, "exact"), (256, "nearest")])
+def test_cudnn_ignores_tf32_in_a_small_recurrent_product(hidden, rounding):
+    (row,) = on_gpu(backends="cudnn", modes="tf32", hidden=hidden, reset_prob=0).rows
+    assert (row.rounding_ih, row.rounding_hh) == ("nearest", rounding)
+    assert (row.mismatch is None) == (rounding == "nearest")
+
+
+def test_cudnn_runs_fp16_under_bf16_autocast():
+    cast, auto = on_gpu(backends="cudnn", modes="bf16", executions="eager,autocast").rows
+    assert (cast.output_dtype, cast.bits_hh, cast.mismatch) == ("bfloat16", 7, None)
+    assert (auto.output_dtype, auto.forward_dtype, auto.backward_dtype, auto.bits_hh) == ("float16",) * 3 + (
+        10,
+    )
+    assert "float16 came out" in auto.mismatch
+
+
+def test_the_override_variable_is_seen_through():
+    options = [
+        "--backends=loop,cudnn,triton",
+        "--modes=tf32",
+        "--cells=lstm",
+        "--steps=16",
+        "--no-grad",
+        "--no-timing",
+    ]
+    done = python("-m", "rnncheck", "compare", *options, "--json=-", NVIDIA_TF32_OVERRIDE="0")
+    rows = json.loads(done.stdout)["rows"]
+    assert [(row["rounding_ih"], row["rounding_hh"]) for row in rows] == [("exact", "exact")] * 2 + [
+        ("exact", "truncate")
+    ]
+    assert all(row["mismatch"] for row in rows)
+    assert "NVIDIA_TF32_OVERRIDE" in done.stderr
+
+
+@pytest.mark.parametrize("backend", ["scan", "triton"])
+def test_the_projection_has_a_mode_of_its_own(backend):
+    (inner,) = on_gpu(backends=backend, modes="tf32", projection="ieee", steps=16).rows
+    (outer,) = on_gpu(backends=backend, modes="ieee", projection="tf32", steps=16).rows
+    assert [(row.bits_ih, row.bits_hh, row.mismatch) for row in (inner, outer)] == [
+        (23, 10, None),
+        (10, 23, None),
+    ]
+
+
+@pytest.mark.parametrize("cell", ["gru", "lstm"])
+@pytest.mark.parametrize("backend", ["triton", "loop"])
+def test_emulation_predicts_the_gpu_within_a_tenth(backend, cell):
+    options = {
+        "cells": cell,
+        "backends": backend,
+        "modes": "tf32,tf32-rn,fp16,bf16",
+        "batch": 16,
+        "hidden": 64,
+        "steps": 128,
+    }
+    measured, predicted = on_gpu(**options).rows, audit(**options, input_size=32).rows
+    assert [row.rel_error for row in predicted] == pytest.approx([row.rel_error for row in measured], rel=0.1)
+    if backend == "triton":
+        assert [r.grad_rel_error for r in predicted] == pytest.approx(
+            [r.grad_rel_error for r in measured], rel=0.1
+        )
+
+
+def test_running_out_of_memory_costs_one_row():
+    def greedy(rnn, x, state, resets, mode):
+        return x.new_empty(1 << 40), state
+
+    report = own_audit(backends=[greedy, "cudnn"], device="cuda", steps=32, cells="gru", no_timing=False)
+    lost, kept = report.rows
+    assert "OutOfMemoryError" in lost.reason
+    assert 0 < kept.forward_ms < kept.train_ms and 0 < kept.forward_peak_bytes < kept.train_peak_bytes
+
+
+def test_memory_does_not_grow_with_the_rollout_without_gradients(monkeypatch):
+    def peak(steps):
+        torch.cuda.reset_peak_memory_stats()
+        with monkeypatch.context() as patch:
+            patch.setattr(torch.cuda, "reset_peak_memory_stats", lambda device: None)
+            on_gpu(backends="triton", cells="gru", no_grad=True, steps=steps, batch=16, hidden=64)
+        return torch.cuda.max_memory_allocated()
+
+    assert peak(4096) * 1.05 > peak(4 * 4096)

@@ -1,0 +1,153 @@
+"""Every backend against torch's float64 modules."""
+
+import random
+import sys
+from functools import partial
+
+import pytest
+import torch
+
+from rnncheck.backends import BACKENDS, cudnn, user
+from rnncheck.backends.execution import EAGER
+from rnncheck.backends.protocol import Request, Shape, Unsupported
+from rnncheck.backends.reference import reference
+from rnncheck.precision.modes import MODES
+from tests.backends.faults import right
+from tests.support import assert_matches, audit, case, oracle, python, run
+
+CPU = torch.device("cpu")
+# cuDNN's persistent kernels are off by 4e-6 even in fp32.
+FP32 = 2e-5
+LAYOUTS = {
+    "plain": {"resets": 0},
+    "resets": {},
+    "deep-stored": {"layers": 2, "stored": True},
+    "both-ways": {"layers": 2, "bidirectional": True, "bias": False, "stored": True},
+}
+cells = pytest.mark.parametrize("cell", ["gru", "lstm"])
+
+
+def random_case(seed):
+    rng = random.Random(seed)
+    sizes = {
+        "batch": rng.randint(1, 4),
+        "steps": rng.randint(1, 12),
+        "hidden": rng.randint(1, 6),
+        "layers": rng.randint(1, 3),
+    }
+    switches = {name: rng.random() < 0.5 for name in ("bidirectional", "bias", "stored")}
+    return case(
+        rng.choice(["gru", "lstm"]), **sizes, **switches, resets=rng.choice([0, 0.1, 0.5, 1]), seed=seed
+    )
+
+
+@pytest.mark.parametrize("seed", range(25))
+def test_the_reference_is_torchs_float64_module(seed):
+    network, feed, cotangent = random_case(seed)
+    assert_matches(reference(network, feed, CPU, cotangent), oracle(network, feed, cotangent), 1e-12)
+
+
+@pytest.mark.parametrize("limit", [cudnn.MAX_STEPS, 4])
+@pytest.mark.parametrize("seed", range(25))
+def test_packing_and_chunking_for_cudnn_change_nothing(seed, limit, monkeypatch):
+    monkeypatch.setattr(cudnn, "MAX_STEPS", limit)
+    inputs = random_case(seed)
+    assert_matches(
+        run("loop", *inputs, CPU, rollout=cudnn.rollout, dtype=torch.float64), oracle(*inputs), 1e-12
+    )
+
+
+@cells
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("backend", ["scan", "loop", "cudnn", "triton"])
+def test_outputs_states_and_gradients(backend, cell, layout, device):
+    inputs = case(cell, **LAYOUTS[layout])
+    assert_matches(run(backend, *inputs, device), oracle(*inputs), FP32)
+
+
+@cells
+@pytest.mark.parametrize("layout", ["plain", "resets", "deep-stored"])
+@pytest.mark.parametrize("backend", ["torchrl-pad", "torchrl-scan"])
+def test_torchrl_agrees_on_resets_and_stored_states(backend, cell, layout, device):
+    pytest.importorskip("torchrl")
+    network, feed, _ = inputs = case(cell, **LAYOUTS[layout])
+    expected = oracle(*inputs)
+    if backend == "torchrl-scan" and layout != "resets":  # Tracing its backward takes seconds.
+        expected.grads.clear()
+        inputs = network, feed, None
+    assert_matches(run(backend, *inputs, device), expected, FP32)
+
+
+@cells
+def test_a_users_function_gets_stored_states(cell):
+    inputs = case(cell, layers=2, stored=True)
+    assert_matches(run(partial(user.plan, right), *inputs, CPU), oracle(*inputs), FP32)
+
+
+@pytest.mark.parametrize("backend", ["scan", "cudnn", "triton"])
+def test_one_row_of_five_steps_with_a_reset_at_three(backend, device):
+    network, feed, cotangent = case("lstm", batch=1, steps=5)
+    feed.resets[0] = torch.arange(5) == 3
+    assert_matches(run(backend, network, feed, cotangent, device), oracle(network, feed, cotangent), FP32)
+
+
+def test_two_compiled_layers_of_scan_have_right_gradients(device):
+    inputs = case("gru", layers=2)
+    assert_matches(run("scan", *inputs, device, execution="compile"), oracle(*inputs), FP32)
+
+
+def test_scan_floods_no_log():
+    done = python(
+        "-m",
+        "rnncheck",
+        "compare",
+        "--backends=scan",
+        "--modes=ieee",
+        "--steps=8",
+        "--cells=gru",
+        "--device=cpu",
+    )
+    assert (done.returncode, done.stderr) == (0, "")
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("resets", [0, 1e-5])
+def test_cudnn_runs_past_its_longest_sequence(resets):
+    network, feed, cotangent = case("gru", batch=2, steps=65536 + 3, resets=resets)
+    gpu = torch.device("cuda", 0)
+    expected = run("triton", network, feed, cotangent, gpu)
+    found = run("cudnn", network, feed, cotangent, gpu)
+    torch.testing.assert_close(found.y, expected.y, rtol=0, atol=FP32)
+    torch.testing.assert_close(found.grads["x"], expected.grads["x"], rtol=0, atol=FP32)
+
+
+def on_a_pretended_gpu(backend, mode):
+    request = Request(MODES[mode], MODES[mode], EAGER, torch.device("cuda", 0), Shape("gru", 1, 1, False))
+    return BACKENDS[backend](request)
+
+
+@pytest.mark.parametrize(
+    ("backend", "mode"), [("scan", "tf32"), ("cudnn", "tf32"), ("cudnn", "bf16"), ("triton", "tf32x3")]
+)
+def test_an_older_gpu_has_no_tf32_or_bf16(backend, mode, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (7, 5))
+    with pytest.raises(Unsupported, match=f"has no {mode[:4]}"):
+        on_a_pretended_gpu(backend, mode)
+    assert not on_a_pretended_gpu("scan", "ieee").emulated
+
+
+def test_missing_triton_is_a_reason(monkeypatch):
+    monkeypatch.setitem(sys.modules, "rnncheck.kernels.layer", None)
+    with pytest.raises(Unsupported, match="Triton is missing"):
+        on_a_pretended_gpu("triton", "ieee")
+
+
+def test_torchs_own_kernels_never_pass_for_cudnn():
+    assert "cuDNN" in cudnn._why_not("lstm", torch.bfloat16, CPU)
+
+
+def test_missing_torchrl_says_how_to_install_it(monkeypatch):
+    monkeypatch.setitem(sys.modules, "torchrl.modules", None)
+    missing, other = audit(backends="torchrl-pad,loop").rows
+    assert (missing.status, other.status) == ("unsupported", "ok")
+    assert "pip install" in missing.reason
