@@ -9,7 +9,8 @@ from typing import TYPE_CHECKING, Any
 from rnncheck.errors import InputError
 
 if TYPE_CHECKING:
-    from rnncheck import nn, testing
+    import rnncheck.nn as nn
+    import rnncheck.testing as testing
     from rnncheck.api import compare
     from rnncheck.numerics.tensor_core import emulated_dot
     from rnncheck.precision.resolve import get_recurrent_matmul_precision, set_recurrent_matmul_precision

@@ -25,7 +25,8 @@ SCRIPT = """
 import json, os, sys, torch, rnncheck
 from rnncheck.precision.flags import pinned
 B = torch.backends
-NAMES = ["torch.get_float32_matmul_precision()", "B.cuda.matmul.allow_tf32", "B.cudnn.allow_tf32", "B.cudnn.enabled"]
+NAMES = ["torch.get_float32_matmul_precision()", "B.cuda.matmul.allow_tf32"]
+NAMES += ["B.cudnn.allow_tf32", "B.cudnn.enabled"]
 NAMES += [f"B{n}.fp32_precision" for n in ("", ".cudnn", ".cuda.matmul", ".cudnn.rnn", ".mkldnn.matmul")]
 
 def attempt(name):

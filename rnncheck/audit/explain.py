@@ -76,7 +76,7 @@ class _Explainer:
     def window(self, model: Model, box: BlackBox) -> Window | None:
         """The accumulator's share, or None where no tensor core has a part."""
         arch = self._architecture()
-        exact = sources.on_tensor_cores(model, ARCHITECTURES[arch])
+        exact = sources.on_tensor_cores(model, ARCHITECTURES[arch], recurrent=box.plan.tensor_cores)
         if exact == model or not (box.request.on_gpu or box.plan.emulated):
             return None
         draw = self.subject.draws[0]

@@ -127,7 +127,7 @@ def survey(device_name: str, probe: bool, progress: Progress | None = None) -> M
     environment = describe(device)
     presets = {name: resolve(name, device).name for name in (*PRESETS, "auto")}
     _, decided_by = auto_choice()
-    probes = []
+    probes: list[Probed] = []
     with isolated(device):
         backends = [_availability(backend, mode, device) for backend in BACKENDS for mode in MODES]
         for case in _PROBES if probe else ():

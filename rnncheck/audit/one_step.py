@@ -43,15 +43,21 @@ class _Steps:
         starts = zip(self.inputs, self.states, strict=True)
         return torch.cat([box.first_step(self.network, *start) for start in starts]).flatten()
 
-    def shrinks(self, found: Tensor) -> dict[str, float]:
-        """The scaling of each product that best explains the error. One that moves no output has none."""
-        if not self.slopes.isfinite().all():
-            return {}
+    def shrink(self, which: str, found: Tensor) -> dict[str, float]:
+        """One product's part in the scalings that best explain the error. If it moves no output, nothing."""
         sizes = self.slopes.norm(dim=0)
         live = sizes > _NUDGE * self.expected.norm()
-        fit = torch.linalg.pinv(self.slopes[:, live] / sizes[live]) @ (found - self.expected) / sizes[live]
-        names = [name for name, moves in zip(("ih", "hh"), live, strict=True) if moves]
-        return dict(zip(names, fit.tolist(), strict=True))
+        index = ("ih", "hh").index(which)
+        if not (sizes.isfinite().all() and live[index]):
+            return {}
+        slopes, error = self.slopes[:, live] / sizes[live], found - self.expected
+        solve = torch.linalg.pinv(slopes)
+        residual = error - slopes @ (solve @ error)
+        weights = solve[int(live[:index].sum())] / sizes[index]
+        return {
+            f"shrink_{which}": float(weights @ error),
+            f"shrink_{which}_ci": 1.96 * float((weights * residual).norm()),
+        }
 
 
 class OneStep:
@@ -79,6 +85,6 @@ class OneStep:
         found = self._real.run(box)
         return {
             "step_rel_error": relative_error(found, self._real.expected),
-            "shrink_ih": self._real.shrinks(found).get("ih"),
-            "shrink_hh": self._quiet.shrinks(self._quiet.run(box)).get("hh"),
+            **self._real.shrink("ih", found),
+            **self._quiet.shrink("hh", self._quiet.run(box)),
         }

@@ -69,7 +69,7 @@ class _SubjectAudit:
         for entry, planned in zip(entries, plans, strict=True):
             fields = self._fields(entry, planned, segments) if isinstance(planned, Plan) else failure(planned)
             dynamics = self.subject.record.dynamics
-            yield Row(**(entry.row.model_dump() | {"reason": None, "dynamics": dynamics} | fields))
+            yield Row.model_validate({**dict(entry.row), "reason": None, "dynamics": dynamics, **fields})
 
     def _reference(self) -> list[Segment]:
         """The segments that rows have yet to take. A streamed subject keeps none: rows take each in turn."""

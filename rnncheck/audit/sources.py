@@ -65,14 +65,14 @@ def without_each_source(model: Model) -> dict[str, Model]:
     return {name: variant for name, variant in variants.items() if variant != model}
 
 
-def on_tensor_cores(model: Model, core: TensorCore) -> Model:
+def on_tensor_cores(model: Model, core: TensorCore, *, recurrent: bool) -> Model:
     """`model` with its forward products summed bit for bit as `core` sums them."""
 
     def summed(product: Product) -> Product:
         format = product.data.format
         return product if format == FP32 else replace(product, accumulator=(format, core))
 
-    return replace(model, ih=summed(model.ih), hh=summed(model.hh))
+    return replace(model, ih=summed(model.ih), hh=summed(model.hh) if recurrent else model.hh)
 
 
 def remedies(model: Model) -> dict[str, Model]:

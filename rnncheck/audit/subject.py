@@ -58,12 +58,12 @@ class Subject:
 
 _SIZES = {
     "cuda": {"batch": 64, "steps": 2048, "hidden": 256},
-    "cpu": {"batch": 16, "steps": 1024, "hidden": 64},
+    "cpu": {"batch": 8, "steps": 1024, "hidden": 64},
 }
 _DEFAULTS = {"input_size": 32, "layers": 1, "reset_prob": 0.01, "regime": "long-memory"}
 _SET_BY_WEIGHTS = ("input_size", "hidden", "layers", "regime")
 _SET_BY_INPUTS = ("input_size", "batch", "steps", "reset_prob")
-_DRAWS = 4
+_DRAWS = {"cuda": 4, "cpu": 3}
 
 
 def _sources(config: WorkloadConfig, objects: Objects) -> tuple[Any, Any]:
@@ -75,7 +75,11 @@ def _sources(config: WorkloadConfig, objects: Objects) -> tuple[Any, Any]:
 
 
 def _with_defaults(config: WorkloadConfig, weights: Any, inputs: Any, device: torch.device) -> WorkloadConfig:
-    values: dict[str, Any] = {**_SIZES[device.type], **_DEFAULTS, "draws": _DRAWS if weights is None else 1}
+    values: dict[str, Any] = {
+        **_SIZES[device.type],
+        **_DEFAULTS,
+        "draws": _DRAWS[device.type] if weights is None else 1,
+    }
     for source, flag, fixed, needing in (
         (weights, "--weights", _SET_BY_WEIGHTS, ("module", "head")),
         (inputs, "--inputs", _SET_BY_INPUTS, ("layout",)),

@@ -74,6 +74,8 @@ class Plan:
     emulated: bool = False
     stepwise: bool = False
     """Each operation of each step is a call of its own, which rounds its result to the tensors' dtype."""
+    tensor_cores: bool = True
+    """False where the recurrent product is known to sum in fp32, also for narrower operands."""
     foreign: bool = False
     """Someone else's code."""
     same_as: Hashable = None

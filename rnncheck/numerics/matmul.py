@@ -12,6 +12,9 @@ from rnncheck.precision.modes import EXACT, Arithmetic, Format
 
 _Parts = tuple[Tensor, ...]
 
+_SPLIT_TERMS = 128
+"""The split modes start a new tensor-core sum after at most this many terms."""
+
 
 @dataclass(frozen=True)
 class Product:
@@ -31,7 +34,11 @@ class Product:
 
 def _multiply(a: _Parts, b: _Parts, accumulator: tuple[Format, TensorCore] | None = None) -> Tensor:
     def dot(left: Tensor, right: Tensor) -> Tensor:
-        return left @ right if accumulator is None else accumulate(left, right, None, *accumulator)
+        if accumulator is None:
+            return left @ right
+        terms = _SPLIT_TERMS if len(a) > 1 else left.shape[1]
+        pieces = zip(left.split(terms, 1), right.split(terms), strict=True)
+        return torch.stack([accumulate(*piece, None, *accumulator) for piece in pieces]).sum(0)
 
     small = [dot(low, b[0]) for low in a[1:]] + [dot(a[0], low) for low in b[1:]]
     large = dot(a[0], b[0])

@@ -33,10 +33,10 @@ def _spans(pairs: list[tuple[Row, Row]], name: str) -> list[str]:
 
 def weight_cache(stable: list[Row], labels: Labels) -> Iterator[Statement]:
     pairs = _pairs(stable, "autocast", "autocast-nocache")
-    if hit := [(a, b) for a, b in pairs if _above(a.grad_rel_error, b.grad_rel_error, CLEARLY)]:
-        cached, uncached = _spans(hit, "grad_rel_error")
+    if hit := [(a, b) for a, b in pairs if _above(a.grad_hh_error, b.grad_hh_error, CLEARLY)]:
+        cached, uncached = _spans(hit, "grad_hh_error")
         yield Statement(
-            f"Autocast's weight cache spoils the gradients of {_names(labels, hit)}: they are off by "
+            f"Autocast's weight cache spoils W_hh's gradient in {_names(labels, hit)}: it is off by "
             f"{cached}, against {uncached} without it. The cached weight sums every step's gradient in "
             "16 bits. Pass cache_enabled=False to torch.autocast."
         )

@@ -80,13 +80,13 @@ class Explanation:
     def _blame(self, total: Score) -> str:
         window = self.window
         if self.blamed is None:
-            return "No operand is rounded: what is left is fp32's own rounding."
+            return "The operands keep all or nearly all of their bits: what is left is fp32's own rounding."
         if self.blamed not in self.left:
             assert window is not None
             left = share(window.without_accumulator, window.with_accumulator)
             return f"The operands keep nearly all of fp32's bits. Removing the {self.blamed} leaves {left}."
         truncating = [
-            f" The {product} product truncates its operands, which shrinks it by {number(shrink and -shrink)}."
+            f" The {product} product truncates its operands: a shrink of {number(shrink)}."
             for product, rounding, shrink in (
                 ("input", self.row.rounding_ih, self.row.shrink_ih),
                 ("recurrent", self.row.rounding_hh, self.row.shrink_hh),
@@ -104,16 +104,16 @@ class Explanation:
         if window := self.window:
             measured = "" if window.measured is None else f" (measured: {number(window.measured)})"
             said.append(
-                f"The accumulator, on the first {window.steps} steps of {window.rows} rows: {window.arch}'s sums "
-                f"give {number(window.with_accumulator)}{measured}, and fp32 sums would leave "
-                f"{number(window.without_accumulator)}."
+                f"The accumulator, on the first {window.steps} steps of {window.rows} rows: "
+                f"{window.arch}'s sums give {number(window.with_accumulator)}{measured}, and fp32 sums "
+                f"would leave {number(window.without_accumulator)}."
             )
         if row.emulated:
             said.append("Nothing was measured: this row is itself emulated, for an H100.")
         elif not self.explained:
             said.append(
                 f"The model does not explain the measurement: it gives {number(total.rel_error)}, against "
-                f"{number(row.rel_error)}. Something that it lacks is at work, such as approximate activation "
+                f"{number(row.rel_error)}. Something else is at work, such as approximate activation "
                 "functions or other rounding between operations. What follows holds for the model alone."
             )
         elif (

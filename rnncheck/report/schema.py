@@ -116,6 +116,8 @@ class Row(_Record):
     grad_rel_error: float | None = None
     worst_grad: str | None = None
     """The gradient that has `grad_rel_error`, e.g. `weight_hh_l0` or `x`."""
+    grad_hh_error: float | None = None
+    """The worst error among the gradients of W_hh alone, which sum over every step."""
     repeat_noise: float | None = None
     """Relative difference of the outputs of two identical runs."""
     grad_repeat_noise: float | None = None
@@ -135,7 +137,9 @@ class Row(_Record):
     step_rel_error: float | None = None
     """Error of single steps taken from the reference's states."""
     shrink_ih: float | None = None
+    shrink_ih_ci: float | None = None
     shrink_hh: float | None = None
+    shrink_hh_ci: float | None = None
     rounding_ih: ObservedRounding | None = None
     rounding_hh: ObservedRounding | None = None
     bits_ih: int | None = None

@@ -95,6 +95,11 @@ def _with_interval(value: float | None, half_width: float | None) -> str:
     return number(value) + ("" if value is None or half_width is None else f"±{number(half_width, 1)}")
 
 
+def _shrink(value: float | None, half_width: float | None) -> str:
+    """With its interval where noise, as from 16-bit outputs, could pass for TF32's truncation."""
+    return _with_interval(value, half_width if half_width and half_width > 2e-4 else None)
+
+
 def _remark(status: str, wrong: str | None, dynamics: str | None) -> str:
     if wrong:
         return "wrong"
@@ -130,9 +135,9 @@ def _arithmetic(frame: pd.DataFrame) -> tuple[Columns, list[str]]:
     columns: Columns = {
         "set to\n(in/rec)": _each(frame, _set_to, "ran"),
         "input\nproduct": _each(frame, _product, "rounding_ih", "bits_ih"),
-        "input\nshrink": _each(frame, number, "shrink_ih"),
+        "input\nshrink": _each(frame, _shrink, "shrink_ih", "shrink_ih_ci"),
         "recurrent\nproduct": _each(frame, _product, "rounding_hh", "bits_hh"),
-        "recurrent\nshrink": _each(frame, number, "shrink_hh"),
+        "recurrent\nshrink": _each(frame, _shrink, "shrink_hh", "shrink_hh_ci"),
         "one-step\nerror": _each(frame, number, "step_rel_error"),
         "out": _each(frame, _dtype, "output_dtype"),
         "forward\nproducts": _each(frame, _dtype, "forward_dtype"),

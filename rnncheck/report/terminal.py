@@ -32,49 +32,49 @@ def plain(report: Report, width: int = 100) -> str:
 def show(report: Report, console: Console) -> None:
     from rnncheck.report.tables import tables  # pandas, for which `gate` has no time.
 
-    _say(console, overview.machine(report), "bold")
+    say(console, overview.machine(report), "bold")
     by_workload = tables(report)
     for n, (name, description) in enumerate(overview.workloads(report).items()):
         if n:
             console.print()
-        _say(console, f"Workload {name}: {description}")
+        say(console, f"Workload {name}: {description}")
         for table in by_workload.get(name, ()):
-            _draw(table, console)
+            draw(table, console)
     console.print()
-    _say(console, "Verdict", "bold")
-    _bullets(console, verdict(report))
+    say(console, "Verdict", "bold")
+    bullets(console, verdict(report))
     console.print()
     _gate(report, console)
 
 
 def show_gate(report: Report, console: Console) -> None:
     """The gate's outcome alone, and the recommendation if there is an error budget."""
-    _say(console, overview.machine(report))
-    _bullets(console, recommendations(report))
+    say(console, overview.machine(report))
+    bullets(console, recommendations(report))
     _gate(report, console)
 
 
 def _gate(report: Report, console: Console) -> None:
     headline, lines = outcome.describe(report)
     decided = report.gate is not None and (report.gate.checks or report.gate.findings)
-    _say(console, headline, _COLOURS[report.gate.status] if report.gate and decided else "bold")
-    _bullets(console, [Statement(line) for line in lines])
+    say(console, headline, _COLOURS[report.gate.status] if report.gate and decided else "bold")
+    bullets(console, [Statement(line) for line in lines])
 
 
-def _say(console: Console, text: str, style: str = "", first: str = "", rest: str = "") -> None:
+def say(console: Console, text: str, style: str = "", first: str = "", rest: str = "") -> None:
     for n, line in enumerate(Text(printable(text)).wrap(console, max(console.width - len(rest), 1))):
         console.print(Text((rest if n else first) + line.plain.rstrip(), style), soft_wrap=True)
 
 
-def _bullets(console: Console, statements: list[Statement]) -> None:
+def bullets(console: Console, statements: list[Statement]) -> None:
     for statement in statements:
-        _say(console, statement.text, first="- ", rest="  ")
+        say(console, statement.text, first="- ", rest="  ")
         for line in statement.code:
             # Left to the terminal to wrap, so that it can be pasted.
             console.print(Text("    " + printable(line), "cyan"), soft_wrap=True)
 
 
-def _draw(table: "Table", console: Console) -> None:
+def draw(table: "Table", console: Console) -> None:
     columns = {
         str(name): [printable(cell) for cell in frame[name]]
         for frame in (table.keys, table.values)
@@ -89,7 +89,7 @@ def _draw(table: "Table", console: Console) -> None:
     )
     for n, panel in enumerate(panels):
         console.print()
-        _say(console, table.title + (" (continued)" if n else ""), "bold")
+        say(console, table.title + (" (continued)" if n else ""), "bold")
         grid = Grid(box=None, padding=(0, 0, 0, gap), pad_edge=False, header_style="dim")
         # A fixed width: on a terminal too narrow for even one column, lines wrap and lose nothing.
         grid.width = sum(widths[name] + gap for name in (*keys, *panel)) - gap
@@ -104,7 +104,7 @@ def _draw(table: "Table", console: Console) -> None:
             grid.add_row(*map(Text, cells))
         console.print(grid, crop=False)
     for note in table.notes:
-        _say(console, note, "dim")
+        say(console, note, "dim")
 
 
 def _panels(

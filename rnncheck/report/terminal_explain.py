@@ -10,7 +10,7 @@ from rnncheck.report.explanation import Explanation, Score, share
 from rnncheck.report.labels import Labels
 from rnncheck.report.schema import Report, Row
 from rnncheck.report.tables import Table
-from rnncheck.report.terminal import _bullets, _draw, _say
+from rnncheck.report.terminal import bullets, draw, say
 from rnncheck.report.text import MISSING, Statement, number
 
 
@@ -41,10 +41,10 @@ def _nameless(explanation: Explanation) -> Explanation:
 
 
 def show(report: Report, explanations: list[Explanation], console: Console) -> None:
-    _say(console, overview.machine(report), "bold")
+    say(console, overview.machine(report), "bold")
     for name, description in overview.workloads(report).items():
-        _say(console, f"Workload {name}: {description}")
-    _say(
+        say(console, f"Workload {name}: {description}")
+    say(
         console,
         "Errors do not add, so each line after a - shows what removing one source would leave.",
         "dim",
@@ -56,7 +56,7 @@ def show(report: Report, explanations: list[Explanation], console: Console) -> N
         pending = [e for e in pending if _nameless(e) != _nameless(first)]
         if first.total is None:
             console.print()
-            _say(console, title, "bold")
+            say(console, title, "bold")
         else:
-            _draw(_table(title, first, first.total), console)
-        _bullets(console, [Statement(sentence) for sentence in first.sentences()])
+            draw(_table(title, first, first.total), console)
+        bullets(console, [Statement(sentence) for sentence in first.sentences()])

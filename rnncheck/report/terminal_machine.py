@@ -7,16 +7,16 @@ from rich.console import Console
 
 from rnncheck.report.machine import Availability, Machine, Probed
 from rnncheck.report.tables import Table
-from rnncheck.report.terminal import _bullets, _draw, _say
+from rnncheck.report.terminal import bullets, draw, say
 from rnncheck.report.text import MISSING, Statement, listing
 
 
 def _section(console: Console, title: str, lines: dict[str, str | None]) -> None:
     console.print()
-    _say(console, title, "bold")
+    say(console, title, "bold")
     width = max(map(len, lines), default=0) + 2
     for name, value in lines.items():
-        _say(console, value or "none", first=name.ljust(width), rest=" " * width)
+        say(console, value or "none", first=name.ljust(width), rest=" " * width)
 
 
 def _cell(entry: Availability) -> str:
@@ -72,7 +72,7 @@ def _probes(probes: list[Probed]) -> Table:
 
 def show(machine: Machine, console: Console) -> None:
     env = machine.environment
-    _say(console, f"rnncheck {env.rnncheck}, Python {env.python}, {env.platform}", "bold")
+    say(console, f"rnncheck {env.rnncheck}, Python {env.python}, {env.platform}", "bold")
     device: dict[str, str | None] = {"GPU": env.gpu}
     if env.gpu:
         memory = f"{(env.memory_bytes or 0) / 2**30:.1f} GiB"
@@ -83,15 +83,15 @@ def show(machine: Machine, console: Console) -> None:
         f"Device {env.device}",
         device | {"torch": env.torch, "Triton": env.triton, "TorchRL": env.torchrl},
     )
-    _draw(_backends(machine.backends), console)
+    draw(_backends(machine.backends), console)
     auto = f"{machine.presets['auto']}, decided by {machine.auto_decided_by}"
     _section(console, "Presets", {**machine.presets, "auto": auto})
     _section(console, "torch's effective flags", {**env.flags})
     if env.variables:
         _section(console, "Variables that affect numerics", {**env.variables})
     if machine.probes:
-        _draw(_probes(machine.probes), console)
+        draw(_probes(machine.probes), console)
     if machine.warnings:
         console.print()
-        _say(console, "Warnings", "bold")
-        _bullets(console, [Statement(warning) for warning in machine.warnings])
+        say(console, "Warnings", "bold")
+        bullets(console, [Statement(warning) for warning in machine.warnings])

@@ -44,9 +44,10 @@ def test_intervals_cover_the_truth_95_times_in_100(samples):
 def test_intervals_over_weight_draws_do_not_call_rounding_biased():
     rows = [
         audit(backends="triton", modes="tf32-rn", draws=4, seed=s, no_grad=True, steps=16).rows[0]
-        for s in range(12)
+        for s in range(40)
     ]
-    assert sum(abs(row.gain) > row.gain_ci for row in rows) <= 2
+    # Two are expected, and more than six come once in 300 times. Intervals over rows would give 16.
+    assert sum(abs(row.gain) > row.gain_ci for row in rows) <= 6
 
 
 def test_any_stretch_of_random_inputs_is_the_same_however_it_is_asked_for():
@@ -69,11 +70,11 @@ def test_streaming_changes_no_figure_and_keeps_no_past(monkeypatch):
     options = {"backends": [faults.lstm(), "triton"], "modes": "tf32", "no_grad": True, "steps": 100}
     whole = audit(**options)
     monkeypatch.setitem(subject._SIZES["cpu"], "steps", 16)
-    alive, most, lengths = weakref.WeakSet(), [], []
+    alive, most, lengths = weakref.WeakValueDictionary(), [], []
     add = drift.Drift.add
 
     def watched(self, draw, start, feed, found, expected):
-        alive.update([found, expected, feed.x])
+        alive.update({id(t): t for t in (found, expected, feed.x)})
         most.append(len(alive))
         lengths.append(feed.steps)
         add(self, draw, start, feed, found, expected)
@@ -125,7 +126,8 @@ def test_chaos_is_inconclusive_and_one_step_figures_stand(cell):
     assert report.gate.exit_code == 3
     assert 5 < report.workloads[0].horizon < 100
     assert {(row.status, row.dynamics, row.wrong) for row in report.rows} == {("ok", "chaotic", None)}
-    assert by(report, "backend", "mode")["triton", "tf32"].shrink_hh == pytest.approx(-7e-4, abs=1e-4)
+    # Weights lose 3.5e-4. Saturated states lie just under 1, where truncation takes only 2.4e-4.
+    assert by(report, "backend", "mode")["triton", "tf32"].shrink_hh == pytest.approx(-5.9e-4, abs=5e-5)
     assert report.rows[0].rel_error > 0.1 > 1e-6 > report.rows[0].step_rel_error
 
 
@@ -190,7 +192,7 @@ def test_padding_is_not_judged():
         0,
         Feed(torch.ones(1, 2, 1), (), valid=valid),
         torch.tensor([[[1.5], [math.nan]]]),
-        torch.ones(1, 2, 1),
+        torch.ones(1, 2, 1).double(),
     )
     assert sums.fields("none")["rel_error"] == 0.5
 

@@ -10,7 +10,7 @@ from rnncheck.report.terminal_explain import show
 from tests.backends import faults
 from tests.support import SMALL
 
-# Its sigmoid and tanh see a carry that is a little off, which no rounding of operands accounts for.
+# Its state leaks a little at every step, which no rounding of operands accounts for.
 leaky = faults.lstm(carry=lambda t: t * (1 - 3e-4))
 
 
@@ -42,7 +42,7 @@ def test_a_users_truncating_kernel_is_explained_from_its_probes():
     (found,), text = explained(backends="tests.backends.faults:truncating", modes="tf32")
     assert found.total.rel_error == pytest.approx(found.row.rel_error, rel=0.02)
     assert found.left[sources.BACKWARD].rel_error == found.total.rel_error
-    assert found.left[sources.BACKWARD].grad_rel_error == pytest.approx(found.row.grad_rel_error, rel=0.02)
+    assert found.left[sources.BACKWARD].grad_rel_error < found.total.grad_rel_error
     assert "The model explains the measurement" in text and "Cheapest change" in text
 
 
@@ -56,7 +56,7 @@ def test_the_accumulator_is_what_a_split_mode_loses(device):
     (found,), _ = explained(
         backends="triton",
         modes="tf32x3",
-        hidden=128,
+        hidden=136,
         regime="default",
         input_size=1,
         no_grad=True,

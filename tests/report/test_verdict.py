@@ -76,11 +76,11 @@ def test_intervals_say_what_they_cover():
 
 
 def test_the_weight_cache_is_named_only_when_it_costs():
-    uncached = bf16("autocast-nocache", grad_rel_error=7e-3)
-    text = said(bf16("autocast", grad_rel_error=5e-2), uncached)
+    uncached = bf16("autocast-nocache", grad_hh_error=7e-3)
+    text = said(bf16("autocast", grad_hh_error=5e-2), uncached)
     assert "5.0e-2, against 7.0e-3" in text
     assert "cache_enabled=False" in text
-    assert "weight cache" not in said(bf16("autocast", grad_rel_error=8e-3), uncached)
+    assert "weight cache" not in said(bf16("autocast", grad_hh_error=8e-3), uncached)
 
 
 def test_promotion_and_whether_the_casts_option_undid_it():
