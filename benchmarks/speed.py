@@ -75,6 +75,8 @@ def warm(main: Sequence[Shape], between: Sequence[Shape], with_torchrl: bool, se
     jobs = [(shape, "ours") for shape in (*main, *between)]
     jobs += [(shape, cell) for shape in main for cell in CELLS if with_torchrl]
     deadline = time.monotonic() + seconds
+    # A worker that outlived this process would share the GPU with whatever is timed next.
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))
     workers = [
         subprocess.Popen([sys.executable, __file__, "--job", job, "--shape", str(shape)], process_group=0)
         for shape, job in jobs

@@ -7,13 +7,12 @@ from torch import Tensor
 
 from rnncheck.backends.protocol import Plan, Request
 from rnncheck.backends.runner import Outcome, Runner
+from rnncheck.workload.cells import State
 from rnncheck.workload.feed import Feed
 from rnncheck.workload.network import Network
 
 SHORT = 8
 """Steps in which rounding has no time to build up."""
-
-_PROJECTED_ROWS = 256
 
 
 def planted_resets(batch: int, steps: int) -> Tensor:
@@ -25,26 +24,42 @@ def planted_resets(batch: int, steps: int) -> Tensor:
 
 @dataclass(frozen=True)
 class BlackBox:
+    """Libraries choose kernels by a call's shape, so an experiment must have the shape that it speaks for.
+
+    The recurrent product has B rows, in a call of any length. The input product has B·T, and cuBLAS may
+    take TF32 for many rows and not for few.
+    """
+
     plan: Plan
     request: Request
+    resets: Tensor | None
+    """Those of the rollout's first call."""
     steps: int
-    """Of the audited workload."""
+    """Of that call."""
 
     def run(self, network: Network, feed: Feed, cotangent: Tensor | None = None) -> Outcome:
         return Runner(self.plan, self.request, network, feed).run(cotangent)
 
     @property
-    def probe_steps(self) -> int:
-        """Enough that the input product is a large matrix product, as in the rollout."""
-        return min(self.steps, max(SHORT, _PROJECTED_ROWS // self.request.shape.batch))
+    def short_steps(self) -> int:
+        return min(self.steps, SHORT)
 
-    def first_step(self, network: Network, x: Tensor, state: tuple[Tensor, ...]) -> Tensor:
-        """The output [B, H] of one step on x [B, I], in float64 on the CPU.
+    @property
+    def whole_steps(self) -> int:
+        """The length at which the input product is the rollout's. On a CPU, any length will do."""
+        return self.steps if self.request.on_gpu else self.short_steps
 
-        The step opens a longer call, with resets if the workload has them, because libraries choose
-        their kernels by the length and by whether the input is packed.
-        """
-        steps = self.probe_steps
-        resets = planted_resets(len(x), steps) if self.request.shape.has_resets else None
-        feed = Feed(x.unsqueeze(1).expand(-1, steps, -1), state, resets)
-        return self.run(network, feed).y[:, 0].to("cpu", torch.float64)
+    def outputs(self, network: Network, x: Tensor, state: State) -> Tensor:
+        """The outputs for x [B, T, I], packed as the rollout is, and with no reset at step 0."""
+        batch, steps, _ = x.shape
+        resets = None
+        if self.resets is not None and steps == self.steps:
+            resets = self.resets.index_fill(1, self.resets.new_zeros(1, dtype=torch.long), False)
+        elif self.request.shape.has_resets:
+            resets = planted_resets(batch, steps)
+        return self.run(network, Feed(x, state, resets)).y
+
+    def first_step(self, network: Network, x: Tensor, state: State, steps: int) -> Tensor:
+        """The output [B, H], in float64 on the CPU, of a step on x [B, I] that opens a call of `steps`."""
+        repeated = x.to(self.request.device).unsqueeze(1).expand(-1, steps, -1)
+        return self.outputs(network, repeated, state)[:, 0].to("cpu", torch.float64)

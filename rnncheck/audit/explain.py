@@ -100,7 +100,7 @@ class _Explainer:
     def explain(self, row: Row, entry: Entry) -> Explanation:
         if row.status != "ok" or row.wrong or row.dynamics != "stable":
             return Explanation(row)
-        box = BlackBox(entry.plan(), entry.request, self.subject.record.steps)
+        box = self.subject.box(entry.plan(), entry.request)
         if (model := sources.model_of(row, box.plan)) is None:
             return Explanation(row)
         total = self.score(model)

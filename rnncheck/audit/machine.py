@@ -20,7 +20,7 @@ from rnncheck.report.schema import Environment
 from rnncheck.workload.feed import Feed, zero_state
 from rnncheck.workload.synthetic import draw_network
 
-_BATCH, _INPUT_SIZE, _STEPS = 64, 32, 8
+_BATCH, _INPUT_SIZE, _STEPS = 64, 256, 8
 
 
 def _request(mode: str, execution: Execution, device: torch.device, shape: Shape) -> Request:
@@ -111,7 +111,7 @@ def _probe(
         if plan.emulated:
             fields = {"reason": "needs a GPU"}
         else:
-            box = BlackBox(plan, request, _STEPS)
+            box = BlackBox(plan, request, None, _STEPS)
             y = box.run(network, Feed(torch.ones(_BATCH, _STEPS, _INPUT_SIZE), zero_state(network, _BATCH))).y
             fields = observed_arithmetic(box, network) | {"output_dtype": str(y.dtype).removeprefix("torch.")}
             fields["mismatch"] = mismatch(fields, plan, request)

@@ -9,13 +9,13 @@ import torch
 
 from rnncheck.audit.blackbox import BlackBox
 from rnncheck.audit.diagnosis import Diagnoser
-from rnncheck.audit.drift import Drift, relative_error, worst_gradient
+from rnncheck.audit.drift import Drift, worst_gradient
 from rnncheck.audit.policy import SteppingGap
+from rnncheck.audit.repeats import Repeats
 from rnncheck.audit.subject import Subject
-from rnncheck.audit.timing import time_calls
+from rnncheck.audit.timing import Effort
 from rnncheck.audit.truth import Segment
 from rnncheck.backends.protocol import Unsupported
-from rnncheck.backends.runner import Outcome, Runner
 from rnncheck.errors import summary
 from rnncheck.workload.cells import State
 
@@ -39,14 +39,15 @@ def _strict(value: Any) -> Any:
 class Measurement:
     """Takes a subject's segments in order. A backend that raises costs this measurement alone."""
 
-    def __init__(self, box: BlackBox, subject: Subject, timing: bool) -> None:
-        self.box, self.subject, self.timing = box, subject, timing
+    def __init__(self, box: BlackBox, subject: Subject, effort: Effort | None) -> None:
+        self.box, self.subject, self.effort = box, subject, effort
         record = subject.record
         self.drift = Drift(record.draws, record.batch, record.steps)
         self.gap = SteppingGap(subject.policy)
         self.fields: dict[str, Any] = {}
         self.failed: dict[str, Any] | None = None
         self.carried: State | None = None
+        self.repeats: Repeats | None = None
 
     @contextmanager
     def _contained(self) -> Iterator[None]:
@@ -61,6 +62,8 @@ class Measurement:
                 self._take(segment)
 
     def _take(self, segment: Segment) -> None:
+        if self.repeats is None and not self.box.plan.emulated:
+            self.repeats = Repeats(self.box, segment, self.effort)
         feed = segment.feed_after(self.carried)
         found = self.box.run(segment.network, feed, segment.cotangent)
         self.carried = tuple(part.clone() for part in found.state)
@@ -74,35 +77,15 @@ class Measurement:
             recurrent = {n: grad for n, grad in segment.expected.grads.items() if n.startswith("weight_hh")}
             self.fields |= {"worst_grad": name, "grad_rel_error": error}
             self.fields["grad_hh_error"] = worst_gradient(found.grads, recurrent)[1]
-        if not segment.draw and not segment.start:
-            self.fields["output_dtype"] = str(found.y.dtype).removeprefix("torch.")
-            if not self.box.plan.emulated:
-                self._repeat(segment, found)
-
-    def _repeat(self, segment: Segment, first: Outcome) -> None:
-        runner = Runner(self.box.plan, self.box.request, segment.network, segment.feed)
-        # A backend may hand out the same buffer on every call.
-        y, grads = first.y.clone(), {name: grad.clone() for name, grad in first.grads.items()}
-        second = runner.run(segment.cotangent)
-        self.fields["repeat_noise"] = relative_error(second.y, y)
-        if grads:
-            self.fields["grad_repeat_noise"] = worst_gradient(second.grads, grads)[1]
-        if not self.timing:
-            return
-        timings = {
-            "train" if grads else "forward": time_calls(
-                lambda: runner.run(segment.cotangent), first.ms, second
-            )
-        }
-        if grads:
-            timings["forward"] = time_calls(runner.run, runner.run().ms, runner.run())
-        for prefix, timing in timings.items():
-            self.fields |= timing.fields(prefix, segment.feed.batch * segment.feed.steps)
-        self.fields["timed_steps"] = segment.feed.steps
-        self.fields["compile_s"] = sum(timing.compile_s for timing in timings.values())
+        self.fields.setdefault("output_dtype", str(found.y.dtype).removeprefix("torch."))
+        if self.repeats is not None:
+            self.repeats.watch(segment, found)
 
     def finish(self, diagnoser: Diagnoser) -> dict[str, Any]:
         """The row's fields, with None for every value that is not finite."""
+        if self.failed is None and self.repeats is not None:
+            with self._contained():
+                self.fields |= self.repeats.fields()
         if self.failed is not None:
             torch.cuda.empty_cache()
             return self.failed

@@ -1,5 +1,6 @@
 """Single steps from the reference's own states, where nothing has had time to accumulate or cancel."""
 
+import math
 from typing import Any
 
 import torch
@@ -16,7 +17,7 @@ from rnncheck.workload.feed import Feed
 from rnncheck.workload.network import Network
 from rnncheck.workload.stack import biases
 
-_SAMPLES, _SPAN = 8, 256
+_SAMPLES, _SPAN, _VALUES = 8, 256, 8192
 _NUDGE = 1e-6
 
 
@@ -39,9 +40,9 @@ class _Steps:
         # The outputs' derivatives by the scale of the input and of the recurrent product.
         self.slopes = torch.stack([step(up, 1) - step(down, 1), step(1, up) - step(1, down)], 1) / (up - down)
 
-    def run(self, box: BlackBox) -> Tensor:
+    def run(self, box: BlackBox, steps: int) -> Tensor:
         starts = zip(self.inputs, self.states, strict=True)
-        return torch.cat([box.first_step(self.network, *start) for start in starts]).flatten()
+        return torch.cat([box.first_step(self.network, *start, steps) for start in starts]).flatten()
 
     def shrink(self, which: str, found: Tensor) -> dict[str, float]:
         """One product's part in the scalings that best explain the error. If it moves no output, nothing."""
@@ -73,7 +74,9 @@ class OneStep:
             state = reference(network, feed.window(start, start + stride).starting_from(state), device).state
             inputs.append(feed.x[:, (start + stride) % feed.steps].cpu())
             states.append(tuple(part.to("cpu", torch.float32) for part in state))
-        self._real = _Steps(network, inputs, states)
+        # These speak for the input product, so on a GPU each costs a whole call: take few.
+        calls = math.ceil(_VALUES / (feed.batch * network.hidden)) if device.type == "cuda" else _SAMPLES
+        self._real = _Steps(network, inputs[-calls:], states[-calls:])
 
         # The input product is often much the larger, and its rounding noise would drown the recurrent
         # product's shrink. With operands that every format holds exactly, it has none.
@@ -82,9 +85,9 @@ class OneStep:
         self._quiet = _Steps(Network(network.cell, ((w_ih, *others),)), inputs, states)
 
     def fields(self, box: BlackBox) -> dict[str, Any]:
-        found = self._real.run(box)
+        found = self._real.run(box, box.whole_steps)
         return {
             "step_rel_error": relative_error(found, self._real.expected),
             **self._real.shrink("ih", found),
-            **self._quiet.shrink("hh", self._quiet.run(box)),
+            **self._quiet.shrink("hh", self._quiet.run(box, box.short_steps)),
         }

@@ -7,12 +7,13 @@ from typing import Any
 
 import torch
 
-from rnncheck.audit.blackbox import SHORT, BlackBox
+from rnncheck.audit.blackbox import SHORT
 from rnncheck.audit.diagnosis import Diagnoser, mismatch
 from rnncheck.audit.environment import choose_device, describe, isolated, threads_for
 from rnncheck.audit.matrix import Entry, Layout, lay_out
 from rnncheck.audit.measure import Measurement, failure
 from rnncheck.audit.subject import Objects, Subject
+from rnncheck.audit.timing import QUICK, THOROUGH, Effort
 from rnncheck.audit.truth import Segment, Truth
 from rnncheck.backends.execution import EAGER
 from rnncheck.backends.protocol import Plan
@@ -38,13 +39,20 @@ class Interrupted(KeyboardInterrupt):
         self.report = report
 
 
+def _effort(config: Config) -> Effort | None:
+    if not config.run.timing:
+        return None
+    gated = config.gate.max_slowdown is not None or any(t.speedup_over for t in config.gate.thresholds)
+    return THOROUGH if gated else QUICK
+
+
 class _SubjectAudit:
     """The rows of one subject, which share its float64 reference."""
 
     def __init__(
         self, subject: Subject, config: Config, device: torch.device, say: Callable[[str], None]
     ) -> None:
-        self.subject, self.timing, self.say = subject, config.run.timing, say
+        self.subject, self.effort, self.say = subject, _effort(config), say
         self.truth = Truth(subject, device, config.run.grad)
         self.diagnoser = Diagnoser(subject, device, config.run.grad, config.matrix.executions != [EAGER.name])
         self.measurements: dict[Hashable, Measurement] = {}
@@ -58,8 +66,8 @@ class _SubjectAudit:
             except Exception as error:
                 plans.append(error)
             else:
-                box = BlackBox(plan, entry.request, self.subject.record.steps)
-                self.measurements.setdefault(_key(entry, plan), Measurement(box, self.subject, self.timing))
+                box = self.subject.box(plan, entry.request)
+                self.measurements.setdefault(_key(entry, plan), Measurement(box, self.subject, self.effort))
         try:
             segments = self._reference()
         except RuntimeError as error:  # Out of memory, or an earlier row has left the GPU unusable.

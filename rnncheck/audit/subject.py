@@ -3,15 +3,17 @@
 import hashlib
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 from typing import Any, Literal
 
 import torch
 from torch import Tensor
 
+from rnncheck.audit.blackbox import BlackBox
 from rnncheck.audit.memory import check_fits
 from rnncheck.audit.policy import Policy, policy_of
-from rnncheck.backends.protocol import Shape
+from rnncheck.backends.protocol import Plan, Request, Shape
 from rnncheck.config.model import CELL_NAMES, WorkloadConfig
 from rnncheck.errors import InputError
 from rnncheck.files.checkpoint import load_network
@@ -55,6 +57,13 @@ class Subject:
     def streamed(self) -> bool:
         return self.chunk < self.record.steps
 
+    @cached_property
+    def _first_resets(self) -> Tensor | None:
+        return self.draws[0].inputs.window(0, self.chunk).resets
+
+    def box(self, plan: Plan, request: Request) -> BlackBox:
+        return BlackBox(plan, request, self._first_resets, self.chunk)
+
 
 _SIZES = {
     "cuda": {"batch": 64, "steps": 2048, "hidden": 256},
@@ -63,7 +72,7 @@ _SIZES = {
 _DEFAULTS = {"input_size": 32, "layers": 1, "reset_prob": 0.01, "regime": "long-memory"}
 _SET_BY_WEIGHTS = ("input_size", "hidden", "layers", "regime")
 _SET_BY_INPUTS = ("input_size", "batch", "steps", "reset_prob")
-_DRAWS = {"cuda": 4, "cpu": 3}
+_DRAWS = 3
 
 
 def _sources(config: WorkloadConfig, objects: Objects) -> tuple[Any, Any]:
@@ -78,7 +87,7 @@ def _with_defaults(config: WorkloadConfig, weights: Any, inputs: Any, device: to
     values: dict[str, Any] = {
         **_SIZES[device.type],
         **_DEFAULTS,
-        "draws": _DRAWS[device.type] if weights is None else 1,
+        "draws": _DRAWS if weights is None else 1,
     }
     for source, flag, fixed, needing in (
         (weights, "--weights", _SET_BY_WEIGHTS, ("module", "head")),

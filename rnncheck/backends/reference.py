@@ -1,4 +1,4 @@
-"""The truth: a float64 step loop. Also the fp32 stepping on which RL collects."""
+"""The truth: a float64 rollout. Also the fp32 stepping on which RL collects."""
 
 from dataclasses import replace
 
@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import linear
 
+from rnncheck.backends import cudnn
 from rnncheck.backends.execution import EAGER
 from rnncheck.backends.protocol import Plan, Request, Shape, stacked
 from rnncheck.backends.runner import Outcome, Runner
@@ -15,7 +16,11 @@ from rnncheck.workload.feed import Feed
 from rnncheck.workload.network import Network
 from rnncheck.workload.stack import Weights, advance, biases, loop_layer, unroll
 
-_FLOAT64 = Plan(stacked(loop_layer), EXACT, EXACT, torch.float64)
+# On a GPU a step loop waits on its launches, and torch's own float64 RNN is over ten times quicker.
+_FLOAT64 = {
+    kind: Plan(rollout, EXACT, EXACT, torch.float64)
+    for kind, rollout in (("cpu", stacked(loop_layer)), ("cuda", cudnn.rollout))
+}
 
 
 def run_plainly(
@@ -26,7 +31,7 @@ def run_plainly(
 
 
 def reference(network: Network, feed: Feed, device: torch.device, cotangent: Tensor | None = None) -> Outcome:
-    return run_plainly(_FLOAT64, network, feed, device, cotangent)
+    return run_plainly(_FLOAT64[device.type], network, feed, device, cotangent)
 
 
 def twin_of(network: Network, unit: float) -> Network:

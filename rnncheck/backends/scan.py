@@ -76,7 +76,8 @@ def _layer(
     if resets is not None:
         steps += [part.transpose(0, 1).contiguous() for part in (resets.unsqueeze(-1), *(stored or ()))]
     # Transposed out here, or scan would save a copy of the transpose at every step.
-    recurrent = (weights[1].T,) if b_hh is None else (weights[1].T, b_hh)
+    # Copies, since scan refuses operands that share memory, as a module's weights do on a GPU.
+    recurrent = (weights[1].clone().T, *(() if b_hh is None else (b_hh.clone(),)))
     # On torch 2.11 no gradient flows through a carry whose initial value asks for none.
     grad = torch.is_grad_enabled()
     state = tuple(part.clone() if part.requires_grad else part.clone().requires_grad_(grad) for part in state)

@@ -1,5 +1,6 @@
 """The time and the memory that one call takes."""
 
+import gc
 import time
 from collections.abc import Callable
 from typing import TypeVar
@@ -11,6 +12,17 @@ _Result = TypeVar("_Result")
 
 def clocked(call: Callable[[], _Result], device: torch.device) -> tuple[_Result, float, int | None]:
     """The result, the milliseconds and, on a GPU, the peak of bytes allocated beyond those before."""
+    # As in timeit: a collection costs what the whole process holds, not what the call does.
+    collecting = gc.isenabled()
+    gc.disable()
+    try:
+        return _clocked(call, device)
+    finally:
+        if collecting:
+            gc.enable()
+
+
+def _clocked(call: Callable[[], _Result], device: torch.device) -> tuple[_Result, float, int | None]:
     if device.type != "cuda":
         began = time.perf_counter()
         result = call()

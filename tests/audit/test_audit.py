@@ -1,5 +1,6 @@
 import math
 import weakref
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -7,6 +8,7 @@ import torch
 
 from rnncheck import InputError
 from rnncheck.audit import drift, subject, timing
+from rnncheck.backends import stopwatch
 from rnncheck.backends.runner import Outcome
 from rnncheck.workload.feed import Feed
 from rnncheck.workload.synthetic import RandomInputs, draw_network
@@ -197,11 +199,23 @@ def test_padding_is_not_judged():
     assert sums.fields("none")["rel_error"] == 0.5
 
 
-@pytest.mark.parametrize(
-    ("first", "warm", "samples", "compile_s"),
-    [(9000, 1, 50, 8.999), (9000, 1500, 2, 7.5), (1500, 1500, 2, 0)],
-)
-def test_compile_time_stays_out_of_the_samples(first, warm, samples, compile_s):
-    outcome = Outcome(torch.ones(1), (), ms=warm)
-    found = timing.time_calls(lambda: outcome, first, outcome)
-    assert (found.samples, found.compile_s) == ([warm] * samples, pytest.approx(compile_s))
+def test_compile_time_stays_out_of_the_samples(monkeypatch):
+    now, seen = [0.0], set()
+
+    def compiles_once(rnn, x, state, resets, mode):
+        kind = (x.shape, torch.is_grad_enabled())
+        now[0] += 0.05 if kind in seen else 7.05
+        seen.add(kind)
+        return faults.right(rnn, x, state, resets, mode)
+
+    monkeypatch.setattr(stopwatch, "time", SimpleNamespace(perf_counter=lambda: now[0]))
+    (row,) = audit(backends=[compiles_once], no_timing=False, draws=2).rows
+    assert (row.forward_ms, row.train_ms, row.compile_s) == pytest.approx((50, 50, 14))
+    assert row.forward_steps_per_s == pytest.approx(4 * 48 / 0.05)
+
+
+@pytest.mark.parametrize(("effort", "calls"), [(timing.QUICK, 1), (timing.THOROUGH, 5)])
+def test_a_slow_call_is_repeated_only_for_a_speed_gate_and_one_call_has_no_spread(effort, calls):
+    found = timing.topped_up(timing.Timing([2500], None), lambda: Outcome(None, (), ms=2600), effort)
+    assert len(found.samples) == calls
+    assert (found.fields("train", 1)["train_spread"] is None) == (calls == 1)

@@ -11,8 +11,9 @@ pytestmark = pytest.mark.gpu
 
 
 def on_gpu(**options):
+    """With wide inputs unless told otherwise: for narrow ones, cuBLAS takes TF32 only at some sizes."""
     report = audit(
-        **{"device": "cuda", "batch": 64, "hidden": 256, "input_size": 32, "steps": 256, **options}
+        **{"device": "cuda", "batch": 64, "hidden": 256, "input_size": 256, "steps": 256, **options}
     )
     assert all(row.status == "ok" and not row.emulated and not row.wrong for row in report.rows), [
         (row.backend, row.mode, row.reason, row.wrong) for row in report.rows
@@ -32,6 +33,14 @@ def test_triton_truncates_cublas_rounds_and_tf32_rn_closes_the_gap(cell):
     assert -7.4e-4 < plain.shrink_hh < -6.2e-4
     assert max(abs(cured.shrink_hh), abs(loop.shrink_hh)) < 5e-5
     assert cured.rel_error == pytest.approx(loop.rel_error, rel=0.1)
+
+
+@pytest.mark.parametrize(("batch", "steps"), [(64, 8), (16, 128), (64, 1024)])
+def test_the_input_product_is_probed_at_the_rollouts_own_size(batch, steps):
+    options = {"cells": "gru,lstm", "input_size": 32, "batch": batch, "steps": steps, "no_grad": True}
+    for row in on_gpu(**options, backends="loop,triton", modes="ieee", projection="tf32").rows:
+        assert row.rounding_ih == ("nearest" if row.rel_error > 1e-5 else "exact")
+        assert (row.step_rel_error > 1e-5) == (row.rel_error > 1e-5)
 
 
 @pytest.mark.parametrize(("hidden", "rounding"), [(128, "exact"), (256, "nearest")])
@@ -56,6 +65,7 @@ def test_the_override_variable_is_seen_through():
         "--modes=tf32",
         "--cells=lstm",
         "--steps=16",
+        "--input-size=256",
         "--no-grad",
         "--no-timing",
     ]
@@ -89,7 +99,7 @@ def test_emulation_predicts_the_gpu_within_a_tenth(backend, cell):
         "hidden": 64,
         "steps": 128,
     }
-    measured, predicted = on_gpu(**options).rows, audit(**options, input_size=32).rows
+    measured, predicted = on_gpu(**options).rows, audit(**options, input_size=256).rows
     assert [row.rel_error for row in predicted] == pytest.approx([row.rel_error for row in measured], rel=0.1)
     if backend == "triton":
         assert [r.grad_rel_error for r in predicted] == pytest.approx(

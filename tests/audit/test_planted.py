@@ -148,3 +148,13 @@ def test_a_function_is_found_in_the_working_directory(tmp_path):
 def test_a_function_that_cannot_be_loaded_is_bad_input(name):
     with pytest.raises(InputError, match=name):
         audit(backends=name)
+
+
+@pytest.mark.gpu
+def test_a_rounding_that_only_long_calls_have_is_found():
+    def by_length(rnn, x, state, resets, mode):
+        return faults.lstm()(rnn, faults.cut(10)(x) if x.shape[1] > 32 else x, state, resets, mode)
+
+    row, _ = one(by_length, device="cuda", no_grad=True)
+    assert (row.rounding_ih, row.bits_ih) == ("truncate", 10)
+    assert row.shrink_ih == pytest.approx(-3.5e-4, abs=1e-4)

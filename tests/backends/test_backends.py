@@ -42,9 +42,19 @@ def random_case(seed):
 
 
 @pytest.mark.parametrize("seed", range(25))
-def test_the_reference_is_torchs_float64_module(seed):
+def test_the_reference_is_torchs_float64_module(seed, device):
     network, feed, cotangent = random_case(seed)
-    assert_matches(reference(network, feed, CPU, cotangent), oracle(network, feed, cotangent), 1e-12)
+    assert_matches(
+        reference(network, feed, device, cotangent.to(device)), oracle(network, feed, cotangent), 1e-12
+    )
+
+
+@pytest.mark.gpu
+@cells
+def test_the_reference_is_float64_at_full_size_too(cell):
+    network, feed, cotangent = case(cell, batch=64, steps=128, hidden=256, resets=0.01)
+    found = reference(network, feed, torch.device("cuda", 0), cotangent.cuda())
+    assert_matches(found, reference(network, feed, CPU, cotangent), 1e-12)
 
 
 @pytest.mark.parametrize("limit", [cudnn.MAX_STEPS, 4])
