@@ -2,16 +2,14 @@
 
     python benchmarks/gate_trials.py
 
-Each repeat is a process of its own, so that libraries choose their kernels afresh.
+The repeats run in other processes than the baseline, so that libraries choose their kernels afresh.
 """
 
 import argparse
-import subprocess
-import sys
+import multiprocessing
 import tempfile
-from collections import Counter
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -72,36 +70,30 @@ def regressions(folder: Path) -> None:
             print(f"| {name} | {cell.upper()} | {gate.exit_code} | {named} |", flush=True)
 
 
+def default_matrix(options: dict[str, Any]) -> int:
+    return rnncheck.compare(steps=STEPS, no_timing=True, require_gpu=True, **options).gate.exit_code
+
+
 def repeats(folder: Path, count: int, jobs: int) -> None:
-    command = [
-        sys.executable,
-        "-m",
-        "rnncheck",
-        "compare",
-        f"--steps={STEPS}",
-        "--no-timing",
-        "--require-gpu",
-    ]
     baseline = folder / "baseline.json"
-    subprocess.run([*command, f"--json={baseline}"], check=True, stdout=subprocess.DEVNULL)
-
-    def repeat(_: int) -> int:
-        return subprocess.run([*command, f"--baseline={baseline}"], stdout=subprocess.DEVNULL).returncode
-
-    with ThreadPoolExecutor(jobs) as pool:
-        codes = Counter(pool.map(repeat, range(count)))
-    print(f"\nExit codes of {count} repeats of the default matrix: {dict(codes)}")
+    default_matrix({"json": baseline})
+    with ProcessPoolExecutor(jobs, multiprocessing.get_context("spawn")) as pool:
+        for number, code in enumerate(pool.map(default_matrix, [{"baseline": baseline}] * count), 1):
+            print(f"Repeat {number} of the default matrix: exit code {code}", flush=True)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("part", nargs="?", choices=["regressions", "repeats"], help="default: both")
     parser.add_argument("--repeats", type=int, default=20)
-    parser.add_argument("--jobs", type=int, default=5, help="repeats that run at once")
+    parser.add_argument("--jobs", type=int, default=5, help="processes that share the repeats")
     options = parser.parse_args()
     print(torch.cuda.get_device_name(), "\n")
     with tempfile.TemporaryDirectory() as folder:
-        regressions(Path(folder))
-        repeats(Path(folder), options.repeats, options.jobs)
+        if options.part != "repeats":
+            regressions(Path(folder))
+        if options.part != "regressions":
+            repeats(Path(folder), options.repeats, options.jobs)
 
 
 if __name__ == "__main__":

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
@@ -11,7 +12,7 @@ from rnncheck.audit.blackbox import BlackBox
 from rnncheck.audit.correctness import Referee, short_feed
 from rnncheck.audit.one_step import OneStep
 from rnncheck.audit.product_dtypes import product_dtypes
-from rnncheck.audit.rounding_probe import observe
+from rnncheck.audit.rounding_probe import Observed, observe
 from rnncheck.audit.subject import Subject
 from rnncheck.backends.protocol import Plan, Request
 from rnncheck.precision.modes import BF16, FP16, FP32
@@ -36,10 +37,18 @@ class Diagnoser:
     def _one_step(self) -> OneStep:
         return OneStep(self.network, self.feed, self.device)
 
+    def _telling_length(self, box: BlackBox, fields: Mapping[str, Any]) -> int:
+        """Short calls are far quicker, and will do if their input product rounds as the rollout's does."""
+        if box.whole_steps > box.short_steps:
+            short = observe(replace(box, resets=None, steps=box.short_steps), self.network, "ih")
+            if short != Observed(fields["rounding_ih"], fields["bits_ih"]):
+                return box.whole_steps
+        return box.short_steps
+
     def fill(self, fields: dict[str, Any], box: BlackBox) -> None:
         """Add to a row's `fields`, one experiment at a time, so that a failing one loses no other."""
         fields |= observed_arithmetic(box, self.network)
-        fields |= self._one_step.fields(box)
+        fields |= self._one_step.fields(box, self._telling_length(box, fields))
         bits = [box.plan.ih.seen_as[1], box.plan.hh.seen_as[1], fields["bits_ih"], fields["bits_hh"]]
         referee = Referee(box, self.network, self.feed, min(b for b in bits if b is not None))
         fields["wrong"] = referee.forward_fault()

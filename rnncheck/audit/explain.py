@@ -108,7 +108,9 @@ class _Explainer:
         if not self.grad:
             variants.pop(sources.BACKWARD, None)
         left = {name: self.score(variant) for name, variant in variants.items()}
-        tried = ((advice, self.score(variant)) for advice, variant in sources.remedies(model).items())
+        tried = (
+            (advice, self.score(variant)) for advice, variant in sources.remedies(model, box.plan).items()
+        )
         remedy = next((pair for pair in tried if pair[1].rel_error <= HELPS * total.rel_error), None)
         suspects = [name for name in (sources.INPUT, sources.RECURRENT, sources.STORAGE) if name in left]
         blamed = min(suspects, key=lambda name: left[name].rel_error, default=None)

@@ -1,6 +1,5 @@
 """Single steps from the reference's own states, where nothing has had time to accumulate or cancel."""
 
-import math
 from typing import Any
 
 import torch
@@ -17,7 +16,7 @@ from rnncheck.workload.feed import Feed
 from rnncheck.workload.network import Network
 from rnncheck.workload.stack import biases
 
-_SAMPLES, _SPAN, _VALUES = 8, 256, 8192
+_SAMPLES, _SPAN = 8, 256
 _NUDGE = 1e-6
 
 
@@ -74,9 +73,7 @@ class OneStep:
             state = reference(network, feed.window(start, start + stride).starting_from(state), device).state
             inputs.append(feed.x[:, (start + stride) % feed.steps].cpu())
             states.append(tuple(part.to("cpu", torch.float32) for part in state))
-        # These speak for the input product, so on a GPU each costs a whole call: take few.
-        calls = math.ceil(_VALUES / (feed.batch * network.hidden)) if device.type == "cuda" else _SAMPLES
-        self._real = _Steps(network, inputs[-calls:], states[-calls:])
+        self._real = _Steps(network, inputs, states)
 
         # The input product is often much the larger, and its rounding noise would drown the recurrent
         # product's shrink. With operands that every format holds exactly, it has none.
@@ -84,8 +81,9 @@ class OneStep:
         w_ih, *inputs = (round_to(operand, BF16, "truncate") for operand in (w_ih, *inputs))
         self._quiet = _Steps(Network(network.cell, ((w_ih, *others),)), inputs, states)
 
-    def fields(self, box: BlackBox) -> dict[str, Any]:
-        found = self._real.run(box, box.whole_steps)
+    def fields(self, box: BlackBox, steps: int) -> dict[str, Any]:
+        """`steps` is a length of call at which the input product is computed as in the rollout."""
+        found = self._real.run(box, steps)
         return {
             "step_rel_error": relative_error(found, self._real.expected),
             **self._real.shrink("ih", found),

@@ -75,7 +75,7 @@ def on_tensor_cores(model: Model, core: TensorCore, *, recurrent: bool) -> Model
     return replace(model, ih=summed(model.ih), hh=summed(model.hh) if recurrent else model.hh)
 
 
-def remedies(model: Model) -> dict[str, Model]:
+def remedies(model: Model, plan: Plan) -> dict[str, Model]:
     """The changes that a user could make, cheapest first."""
     if model.hh.data.seen_as[0] == "exact" and model.ih == Product() and model.storage == torch.float32:
         return {}
@@ -89,15 +89,16 @@ def remedies(model: Model) -> dict[str, Model]:
     split = MODES["fp16x3"].kernel
     also = " and round the recurrent operands (tf32-rn)" if rounded != model else ""
     steps = {
-        "round the operands to nearest first (--modes tf32-rn)": rounded,
+        "round the operands to nearest first (--backends triton --modes tf32-rn)": rounded,
         "keep the state and the gates in fp32, as --backends triton does": _in_fp32(rounded),
-        f"take the input product in fp32 (--projection ieee; not in cuDNN){also}": replace(
-            _in_fp32(rounded), ih=Product()
-        ),
-        "use three fp16 products (--backends triton --modes fp16x3), or ieee": Model(
-            Product(), Product(data=split, weights=split, data_grad=split)
-        ),
     }
+    if plan.own_projection:
+        steps[f"take the input product in fp32 (--projection ieee){also}"] = replace(
+            _in_fp32(rounded), ih=Product()
+        )
+    steps["use three fp16 products (--backends triton --modes fp16x3), or ieee"] = Model(
+        Product(), Product(data=split, weights=split, data_grad=split)
+    )
     distinct: dict[Model, str] = {model: ""}
     for advice, variant in steps.items():
         distinct.setdefault(variant, advice)

@@ -13,7 +13,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from rnncheck.backends.emulation import Model, predicted
 from rnncheck.backends.episodes import Episodes
 from rnncheck.backends.execution import UNCOMPILED
-from rnncheck.backends.protocol import Plan, Request, Unsupported, stacked, substitution
+from rnncheck.backends.protocol import Plan, Request, Unsupported, stacked, substitution, with_one_mode
 from rnncheck.errors import summary
 from rnncheck.numerics.matmul import Product
 from rnncheck.precision.flags import pinned
@@ -120,14 +120,12 @@ def plan(request: Request) -> Plan:
         UNCOMPILED, "cuDNN's RNN is one opaque call, which torch cannot trace or transform"
     )
     notes = substitution(mode)
-    if request.projection.library != arithmetic:
-        notes += (f"cannot set its input product apart, so that ran in {arithmetic.label} too",)
     if not request.on_gpu:
         notes += ("cuDNN picks its kernels by shape, so this is a weaker prediction",)
-        return predicted(request, _model(request), arithmetic, arithmetic, notes)
+        return with_one_mode(predicted(request, _model(request), arithmetic, arithmetic, notes), request)
     request.need_hardware(arithmetic)
     if reason := _why_not(request.shape.cell, request.dtype, request.device):
         raise Unsupported(reason)
-    return Plan(
-        rollout, arithmetic, arithmetic, request.dtype, mode.allows_tf32, notes, same_as=("cudnn", arithmetic)
-    )
+    same_as = ("cudnn", arithmetic)
+    real = Plan(rollout, arithmetic, arithmetic, request.dtype, mode.allows_tf32, notes, same_as=same_as)
+    return with_one_mode(real, request)

@@ -1,7 +1,7 @@
 """What the audit asks of a backend, and what it gets."""
 
 from collections.abc import Callable, Collection, Hashable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -76,6 +76,8 @@ class Plan:
     """Each operation of each step is a call of its own, which rounds its result to the tensors' dtype."""
     tensor_cores: bool = True
     """False where the recurrent product is known to sum in fp32, also for narrower operands."""
+    own_projection: bool = True
+    """Whether `--projection` can set the input product apart."""
     foreign: bool = False
     """Someone else's code."""
     same_as: Hashable = None
@@ -105,6 +107,14 @@ def stacked(layer: Layer) -> Rollout:
         )
 
     return rollout
+
+
+def with_one_mode(plan: Plan, request: Request) -> Plan:
+    """`plan`, for a backend that cannot set its input product apart, with a note if that was asked for."""
+    notes = plan.notes
+    if request.projection.library != plan.ih:
+        notes += (f"cannot set its input product apart, so that ran in {plan.ih.label}",)
+    return replace(plan, notes=notes, own_projection=False)
 
 
 def substitution(mode: Mode) -> tuple[str, ...]:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from rnncheck.backends.execution import UNCOMPILED
-from rnncheck.backends.protocol import Plan, Request, Unsupported, substitution
+from rnncheck.backends.protocol import Plan, Request, Unsupported, substitution, with_one_mode
 from rnncheck.backends.scan import quiet_scan
 from rnncheck.errors import summary
 from rnncheck.workload.cells import State, cell_of
@@ -62,7 +62,7 @@ def plan(backend: str, request: Request) -> Plan:
     hh = mode.kernel if fused else mode.library
     request.need_hardware(hh)
     notes = (SLOW_START,) if fused else substitution(mode)
-    if request.projection.library != mode.library:
-        notes += (f"cannot set its input product apart, so that ran in {mode.library.label}",)
     run = partial(rollout, backend, mode.name)
-    return Plan(run, mode.library, hh, tf32=mode.allows_tf32, notes=notes, foreign=True)
+    return with_one_mode(
+        Plan(run, mode.library, hh, tf32=mode.allows_tf32, notes=notes, foreign=True), request
+    )

@@ -1,6 +1,8 @@
 """The command line. Commands import what is slow inside their functions, so that `--help` stays quick."""
 
+import atexit
 import functools
+import gc
 import io
 import sys
 import traceback
@@ -89,6 +91,8 @@ for _name, _command in COMMANDS.items():
 
 
 def main() -> None:
+    # At exit, Python would spend a second or more collecting torch's modules.
+    atexit.register(gc.freeze)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     root: Any = typer.main.get_command(app)

@@ -125,4 +125,5 @@ def test_memory_does_not_grow_with_the_rollout_without_gradients(monkeypatch):
             on_gpu(backends="triton", cells="gru", no_grad=True, steps=steps, batch=16, hidden=64)
         return torch.cuda.max_memory_allocated()
 
-    assert peak(4096) * 1.05 > peak(4 * 4096)
+    # From the third chunk on, three are alive: the first, for timing, the last and the next.
+    assert peak(3 * 2048) * 1.05 > peak(10 * 2048)
