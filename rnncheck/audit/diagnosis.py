@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from rnncheck.audit.blackbox import BlackBox
-from rnncheck.audit.correctness import Referee, short_feed
+from rnncheck.audit.correctness import GROSS, Referee, short_feed
 from rnncheck.audit.one_step import OneStep
 from rnncheck.audit.product_dtypes import product_dtypes
 from rnncheck.audit.rounding_probe import Observed, observe
@@ -45,15 +45,26 @@ class Diagnoser:
                 return box.whole_steps
         return box.short_steps
 
+    def _fault(self, referee: Referee, box: BlackBox, fields: Mapping[str, Any]) -> str | None:
+        grad_error = fields.get("grad_rel_error", math.inf if self.grad else 0.0)
+        fault = referee.early_fault(grad_error)
+        errors = fields["rel_error"], grad_error
+        gross = math.isfinite(sum(errors)) and max(errors) > GROSS
+        if fault or not gross or box.request.mode.is_16_bit or self.subject.record.dynamics != "stable":
+            return fault
+        return referee.late_fault(self.subject.draws[0].inputs.window(0, self.subject.chunk), *errors)
+
     def fill(self, fields: dict[str, Any], box: BlackBox) -> None:
         """Add to a row's `fields`, one experiment at a time, so that a failing one loses no other."""
         fields |= observed_arithmetic(box, self.network)
         fields |= self._one_step.fields(box, self._telling_length(box, fields))
         bits = [box.plan.ih.seen_as[1], box.plan.hh.seen_as[1], fields["bits_ih"], fields["bits_hh"]]
         referee = Referee(box, self.network, self.feed, min(b for b in bits if b is not None))
-        fields["wrong"] = referee.forward_fault()
-        if fields["wrong"] is None and self.grad:
-            fields["wrong"] = referee.gradient_fault(fields.get("grad_rel_error", math.inf))
+        fields["wrong"] = self._fault(referee, box, fields)
+        if referee.blind:
+            fields["note"] = (
+                "rounding alone changes so much here that a wrong computation would not be noticed"
+            )
         if self.with_dtypes and not box.plan.emulated:
             feed = short_feed(self.feed, self.subject.shape.has_resets).copy(self.device)
             fields |= product_dtypes(box, self.network, feed, self.grad)

@@ -35,6 +35,13 @@ def relative_error(found: Tensor, expected: Tensor) -> float:
     return ratio(float((found.to(expected) - expected).norm()), float(expected.norm()))
 
 
+def step_errors(found: Tensor, expected: Tensor) -> Tensor:
+    """The relative error at each step. One at which all outputs are near zero is held to their usual size."""
+    scale = expected.square().sum((0, 2))
+    scale = torch.maximum(scale, scale.mean()).clamp(min=torch.finfo(scale.dtype).tiny)
+    return ((found.to(expected) - expected).square().sum((0, 2)) / scale).sqrt()
+
+
 def worst_gradient(found: dict[str, Tensor], expected: dict[str, Tensor]) -> tuple[str, float]:
     """The gradient with the largest relative error. NaN counts as the largest."""
     errors = {name: relative_error(found[name], grad) for name, grad in expected.items()}
@@ -74,7 +81,14 @@ class Drift:
         window = torch.bucketize(torch.arange(start, start + feed.steps), torch.tensor(self.ends), right=True)
         self.by_window.index_add_(0, window, sums.sum(0))
 
-    def add_final(self, found: State, expected: State) -> None:
+    def add_final(self, feed: Feed, found: State, expected: State) -> None:
+        """Rows that end in padding have no final state to judge."""
+        if feed.valid is not None:
+            if not (whole := feed.valid[:, -1]).any():
+                return
+            found, expected = (
+                tuple(part.to(whole.device)[:, whole] for part in s) for s in (found, expected)
+            )
         self.states = len(expected)
         for index, (y, r) in enumerate(zip(found, expected, strict=True)):
             self.final[index] += torch.stack([(y.to(r) - r).square().sum(), r.square().sum()]).cpu()
@@ -87,7 +101,7 @@ class Drift:
         rms = math.sqrt(float(total[_RR]) / count)
         rows = self.by_row.flatten(0, 1)
         rows = rows[rows[:, _RR] > 0]
-        curve = [_error_and_gain(window) for window in self.by_window]
+        curve = [_error_and_gain(sums) if sums[_N] else (math.nan, math.nan) for sums in self.by_window]
         final = [math.sqrt(ratio(*part.tolist())) for part in self.final[: self.states]]
         fields: dict[str, Any] = {
             "rel_error": rel_error,
@@ -105,7 +119,7 @@ class Drift:
             fields["rel_error_ci"] = ratio(ratio_interval(samples[:, _EE], samples[:, _RR]), 2 * rel_error)
             fields["gain_ci"] = ratio_interval(samples[:, _ER], samples[:, _RR])
             fields["mean_error_ci"] = ratio(ratio_interval(samples[:, _E], samples[:, _N]), rms)
-        if self.ends[-1] >= _MIN_STEPS_FOR_TREND:
+        if self.ends[-1] >= _MIN_STEPS_FOR_TREND and self.by_window[[-3, -1], _N].all():
             growth = ratio(curve[-1][0], curve[-3][0])
             fields |= {"growth": growth, "trend": "growing" if growth > GROWING else "flat"}
         return fields

@@ -69,7 +69,7 @@ class Measurement:
         self.carried = tuple(part.clone() for part in found.state)
         self.drift.add(segment.draw, segment.start, feed, found.y, segment.expected.y)
         if segment.last:
-            self.drift.add_final(found.state, segment.expected.state)
+            self.drift.add_final(feed, found.state, segment.expected.state)
         if segment.stepped is not None:
             self.gap.add(found.y, segment.stepped, feed.valid)
         if found.grads:
@@ -105,7 +105,7 @@ class Measurement:
 
     def _status(self, fields: dict[str, Any]) -> dict[str, Any]:
         if self.subject.record.dynamics is None:
-            return {"status": "nonfinite", "reason": "the float64 reference itself is not finite"}
+            return {"status": "nonfinite", "reason": "the float64 reference is not finite, or is all zero"}
         judged = {
             "rel_error": "the outputs",
             "final_h_error": "the final h",
@@ -114,5 +114,6 @@ class Measurement:
         }
         for name, what in judged.items():
             if not math.isfinite(fields.get(name, 0.0)):
-                return {"status": "nonfinite", "reason": f"NaN or infinity in the error of {what}"}
+                why = ", perhaps from a value outside fp16's range" * (self.box.request.mode.name == "fp16")
+                return {"status": "nonfinite", "reason": f"NaN or infinity in the error of {what}{why}"}
         return {"status": "ok"}

@@ -119,7 +119,7 @@ class SteppingGap:
         if not self.steps:
             return {}
         fields: dict[str, Any] = {"stepping_error": math.sqrt(ratio(self.error, self.size))}
-        if self.policy is not None and math.isfinite(self.error):
+        if self.policy is not None and math.isfinite(self.error) and not math.isnan(self.kl):
             fields["policy_kl"] = max(self.kl / self.steps, 0.0)
             fields["ratio_spread"] = math.sqrt(self.variance / self.steps)
             fields["changed_actions"] = None if self.changed is None else self.changed / self.steps

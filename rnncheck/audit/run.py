@@ -101,7 +101,9 @@ class _SubjectAudit:
                 measurement.take(segment)
             self.finished[key] = entry, measurement.finish(self.diagnoser)
         first, fields = self.finished[key]
-        notes = plan.notes
+        notes = (*plan.notes, *filter(None, [fields.get("note")]))
+        if plan.splits_at_stored and self.subject.draws[0].inputs.window(0, 1).stored:
+            notes += ("called from each reset to the next, to be given the stored states",)
         if self.truth.exploded:
             notes += (f"gradients explode over this rollout, so they were checked on {SHORT} steps only",)
         if first is not entry and not plan.emulated:

@@ -32,6 +32,9 @@ def model_of(row: Row, plan: Plan) -> Model | None:
     storage = torch.float32 if row.output_dtype == "float64" else getattr(torch, str(row.output_dtype))
     # A fused kernel leaves W_hh's gradient to one large product, like those around it.
     recurrent = Product(data=hh, weights=hh, data_grad=hh, weight_grad=hh if plan.stepwise else ih)
+    if plan.stepwise and MODES[row.mode].is_16_bit and storage == torch.float32 and row.execution != "vmap":
+        narrow = getattr(torch, hh.format.dtype)  # Autocast: 16-bit products and gates, and an fp32 state.
+        return Model(Product.all_in(ih), recurrent, narrow, narrow, wide_state=True)
     return Model(Product.all_in(ih), recurrent, storage, storage if plan.stepwise else torch.float32)
 
 
@@ -44,7 +47,7 @@ def _exact_backward(product: Product) -> Product:
 
 
 def _in_fp32(model: Model) -> Model:
-    return replace(model, storage=torch.float32, pointwise=torch.float32)
+    return replace(model, storage=torch.float32, pointwise=torch.float32, wide_state=False)
 
 
 RECURRENT, INPUT, STORAGE = "recurrent product", "input product", "16-bit storage"

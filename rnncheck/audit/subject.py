@@ -2,7 +2,7 @@
 
 import hashlib
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Literal
@@ -139,6 +139,21 @@ def _label(source: Any) -> str | None:
     return Path(source).name if isinstance(source, str | Path) else f"<{type(source).__name__}>"
 
 
+def _own_feed(inputs: Any, network: Network, layout: str | None, weights: Any) -> Feed:
+    feed = load_feed(inputs, network, layout)
+    time_major = isinstance(weights, torch.nn.RNNBase) and not weights.batch_first
+    if time_major and layout is None and hasattr(inputs, "shape") and feed.batch > feed.steps:
+        raise InputError(
+            f"the module is time-major, and inputs of {list(feed.x.shape)} could be too. "
+            'Say layout="time-major" or layout="batch-first".'
+        )
+    if feed.valid is None or network.bidirectional:
+        return feed
+    # Padding after a row's last valid step reaches nothing that is judged, unless it overflows.
+    reaches = feed.valid.flip(1).cumsum(1).flip(1) > 0
+    return replace(feed, x=feed.x * reaches.unsqueeze(-1))
+
+
 def prepare(
     config: WorkloadConfig, cells: Sequence[str] | None, objects: Objects, device: torch.device, grad: bool
 ) -> tuple[WorkloadConfig, list[Subject]]:
@@ -189,7 +204,7 @@ def _subject(
             for index in range(config.draws)
         ]
     else:
-        feeds = [load_feed(inputs, networks[0], config.layout)] * config.draws
+        feeds = [_own_feed(inputs, networks[0], config.layout, weights)] * config.draws
         chunk = chunk_that_fits(feeds[0].batch, feeds[0].steps)
     draws = tuple(map(Draw, networks, feeds))
 

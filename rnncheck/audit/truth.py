@@ -6,7 +6,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from rnncheck.audit.drift import judged
+from rnncheck.audit.blackbox import SHORT
+from rnncheck.audit.drift import judged, step_errors
 from rnncheck.audit.subject import Subject
 from rnncheck.backends.reference import reference, stepping, twin_of
 from rnncheck.backends.runner import Outcome
@@ -15,12 +16,23 @@ from rnncheck.workload.feed import Feed
 from rnncheck.workload.network import Network
 from rnncheck.workload.synthetic import draw_cotangent
 
-FP32_UNIT = 2.0**-24
+FP32_UNIT, TF32_UNIT = 2.0**-24, 2.0**-11
 
 CHAOS = 1000
 """An amplification past this turns one TF32 rounding into an error as large as the outputs."""
 
+_PARTED = 0.1
+_SATURATING = 100
 _LARGEST_GRADIENT = 1e12
+
+
+def gate_size(network: Network, feed: Feed) -> float:
+    """About how large the gates' inputs are, and so how much one rounding moves them."""
+    sizes = [1.0]
+    for index, (w_ih, w_hh, *_) in enumerate(network.weights):
+        x = float(feed.x.double().square().mean()) if index < network.directions else 1.0
+        sizes.append(float((w_ih.double().square().sum(1) * x + w_hh.double().square().sum(1)).mean().sqrt()))
+    return max(sizes)
 
 
 @dataclass(frozen=True)
@@ -54,6 +66,8 @@ class Truth:
     def __init__(self, subject: Subject, device: torch.device, grad: bool) -> None:
         self.subject, self.device, self.grad = subject, device, grad
         self.finite = True
+        self.silent = True
+        """Every output so far is zero, so no relative error exists."""
         self.exploded = False
         """The true gradients are so large that a rollout which has parted from the reference may overflow."""
 
@@ -61,8 +75,11 @@ class Truth:
         subject, device = self.subject, self.device
         for index, draw in enumerate(subject.draws):
             network, steps = draw.network, draw.inputs.steps
-            twin = twin_of(network, FP32_UNIT)
-            expected = perturbed = stepped = None
+            # Saturated gates ignore an fp32 rounding, and are flipped by a TF32 one.
+            saturated = gate_size(network, draw.inputs.window(0, SHORT)) > _SATURATING
+            twins = {unit: twin_of(network, unit) for unit in (FP32_UNIT, TF32_UNIT)[: 1 + saturated]}
+            perturbed: dict[float, Outcome] = {}
+            expected = stepped = None
             for start in range(0, steps, subject.chunk):
                 feed = draw.inputs.window(start, start + subject.chunk).copy(device)
                 cotangent = None
@@ -70,8 +87,9 @@ class Truth:
                     shape = (feed.batch, feed.steps, network.directions * network.hidden)
                     cotangent = judged(draw_cotangent(shape, subject.seed).to(device), feed)
                 expected = reference(network, _continued(feed, expected), device, cotangent)
-                perturbed = reference(twin, _continued(feed, perturbed), device)
-                self._watch(start, judged(expected.y, feed), judged(perturbed.y, feed))
+                for unit, twin in twins.items():
+                    perturbed[unit] = reference(twin, _continued(feed, perturbed.get(unit)), device)
+                    self._watch(start, unit, judged(expected.y, feed), judged(perturbed[unit].y, feed))
                 if cotangent is not None and self._explodes(expected):
                     self.exploded, cotangent = True, None
                 if not index and not network.bidirectional:
@@ -84,18 +102,16 @@ class Truth:
         tame = all(bool(grad.abs().max() < _LARGEST_GRADIENT) for grad in expected.grads.values())
         return self.subject.record.dynamics == "chaotic" and not tame
 
-    def _watch(self, start: int, expected: Tensor, perturbed: Tensor) -> None:
+    def _watch(self, start: int, unit: float, expected: Tensor, perturbed: Tensor) -> None:
         record = self.subject.record
         self.finite = self.finite and bool(expected.isfinite().all() & perturbed.isfinite().all())
         if not self.finite:
             record.dynamics = record.amplification = record.horizon = None
             return
-        # Against the usual size of the outputs: one step at which they are all near zero proves nothing.
-        scale = expected.square().sum((0, 2))
-        scale = torch.maximum(scale, scale.mean()).clamp(min=torch.finfo(scale.dtype).tiny)
-        growth = ((perturbed - expected).square().sum((0, 2)) / scale).sqrt() / FP32_UNIT
-        record.amplification = max(record.amplification or 0.0, float(growth.max()))
-        if len(parted := (growth > CHAOS).nonzero()):
+        errors = step_errors(perturbed, expected)
+        self.silent = self.silent and not expected.any()
+        record.amplification = max(record.amplification or 0.0, float(errors.max()) / unit)
+        if len(parted := (errors > min(CHAOS * unit, _PARTED)).nonzero()):
             step = start + int(parted[0]) + 1
             record.horizon = min(record.horizon or step, step)
-        record.dynamics = "stable" if record.horizon is None else "chaotic"
+        record.dynamics = None if self.silent else "stable" if record.horizon is None else "chaotic"

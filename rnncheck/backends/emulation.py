@@ -22,6 +22,8 @@ class Model:
     """Of the biases, of both products' results and of the state."""
     pointwise: torch.dtype = torch.float32
     """In which each operation of the cell is rounded."""
+    wide_state: bool = False
+    """The state stays fp32 all the same, and promotes what it meets, as under autocast."""
 
 
 def _layer(
@@ -41,12 +43,14 @@ def _layer(
 
     def step(from_input: Tensor, state: State) -> State:
         from_state = kept(recurrent(state[0]), model.pointwise)
+        if model.wide_state:
+            return CELLS[cell].update(from_input, from_state, state)
         state = CELLS[cell].update(from_input, from_state, tuple(kept(s, model.pointwise) for s in state))
         return tuple(kept(part, torch.float32) for part in state)
 
     from_inputs = kept(RoundedLinear(weights[0], b_ih, model.ih)(x.float()), model.pointwise)
     y, state = unroll(step, from_inputs, state, resets, stored)
-    return y.to(model.storage), state
+    return y if model.wide_state else y.to(model.storage), state
 
 
 def modelled(model: Model, ih: Arithmetic, hh: Arithmetic, notes: tuple[str, ...] = ()) -> Plan:

@@ -78,6 +78,8 @@ class Plan:
     """False where the recurrent product is known to sum in fp32, also for narrower operands."""
     own_projection: bool = True
     """Whether `--projection` can set the input product apart."""
+    splits_at_stored: bool = False
+    """Stored states reach it through many short calls."""
     foreign: bool = False
     """Someone else's code."""
     same_as: Hashable = None

@@ -57,4 +57,5 @@ def stepwise_plan(request: Request, name: str, layer: Callable[..., tuple[Tensor
         plan = predicted(request, Model(Product.all_in(ih), recurrent), ih, hh, notes)
     else:
         plan = Plan(stacked(layer), ih, hh, request.dtype, mode.allows_tf32, notes, same_as=(name, ih, hh))
-    return replace(plan, stepwise=not request.execution.compiled)
+    separable = request.execution is EAGER and not mode.is_16_bit
+    return replace(plan, stepwise=not request.execution.compiled, own_projection=separable)

@@ -67,4 +67,11 @@ def plan(function: Function, request: Request) -> Plan:
     rollout = partial(_rollout, request.execution.compile(function), request.mode.name)
     # The projection is the function's own business, but the flags that it finds are ours to set.
     projection = request.projection
-    return Plan(rollout, projection.library, request.mode.kernel, tf32=projection.allows_tf32, foreign=True)
+    return Plan(
+        rollout,
+        projection.library,
+        request.mode.kernel,
+        tf32=projection.allows_tf32,
+        foreign=True,
+        splits_at_stored=True,
+    )

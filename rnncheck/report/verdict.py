@@ -10,6 +10,7 @@ from typing import TypeVar
 from rnncheck.config.model import BACKEND_NAMES
 from rnncheck.precision.modes import MODES, TF32
 from rnncheck.report import executions
+from rnncheck.report.explanation import HELPS
 from rnncheck.report.gate import dynamics, planned
 from rnncheck.report.labels import Labels
 from rnncheck.report.recommend import error_budget, recommendations
@@ -159,6 +160,8 @@ class _Words:
                 f"{span(peer.rel_error for _, peer in pairs)} in {self.names(peer for _, peer in pairs)}, "
                 "where they are rounded."
             )
+            if all((peer.rel_error or 0) > HELPS * (row.rel_error or 0) for row, peer in pairs):
+                text += " So most of the error here has another cause."
         text += " Rounding them to nearest first removes that bias"
         return text + (": the tf32-rn mode of rnncheck's kernels does so." if is_tf32 else ".")
 
@@ -276,4 +279,6 @@ class _Words:
         }
         options |= asked.model_dump(exclude={"name", "head"}, exclude_defaults=True)
         flags = [(f"--{name.replace('_', '-')}", str(v)) for name, v in options.items() if v is not None]
-        return shlex.join(["rnncheck", "explain", *(word for flag in flags for word in flag)])
+        run = self.report.config.run
+        switches = ["--no-grad"] * (not run.grad) + ["--device", run.device] * (run.device != "auto")
+        return shlex.join(["rnncheck", "explain", *(word for flag in flags for word in flag), *switches])

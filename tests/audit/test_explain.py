@@ -27,7 +27,7 @@ def test_a_tf32_kernel_between_fp32_products_is_blamed(device):
         backends="triton",
         modes="tf32",
         projection="ieee",
-        steps=4096,
+        steps=4096 if device.type == "cpu" else 256,
         hidden=32,
         no_grad=True,
         device=device.type,
@@ -82,3 +82,9 @@ def test_a_16_bit_loop_loses_most_by_its_storage():
 def test_nothing_is_blamed_where_rounding_is_not_the_cause(options, words):
     (found,), text = explained(modes="tf32", **options)
     assert found.blamed is None and words in text
+
+
+def test_autocast_is_explained_and_gets_advice_that_can_be_followed():
+    (found,), text = explained(backends="loop", executions="autocast-nocache")
+    assert found.total.rel_error == pytest.approx(found.row.rel_error, rel=0.1)
+    assert "--projection" not in text

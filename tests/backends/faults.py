@@ -96,3 +96,25 @@ def plain_scan(rnn, x, state, resets, mode):
     steps = [x.transpose(0, 1).contiguous(), resets.T[..., None].contiguous()]
     h, y = scan_op(step, [state[0].clone()], steps, tuple(rnn.all_weights[0]))
     return y.transpose(0, 1), h[None]
+
+
+def every_16_steps(change):
+    """Right for 16 steps at a time, with `change` applied to the state in between."""
+
+    def backend(rnn, x, state, resets, mode):
+        outputs = []
+        for part, marks in zip(x.split(16, 1), resets.split(16, 1), strict=True):
+            y, state = right(rnn, part, tuple(map(change, state)) if outputs else state, marks, mode)
+            outputs.append(y)
+        return torch.cat(outputs, 1), state
+
+    return backend
+
+
+def ignores_resets(rnn, x, state, resets, mode):
+    return rnn(x, state)
+
+
+def nan_from_a_state(rnn, x, state, resets, mode):
+    y, final = right(rnn, x, state, resets, mode)
+    return y * (float("nan") if state[0].any() else 1), final
