@@ -67,7 +67,7 @@ class Subject:
 
 _SIZES = {
     "cuda": {"batch": 64, "steps": 2048, "hidden": 256},
-    "cpu": {"batch": 8, "steps": 1024, "hidden": 64},
+    "cpu": {"batch": 8, "steps": 1024, "hidden": 32},
 }
 _DEFAULTS = {"input_size": 32, "layers": 1, "reset_prob": 0.01, "regime": "long-memory"}
 _SET_BY_WEIGHTS = ("input_size", "hidden", "layers", "regime")

@@ -81,6 +81,14 @@ def test_the_version_1_samples_still_open_and_mean_the_same(cli):
     assert cli("gate --max-rel-error 1e-5", file).exit_code == 1
 
 
+def test_a_version_1_report_from_an_h100_opens_whole_and_is_judged_alike(cli):
+    file = SAMPLES / "report-v1-h100.json"
+    for old, new in zip(json.loads(file.read_text())["rows"], Report.load(file).rows, strict=True):
+        assert old.items() <= new.model_dump().items()
+    assert cli("gate --require-gpu --max-rel-error 1e-3", file).exit_code == 0
+    assert cli("gate --require-gpu --max-gain 1e-4", file).exit_code == 1
+
+
 def documented(page, heading):
     """The names in the first column of the tables under a heading."""
     section = re.search(rf"^#+ {re.escape(heading)}\n(.*?)(?=^#+ [A-Z`]|\Z)", page, re.MULTILINE | re.DOTALL)[
