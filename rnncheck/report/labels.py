@@ -3,11 +3,12 @@
 from collections import defaultdict
 from collections.abc import Iterable
 
+from rnncheck.report.machine import Probed
 from rnncheck.report.schema import Key, Report, Row
 from rnncheck.report.text import listing
 
 
-def setting(row: Row | Key) -> str:
+def setting(row: Row | Key | Probed) -> str:
     """`triton tf32`, and the execution unless it is eager."""
     return " ".join([row.backend, row.mode] + ([] if row.execution == "eager" else [row.execution]))
 

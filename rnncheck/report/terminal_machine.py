@@ -5,6 +5,7 @@ from collections import defaultdict
 import pandas as pd
 from rich.console import Console
 
+from rnncheck.report.labels import setting
 from rnncheck.report.machine import Availability, Machine, Probed
 from rnncheck.report.tables import Table
 from rnncheck.report.terminal import bullets, draw, say
@@ -47,7 +48,7 @@ def _rounding(rounding: str | None, bits: int | None) -> str:
 
 
 def _probes(probes: list[Probed]) -> Table:
-    names = [" ".join([p.backend, p.mode] + [p.execution] * (p.execution != "eager")) for p in probes]
+    names = [setting(p) for p in probes]
     keys = {
         "": names,
         "H": [str(p.hidden) for p in probes],
