@@ -49,6 +49,17 @@ def _spread(vector: tl.tensor, LANES: tl.constexpr) -> tl.tensor:
     return tl.reshape(vector, [LANES, vector.shape[0] // LANES])[:, None, :]
 
 
+@triton.jit
+def _lane_sums(terms: tl.tensor) -> tl.tensor:
+    """Sum the last axis in order, so that every product joins by a fused multiply-add.
+
+    `tl.sum` is a tree in Triton 3.8, which fuses only half. Picking the last running sum costs nothing.
+    """
+    depth: tl.constexpr = terms.shape[2]
+    bits = tl.cumsum(terms, 2).to(tl.int32, bitcast=True)
+    return tl.sum(tl.where(tl.arange(0, depth) == depth - 1, bits, 0), 2).to(tl.float32, bitcast=True)
+
+
 @triton.jit(do_not_specialize=["B", "T", "save", "out_stride", "in_stride"])
 def forward(
     io: Forward,
@@ -79,7 +90,7 @@ def forward(
         vector = _spread(rounded(h, FORMAT, ROUNDING), LANES)
         from_state = ()
         for gate in tl.static_range(GATES):
-            from_state += (tl.sum(tl.sum(weights[gate] * vector, 2), 0),)
+            from_state += (tl.sum(_lane_sums(weights[gate] * vector), 0),)
         step = advance(from_input, from_state, bias, h, c, GATES)
         steps.put(io.entered + steps.offset(at, t, H), h, at.live & (save != 0))
         steps.record(io, at, t, save, step, H, GATES)
@@ -115,7 +126,7 @@ def backward(
         partial = tl.zeros([LANES, WIDTH], tl.float32)
         for gate in tl.static_range(GATES):
             vector = _spread(rounded(planes[4 - GATES + gate], FORMAT, ROUNDING), LANES)
-            partial += tl.sum(weights[gate] * vector, 2)
+            partial += _lane_sums(weights[gate] * vector)
         dh, dc = steps.cross_reset(io, at, t, reset, direct + tl.sum(partial, 0), carried, H, GATES)
         planes, direct, carried = steps.step_back(saved, dh, dc, GATES)
     steps.store_state(io.d_initial, at, dh, dc, H, GATES)

@@ -71,11 +71,15 @@ def test_plans_compile_and_fit_the_card(card, cell, mode, batch, hidden, operand
 
 
 def test_the_row_plan_sums_inside_threads():
-    """Its layout rests on a hint. Sums that are spread over a warp take hundreds of shuffles."""
+    """Its layout rests on a hint. Sums that are spread over a warp take hundreds of shuffles.
+
+    A thread holds 16 weights of each gate. A sum in the shape of a tree would fuse only half of them.
+    """
     with compiling_for(*CARDS["A100"]) as launches:
         oracle.by_kernels(oracle.draw("gru", 64, 1, 32), "tf32-rn")
     for _, kernel in launches:
         assert 0 < kernel.asm["ptx"].count("shfl.sync") <= 16
+        assert kernel.asm["ptx"].count("fma.rn.f32") >= 3 * 15
 
 
 def test_a_new_batch_or_length_compiles_nothing():
