@@ -1,4 +1,5 @@
 import json
+import threading
 
 import pytest
 import torch
@@ -15,6 +16,7 @@ CALLERS = [
     "B.cuda.matmul.fp32_precision = 'tf32'",
     "B.cudnn.rnn.fp32_precision = 'ieee'",
     "B.cuda.matmul.allow_tf32 = True; B.cudnn.allow_tf32 = False",
+    "torch.set_float32_matmul_precision('high')",
     "torch.set_float32_matmul_precision('medium')",
     "torch.set_float32_matmul_precision('high'); B.cuda.matmul.fp32_precision = 'ieee'",
     "B.cudnn.enabled = False",
@@ -23,7 +25,7 @@ CALLERS = [
 # Each caller runs in a forked child, since some of torch's initial state cannot be set again.
 SCRIPT = """
 import json, os, sys, torch, rnncheck
-from rnncheck.precision.flags import pinned
+from rnncheck.precision.flags import pinned, pinned_cublas
 B = torch.backends
 NAMES = ["torch.get_float32_matmul_precision()", "B.cuda.matmul.allow_tf32"]
 NAMES += ["B.cudnn.allow_tf32", "B.cudnn.enabled"]
@@ -45,7 +47,7 @@ def child(caller, pin):
     seen = {"inside": [], "auto": rnncheck.get_recurrent_matmul_precision()}
     for tf32 in (False, True) if pin else ():
         try:
-            with pinned(tf32=tf32, foreign=pin == "foreign"):
+            with pinned_cublas(tf32=tf32) if pin == "cublas" else pinned(tf32=tf32, foreign=pin == "foreign"):
                 seen["inside"].append(read())
                 raise KeyError
         except KeyError:
@@ -58,7 +60,7 @@ def child(caller, pin):
 
 rnncheck.get_recurrent_matmul_precision
 for caller in sys.argv[1:]:
-    for pin in ("", "own", "foreign"):
+    for pin in ("", "own", "foreign", "cublas"):
         child(caller, pin)
 """
 
@@ -66,11 +68,15 @@ for caller in sys.argv[1:]:
 def test_flags_are_pinned_and_come_back_whichever_way_they_were_set():
     done = python("-c", SCRIPT, *CALLERS, CUDA_VISIBLE_DEVICES="")
     seen = {(caller, pin): found for caller, pin, found in map(json.loads, done.stdout.splitlines())}
-    assert len(seen) == 3 * len(CALLERS), done.stderr
+    assert len(seen) == 4 * len(CALLERS), done.stderr
     for caller in CALLERS:
-        untouched, own, foreign = (seen[caller, pin] for pin in ("", "own", "foreign"))
-        assert own["after"] == foreign["after"] == untouched["after"], caller
-        assert own["later"] == untouched["later"], caller
+        untouched, own, foreign, cublas = (seen[caller, pin] for pin in ("", "own", "foreign", "cublas"))
+        assert own["after"] == foreign["after"] == cublas["after"] == untouched["after"], caller
+        assert own["later"] == cublas["later"] == untouched["later"], caller
+        assert [inside["B.cuda.matmul.fp32_precision"] == "tf32" for inside in cublas["inside"]] == [
+            False,
+            True,
+        ]
         assert own["auto"] == "ieee"
         for inside, wanted in zip(own["inside"] + foreign["inside"], ["ieee", "tf32"] * 2, strict=True):
             assert inside["B.cuda.matmul.fp32_precision"] == inside["B.cudnn.rnn.fp32_precision"] == wanted
@@ -92,6 +98,27 @@ def ampere(monkeypatch):
 def test_auto_follows_torch(ampere, level, mode):
     torch.set_float32_matmul_precision(level)
     assert rnncheck.get_recurrent_matmul_precision() == mode
+
+
+def test_another_thread_neither_sees_nor_undoes_a_pinned_product(ampere):
+    seen = []
+
+    def other():
+        seen.append(rnncheck.get_recurrent_matmul_precision())
+
+    def pinning():
+        with flags.pinned_cublas(tf32=False):
+            seen.append("pinned")
+
+    threads = [threading.Thread(target=job) for job in (other, pinning)]
+    with flags.pinned_cublas(tf32=True):
+        for thread in threads:
+            thread.start()
+            thread.join(0.05)
+        assert seen == []
+    for thread in threads:
+        thread.join()
+    assert sorted(seen) == ["ieee", "pinned"]
 
 
 def test_auto_resolves_when_mixed_flags_make_torchs_getter_raise(ampere):

@@ -6,8 +6,9 @@ return inherited values, and the legacy getters raise when the two sets disagree
 restore changes the caller's state.
 """
 
+import threading
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 import torch
@@ -21,6 +22,8 @@ _CUBLAS = ("cuda", "matmul")
 _CUDNN = (("cuda", "conv"), ("cuda", "rnn"))
 _ONEDNN = (("mkldnn", "matmul"), ("mkldnn", "conv"), ("mkldnn", "rnn"))
 _PARENTS = (("generic", "all"), _CUDA, ("mkldnn", "all"))
+# The flags belong to the process, and autograd runs each GPU's backward pass in a thread of its own.
+_TURN = threading.RLock()
 
 
 @dataclass(frozen=True)
@@ -103,17 +106,37 @@ def pinned(*, tf32: bool, foreign: bool = False) -> Iterator[None]:
         saved.restore(cudnn=cudnn)
 
 
-def pinned_cublas(*, tf32: bool) -> AbstractContextManager[None]:
-    """`pinned`, for hot paths that only call cuBLAS: it does nothing when the flag is already right."""
-    return nullcontext() if (_get(*_CUBLAS) == "tf32") == tf32 else pinned(tf32=tf32)
+@contextmanager
+def pinned_cublas(*, tf32: bool) -> Iterator[None]:
+    """`pinned`, for hot paths that only call cuBLAS. It changes the least that it can. Threads take turns."""
+    with _TURN:
+        found = _get(*_CUBLAS)
+        if (found == "tf32") == tf32:
+            yield
+        elif _get(*_CUDA) == "none" and _legacy_level() == ("highest" if tf32 else "high"):
+            # The leaf inherits nothing, and the legacy setter can put its own flag back.
+            torch._C._set_cublas_allow_tf32(tf32)
+            try:
+                yield
+            finally:
+                torch._C._set_cublas_allow_tf32(not tf32)
+                _set(*_CUBLAS, found)
+        else:
+            with pinned(tf32=tf32):
+                yield
+
+
+def _legacy_level() -> str | None:
+    try:
+        return torch.get_float32_matmul_precision()
+    except RuntimeError:
+        return None
 
 
 def matmul_precision() -> str:
     """`torch.get_float32_matmul_precision()`, also where mixed flags make that raise."""
-    try:
-        return torch.get_float32_matmul_precision()
-    except RuntimeError:
-        return "high" if _get(*_CUBLAS) == "tf32" else "highest"
+    with _TURN:
+        return _legacy_level() or ("high" if _get(*_CUBLAS) == "tf32" else "highest")
 
 
 def effective() -> dict[str, str]:
