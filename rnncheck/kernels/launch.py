@@ -1,6 +1,6 @@
 """From a plan to kernel launches: grids, scratch memory, and what runs when a launch is refused."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -23,20 +23,30 @@ if not INTERPRETED:
     _ = tiles.pack.cache_key
 
 
+class _Pass(NamedTuple):
+    io: Forward | Backward
+    w_hh: Tensor
+    problem: Problem
+    scalars: tuple[int, ...]
+
+
 def run(io: Forward | Backward, w_hh: Tensor, problem: Problem, *scalars: int) -> None:
     """Fill the outputs in `io`. `scalars` is (T, save) forward and (T,) backward."""
     if problem.batch == 0:
         return
-    limits = plans.limits_of(w_hh.device)
+    work, limits = _Pass(io, w_hh, problem, scalars), plans.limits_of(w_hh.device)
     plan = plans.choose(problem, limits)
     try:
-        _LAUNCHERS[plan.kind](io, w_hh, problem, plan, limits.processors, scalars)
+        if plan.kind == "row":
+            _row(work, plan)
+        else:
+            (_stationary if plan.kind == "stationary" else _streamed)(work, plan, limits.processors)
     except (OutOfResources, RuntimeError) as error:
         # A process may own less of the card than it reports, as under MPS. The first launch is the
         # largest, so nothing has run yet.
         if not isinstance(error, OutOfResources) and "cooperative" not in str(error):
             raise
-        _streamed(io, w_hh, problem, _LAST_RESORT, 1, scalars)
+        _streamed(work, _LAST_RESORT, 1)
 
 
 def _constants(problem: Problem) -> dict[str, Any]:
@@ -45,14 +55,8 @@ def _constants(problem: Problem) -> dict[str, Any]:
     return {"H": problem.hidden, "FORMAT": arithmetic.format.name, "ROUNDING": rounding}
 
 
-def _row(
-    io: Forward | Backward,
-    w_hh: Tensor,
-    problem: Problem,
-    plan: Plan,
-    processors: int,
-    scalars: tuple[int, ...],
-) -> None:
+def _row(work: _Pass, plan: Plan) -> None:
+    io, w_hh, problem, scalars = work
     kernel = rowwise.backward if problem.backward else rowwise.forward
     strides = (1, problem.hidden) if problem.backward else (problem.hidden, 1)
     kernel[(problem.batch,)](
@@ -71,23 +75,16 @@ def _row(
 
 
 def _in_teams(
-    kernel: Any,
-    arguments: tuple[Any, ...],
-    problem: Problem,
-    plan: Plan,
-    scalars: tuple[int, ...],
-    *,
-    members: int,
-    teams: int,
-    words: int,
-    device: torch.device,
+    kernel: Any, weights: tuple[Any, ...], work: _Pass, plan: Plan, *, members: int, teams: int, words: int
 ) -> None:
     """Launch up to `teams` teams at a time until the batch is done, each with `words` of mail."""
+    io, w_hh, problem, scalars = work
     for first_row in range(0, problem.batch, teams * plan.rows):
         count = min(teams, ceil_div(problem.batch - first_row, plan.rows))
         kernel[(members, count)](
-            *arguments,
-            torch.zeros(count * words, dtype=torch.int64, device=device),
+            io,
+            *weights,
+            w_hh.new_zeros(count * words, dtype=torch.int64),
             first_row,
             problem.batch,
             *scalars,
@@ -104,26 +101,18 @@ def _in_teams(
         )
 
 
-def _stationary(
-    io: Forward | Backward,
-    w_hh: Tensor,
-    problem: Problem,
-    plan: Plan,
-    processors: int,
-    scalars: tuple[int, ...],
-) -> None:
+def _stationary(work: _Pass, plan: Plan, processors: int) -> None:
+    problem = work.problem
     members = ceil_div(problem.hidden, plan.units)
     width = ceil_div(problem.hidden, plan.chunk) * plan.chunk if problem.backward else plan.units
     _in_teams(
         stationary.backward if problem.backward else stationary.forward,
-        (io, w_hh, problem.hidden) if problem.backward else (io, w_hh),
-        problem,
+        (work.w_hh, problem.hidden) if problem.backward else (work.w_hh,),
+        work,
         plan,
-        scalars,
         members=members,
         teams=processors * plan.per_sm // members,
         words=2 * members * plan.rows * width,
-        device=w_hh.device,
     )
 
 
@@ -145,30 +134,19 @@ def _pack(w_hh: Tensor, problem: Problem, plan: Plan) -> tiles.Packed:
     return packed
 
 
-def _streamed(
-    io: Forward | Backward,
-    w_hh: Tensor,
-    problem: Problem,
-    plan: Plan,
-    processors: int,
-    scalars: tuple[int, ...],
-) -> None:
+def _streamed(work: _Pass, plan: Plan, processors: int) -> None:
+    problem = work.problem
     processors *= plan.per_sm
     count = ceil_div(problem.hidden, plan.units)
     room = max(1, processors // ceil_div(problem.batch, plan.rows))
     members = ceil_div(count, ceil_div(count, room))
     _in_teams(
         streamed.backward if problem.backward else streamed.forward,
-        (io, _pack(w_hh, problem, plan)),
-        problem,
+        (_pack(work.w_hh, problem, plan),),
+        work,
         plan,
-        scalars,
         members=members,
         # CUDA caps the second axis of a grid.
         teams=processors // members if members > 1 else 65535,
         words=16 + 2 * plan.rows,
-        device=w_hh.device,
     )
-
-
-_LAUNCHERS = {"row": _row, "stationary": _stationary, "streamed": _streamed}

@@ -50,7 +50,7 @@ def run_layer(
         state[1] if len(state) > 1 else None,
         torch.stack([part.transpose(0, 1) for part in stored]) if stored else None,
     )
-    y, final = operators.apply(inputs, resets, mode, projection)
+    y, final = operators.apply(inputs, resets.contiguous(), mode, projection)
     if extra:
         y, final = y[..., :hidden], tuple(part[:, :hidden] for part in final)
     return y.transpose(0, 1), final

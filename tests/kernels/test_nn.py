@@ -8,6 +8,7 @@ from torch.nn.utils.rnn import PackedSequence, pack_padded_sequence
 
 import rnncheck
 from rnncheck import InputError, nn
+from rnncheck.kernels.plans import forced_plan
 from rnncheck.workload.cells import from_torch, to_torch
 from tests.kernels import oracle
 
@@ -217,6 +218,30 @@ def test_a_device_that_is_not_the_current_one():
     x = torch.randn(6, 3, INPUTS)
     assert_alike(outcome(ours, x, []), outcome(theirs, x, []))
     assert torch.cuda.current_device() == 0
+
+
+@gpu
+@pytest.mark.parametrize("kind", ["row", "stationary", "streamed"])
+def test_launches_switch_to_the_tensors_device(kind, monkeypatch):
+    """For one GPU: torch and Triton are told that the current device is one that does not exist."""
+    from triton.runtime import driver
+
+    ours, theirs = pair("LSTM", "cuda:0", "fp16x3")
+    x = torch.randn(6, 3, INPUTS)
+    truth, absent = outcome(theirs, x, []), torch.cuda.device_count()
+    history = [absent]
+
+    def exchange(index):
+        history.append(index)
+        return history[-2]
+
+    monkeypatch.setattr(torch.cuda, "current_device", lambda: history[-1])
+    monkeypatch.setattr(driver.active, "get_current_device", lambda: history[-1])
+    monkeypatch.setattr(torch.cuda, "_exchange_device", exchange)
+    monkeypatch.setattr(torch.cuda, "_maybe_exchange_device", exchange)
+    with forced_plan(kind):
+        assert_alike(outcome(ours, x, []), truth)
+    assert (0 in history, history[-1]) == (True, absent)
 
 
 @gpu
