@@ -1,7 +1,8 @@
 """Each mode's recurrent product, in device code.
 
 FORMAT is "fp32", "tf32", "fp16" or "bf16". ROUNDING is "exact", "truncate", "nearest" or "split".
-An operand is a tuple (high, low, scale). Only a split uses `low`, and only an fp16 split uses `scale`.
+An operand is a tuple (high, low, scale, twin). Only a split uses `low` and `twin`, which equals `high`.
+Only an fp16 split uses `scale`.
 """
 
 import triton
@@ -86,7 +87,22 @@ def operand(x: tl.tensor, peak: tl.tensor, FORMAT: tl.constexpr, ROUNDING: tl.co
         high = x.to(tl.bfloat16)
     elif ROUNDING == "nearest":
         high = _nearest_tf32(x)
-    return high, low, scale
+    return high, low, scale, high
+
+
+@triton.jit
+def loaded_operand(x: tl.tensor, peak: tl.tensor, FORMAT: tl.constexpr, ROUNDING: tl.constexpr) -> tl.tuple:
+    """`operand` without its scale, for a left tile that a pipelined loop has just loaded.
+
+    Triton 3.8 keeps such a tile in registers only for products that share no work, and sends it through
+    shared memory again for the others. So each product of a split starts from a copy. ptxas merges them.
+    """
+    high, low, _, twin = operand(x, peak, FORMAT, ROUNDING)
+    if ROUNDING == "split" and not INTERPRETED:
+        first = tl.inline_asm_elementwise("mov.b32 $0, $1;", "=f,f", [x], tl.float32, True, 1)
+        second = tl.inline_asm_elementwise("mov.f32 $0, $1;", "=f,f", [x], tl.float32, True, 1)
+        high, twin = operand(first, peak, FORMAT, ROUNDING)[0], operand(second, peak, FORMAT, ROUNDING)[0]
+    return high, low, 1.0, twin
 
 
 @triton.jit
@@ -103,7 +119,7 @@ def multiply(
         small = tl.dot(left[0], right[1], small, input_precision="tf32")
         if FORMAT == "fp16":
             small *= 1.0 / 2048.0
-        whole = tl.dot(left[0], right[0], small, input_precision="tf32")
+        whole = tl.dot(left[3], right[0], small, input_precision="tf32")
         total = tl.fma(whole * left[2], right[2], total)
     elif FORMAT == "fp32" and left[0].shape[1] > 16:
         # One chain of additions would lose accuracy as it grows. Triton would fold a plain sum into one.

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
-from rnncheck.kernels.products import multiply, operand, scale_of
+from rnncheck.kernels.products import loaded_operand, multiply, operand, scale_of
 
 
 class Packed(NamedTuple):
@@ -43,7 +43,7 @@ def pack(
     line = tl.program_id(2) * H + unit
     peak = 0 if packed.peaks is None else tl.load(packed.peaks + line, unit < H, 0)
     values = tl.load(w + line * UNIT_STRIDE + k * K_STRIDE, (unit < H) & (k < K), 0.0)
-    high, low, _ = operand(values, peak, FORMAT, ROUNDING)
+    high, low, _, _ = operand(values, peak, FORMAT, ROUNDING)
     tile = tl.program_id(0).to(tl.int64) * tl.num_programs(1) + tl.program_id(1)
     here = (tile * tl.num_programs(2) + tl.program_id(2)) * (UNITS * CHUNK) + _offsets(UNITS, CHUNK, FORMAT)
     tl.store(packed.high + here, high)
@@ -97,7 +97,7 @@ def products(
         totals += (tl.zeros([vectors.shape[0], UNITS * (span if first + span <= BLOCKS else 1)], tl.float32),)
     for chunk in range(chunks):
         wanted = live if K % CHUNK == 0 else live & (chunk * CHUNK + k < K)
-        left = operand(tl.load(vectors + chunk * CHUNK + k, wanted, 0.0), peak, FORMAT, ROUNDING)
+        left = loaded_operand(tl.load(vectors + chunk * CHUNK + k, wanted, 0.0), peak, FORMAT, ROUNDING)
         updated = ()
         for group in tl.static_range(len(totals)):
             block = (tl.cast(tile, tl.int64) * chunks + chunk) * BLOCKS + group * span
@@ -105,7 +105,7 @@ def products(
             high = tl.load(packed.high + here)
             low = high if packed.low is None else tl.load(packed.low + here)
             # Both scales are the same for every chunk, so they wait for the end.
-            updated += (multiply((left[0], left[1], 1.0), (high, low, 1.0), totals[group], FORMAT, ROUNDING),)
+            updated += (multiply(left, (high, low, 1.0, high), totals[group], FORMAT, ROUNDING),)
         totals = updated
     blocks = ()
     for group in tl.static_range(len(totals)):

@@ -82,6 +82,14 @@ def test_the_row_plan_sums_inside_threads():
         assert kernel.asm["ptx"].count("fma.rn.f32") >= 3 * 15
 
 
+def test_a_split_tile_passes_through_shared_memory_once():
+    """The pipeline's buffers start empty. One that is filled from a value would be a second pass."""
+    with compiling_for(*CARDS["H100"]) as launches:
+        oracle.by_kernels(oracle.draw("gru", 256, 1, 512), "fp16x3")
+    codes = [kernel.asm["ttgir"] for _, kernel in launches if kernel.name != "pack"]
+    assert [set(re.findall(r"local_alloc ([:%]).*xf16", code)) for code in codes] == [{":"}] * 2
+
+
 def test_a_new_batch_or_length_compiles_nothing():
     with compiling_for(*CARDS["A100"]) as launches:
         for batch, steps, gradients in ((64, 16, True), (1, 1, True), (3, 7, False)):
