@@ -1,7 +1,7 @@
 """Drop-in GRU and LSTM modules on the fused kernels, with episode resets and a choice of precision."""
 
 from collections.abc import Sequence
-from functools import partial
+from functools import cache, partial
 from importlib.util import find_spec
 from typing import Any
 
@@ -19,16 +19,25 @@ __all__ = ["GRU", "LSTM"]
 
 _HAS_TRITON = find_spec("triton") is not None
 if _HAS_TRITON:
-    from rnncheck.kernels.layer import run_layer
+    from rnncheck.kernels.layer import run_layer, run_time_major
+
+
+@cache
+def _has_tensor_cores(device: torch.device) -> bool:
+    return has_tf32(device)
 
 
 @torch.compiler.assume_constant_result
 def _has_kernels(device: torch.device) -> bool:
-    return _HAS_TRITON and has_tf32(device)
+    return _HAS_TRITON and _has_tensor_cores(device)
 
 
 def _as(tensor: Tensor, dtype: torch.dtype) -> Tensor:
     return tensor if tensor.dtype == dtype else tensor.to(dtype)
+
+
+def _swapped(tensor: Tensor, wanted: bool) -> Tensor:
+    return tensor.transpose(0, 1) if wanted else tensor
 
 
 def _plain_layer(cell: str, x: Tensor, *arguments: Any) -> tuple[Tensor, State]:
@@ -90,12 +99,11 @@ class _Recurrent(torch.nn.RNNBase):
             )
         if x.dim() == 2:
             state = tuple(part[:, None] for part in self._state(hx, x, ()))
-            y, final = self._run_batch(x[None], state, None if resets is None else resets[None])
+            y, final = self._run_batch(x[None], True, state, None if resets is None else resets[None])
             return y[0], tuple(part[:, 0] for part in final)
-        if not self.batch_first:
-            x, resets = x.transpose(0, 1), None if resets is None else resets.T
-        y, final = self._run_batch(x, self._state(hx, x, (x.shape[0],)), resets)
-        return (y if self.batch_first else y.transpose(0, 1)), final
+        state = self._state(hx, x, (x.shape[0 if self.batch_first else 1],))
+        resets = None if resets is None else _swapped(resets, not self.batch_first)
+        return self._run_batch(x, self.batch_first, state, resets)
 
     def _run_packed(self, packed: PackedSequence, hx: Any) -> tuple[PackedSequence, State]:
         # Without its indices the batch stays sorted by length, and so packs again in the same order.
@@ -103,7 +111,7 @@ class _Recurrent(torch.nn.RNNBase):
         state = self._state(hx, x, (x.shape[0],))
         if packed.sorted_indices is not None:
             state = tuple(part[:, packed.sorted_indices] for part in state)
-        y, final = self._run_batch(x, state, None, lengths.to(x.device))
+        y, final = self._run_batch(x, True, state, None, lengths.to(x.device))
         if packed.unsorted_indices is not None:
             final = tuple(part[:, packed.unsorted_indices] for part in final)
         data = pack_padded_sequence(y, lengths, batch_first=True).data
@@ -122,36 +130,39 @@ class _Recurrent(torch.nn.RNNBase):
         return state
 
     def _run_batch(
-        self, x: Tensor, state: State, resets: Tensor | None, lengths: Tensor | None = None
+        self, x: Tensor, batch_first: bool, state: State, resets: Tensor | None, lengths: Tensor | None = None
     ) -> tuple[Tensor, State]:
-        """x is [B, T, I]."""
+        """`batch_first` is the layout of x and of the output. `resets` is [B, T] either way."""
         parameters = [[getattr(self, name) for name in names] for names in self._all_weights]
         dtype, device = parameters[0][0].dtype, x.device
-        if x.shape[1] == 0 or x.shape[2] != self.input_size:
+        steps, features = x.shape[1 if batch_first else 0], x.shape[2]
+        if steps == 0 or features != self.input_size:
             raise InputError(
-                f"x must have at least one step of {self.input_size} features, "
-                f"but has {x.shape[1]} of {x.shape[2]}."
+                f"x must have at least one step of {self.input_size} features, but has {steps} of {features}."
             )
         if x.dtype != dtype and not torch.is_autocast_enabled(device.type):
             raise InputError(f"x is {x.dtype}, but the weights are {dtype}.")
 
         working = torch.promote_types(dtype, torch.float32)
         weights = [[_as(w, working) for w in group] for group in parameters]
-        layer: Layer = _plain_layer
-        if working == torch.float32 and _has_kernels(device):
-            layer = partial(run_layer, mode=self.precision, projection=self.precision)
-        if lengths is not None:
-            layer = partial(_ragged, layer, lengths, weights[1::2] if self.bidirectional else [])
-        y, final = run_stack(
-            layer,
-            self.mode.lower(),
-            weights,
-            _as(x, working),
-            tuple(_as(part, working) for part in state),
-            resets,
-            bidirectional=self.bidirectional,
-            dropout=self.dropout if self.training else 0.0,
-        )
+        x, state = _as(x, working), tuple(_as(part, working) for part in state)
+        cell, mode = self.mode.lower(), self.precision
+        fused = working == torch.float32 and _has_kernels(device)
+        if fused and len(weights) == 1 and lengths is None:
+            # A small layer waits for the host, so it is spared the stack's views and copies.
+            y, final = run_time_major(
+                cell, _swapped(x, batch_first), weights[0], state, resets, None, mode, mode
+            )
+            y = _swapped(y, batch_first)
+        else:
+            layer: Layer = partial(run_layer, mode=mode, projection=mode) if fused else _plain_layer
+            if lengths is not None:
+                layer = partial(_ragged, layer, lengths, weights[1::2] if self.bidirectional else [])
+            x, dropout = _swapped(x, not batch_first), self.dropout if self.training else 0.0
+            y, final = run_stack(
+                layer, cell, weights, x, state, resets, bidirectional=self.bidirectional, dropout=dropout
+            )
+            y = _swapped(y, not batch_first)
         return _as(y, dtype), tuple(_as(part, dtype) for part in final)
 
 

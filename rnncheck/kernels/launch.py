@@ -52,23 +52,48 @@ def run(io: Forward | Backward, w_hh: Tensor, problem: Problem, *scalars: int) -
 def _constants(problem: Problem) -> dict[str, Any]:
     arithmetic = problem.arithmetic
     rounding = "split" if arithmetic.products > 1 else arithmetic.rounding
-    return {"H": problem.hidden, "FORMAT": arithmetic.format.name, "ROUNDING": rounding}
+    return {
+        "H": problem.hidden,
+        "GATES": problem.gates,
+        "FORMAT": arithmetic.format.name,
+        "ROUNDING": rounding,
+    }
+
+
+_COMPILED: dict[tuple[Any, ...], Any] = {}
+
+
+def _start(
+    kernel: Any,
+    grid: tuple[int, int, int],
+    work: _Pass,
+    arguments: tuple[Any, ...],
+    constants: dict[str, Any],
+    **options: Any,
+) -> None:
+    """Launch `kernel(work.io, *arguments, **constants)`, with `constants` in the order of its signature.
+
+    Triton's search for the compiled kernel takes the host longer than the launch, so its answer is kept.
+    Every buffer is aligned and no integer is specialised, which leaves it only the key below to go by.
+    """
+    absent = tuple([buffer is None for buffer in work.io])
+    wide = max(work.problem.batch, *work.scalars) >= 1 << 31
+    key = (kernel.fn, work.w_hh.device, absent, wide, *constants.values(), *options.values())
+    if compiled := _COMPILED.get(key):
+        compiled[grid](work.io, *arguments, *constants.values())
+    else:
+        _COMPILED[key] = kernel[grid](work.io, *arguments, **constants, **options)
 
 
 def _row(work: _Pass, plan: Plan) -> None:
-    io, w_hh, problem, scalars = work
-    kernel = rowwise.backward if problem.backward else rowwise.forward
+    problem = work.problem
     strides = (1, problem.hidden) if problem.backward else (problem.hidden, 1)
-    kernel[(problem.batch,)](
-        io,
-        w_hh,
-        *strides,
-        problem.batch,
-        *scalars,
-        **_constants(problem),
-        GATES=problem.gates,
-        WIDTH=plan.units,
-        LANES=plan.chunk,
+    _start(
+        rowwise.backward if problem.backward else rowwise.forward,
+        (problem.batch, 1, 1),
+        work,
+        (work.w_hh, *strides, problem.batch, *work.scalars),
+        _constants(problem) | {"WIDTH": plan.units, "LANES": plan.chunk},
         num_warps=plan.warps,
         num_stages=1,
     )
@@ -78,21 +103,16 @@ def _in_teams(
     kernel: Any, weights: tuple[Any, ...], work: _Pass, plan: Plan, *, members: int, teams: int, words: int
 ) -> None:
     """Launch up to `teams` teams at a time until the batch is done, each with `words` of mail."""
-    io, w_hh, problem, scalars = work
+    problem = work.problem
     for first_row in range(0, problem.batch, teams * plan.rows):
         count = min(teams, ceil_div(problem.batch - first_row, plan.rows))
-        kernel[(members, count)](
-            io,
-            *weights,
-            w_hh.new_zeros(count * words, dtype=torch.int64),
-            first_row,
-            problem.batch,
-            *scalars,
-            **_constants(problem),
-            GATES=problem.gates,
-            ROWS=plan.rows,
-            UNITS=plan.units,
-            CHUNK=plan.chunk,
+        mail = work.w_hh.new_zeros(count * words, dtype=torch.int64)
+        _start(
+            kernel,
+            (members, count, 1),
+            work,
+            (*weights, mail, first_row, problem.batch, *work.scalars),
+            _constants(problem) | {"ROWS": plan.rows, "UNITS": plan.units, "CHUNK": plan.chunk},
             num_warps=plan.warps,
             num_stages=plan.stages,
             # Without a limit, ptxas saves registers for occupancy, and sends loads out one after another.
@@ -129,8 +149,9 @@ def _pack(w_hh: Tensor, problem: Problem, plan: Plan) -> tiles.Packed:
     if arithmetic.products > 1 and arithmetic.format == FP16:
         peaks = torch.linalg.vector_norm(w_hh, torch.inf, 0 if problem.backward else 1).view(torch.int32)
     packed = tiles.Packed(high, low, peaks)
-    strides = (1, hidden) if problem.backward else (hidden, 1)
-    tiles.pack[grid](w_hh, packed, *strides, depth, **_constants(problem), UNITS=plan.units, CHUNK=plan.chunk)
+    tiles.pack[grid](
+        w_hh, packed, problem.backward, **_constants(problem), UNITS=plan.units, CHUNK=plan.chunk
+    )
     return packed
 
 

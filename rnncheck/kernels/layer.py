@@ -32,6 +32,21 @@ def run_layer(
     A name in place of a mode resolves each time that a pass runs, in compiled code too.
     Tests choose the launch plan with `plans.forced_plan`.
     """
+    y, final = run_time_major(cell, x.transpose(0, 1), weights, state, resets, stored, mode, projection)
+    return y.transpose(0, 1), final
+
+
+def run_time_major(
+    cell: str,
+    x: Tensor,
+    weights: Sequence[Tensor],
+    state: State,
+    resets: Tensor | None,
+    stored: State | None,
+    mode: Mode | str,
+    projection: Mode | str,
+) -> tuple[Tensor, State]:
+    """`run_layer` with x and y as [T, B, ·]. The state may be [1, B, H], and comes back as it came."""
     _check(cell, x, weights, state, resets, stored)
     hidden = weights[1].shape[1]
     if extra := plans.padded_hidden(hidden) - hidden:
@@ -40,9 +55,9 @@ def run_layer(
         state = tuple(pad(part, (0, extra)) for part in state)
         stored = tuple(pad(part, (0, extra)) for part in stored or ())
     if resets is None:
-        resets = x.new_zeros(x.shape[:2], dtype=torch.bool)
+        resets = x.new_zeros((x.shape[1], x.shape[0]), dtype=torch.bool)
     inputs = Inputs(
-        x.transpose(0, 1),
+        x,
         weights[0],
         weights[1],
         *biases(weights),
@@ -52,8 +67,8 @@ def run_layer(
     )
     y, final = operators.apply(inputs, resets.contiguous(), mode, projection)
     if extra:
-        y, final = y[..., :hidden], tuple(part[:, :hidden] for part in final)
-    return y.transpose(0, 1), final
+        y, final = y[..., :hidden], tuple(part[..., :hidden].clone() for part in final)
+    return y, final
 
 
 def _with_more_units(weight: Tensor, hidden: int, extra: int) -> Tensor:
@@ -74,22 +89,23 @@ def _check(
     cell: str, x: Tensor, weights: Sequence[Tensor], state: State, resets: Tensor | None, stored: State | None
 ) -> None:
     """The kernels trust their arguments, so a wrong one must stop here."""
-    batch, steps, inputs = x.shape
+    (steps, batch, inputs), device = x.shape, x.device
     hidden, parts = weights[1].shape[1], CELLS[cell].states
     width = CELLS[cell].gates * hidden
     if steps == 0 or len(state) != parts or (stored and len(stored) != parts):
         raise ValueError(f"a {cell} layer needs at least one step, and a state of {parts} part(s)")
     shapes = ((width, inputs), (width, hidden), (width,), (width,))
+    state_shape = (1, batch, hidden) if state[0].dim() == 3 else (batch, hidden)
     expected = [
-        ("x", x, (batch, steps, inputs), torch.float32),
-        *(("a weight", w, shapes[index], torch.float32) for index, w in enumerate(weights)),
-        *(("the state", part, (batch, hidden), torch.float32) for part in state),
-        *(("the stored state", part, (batch, steps, hidden), torch.float32) for part in stored or ()),
+        ("x", x, (steps, batch, inputs), torch.float32),
+        *[("a weight", w, shapes[index], torch.float32) for index, w in enumerate(weights)],
+        *[("the state", part, state_shape, torch.float32) for part in state],
+        *[("the stored state", part, (batch, steps, hidden), torch.float32) for part in stored or ()],
         *([] if resets is None else [("resets", resets, (batch, steps), torch.bool)]),
     ]
     for name, tensor, shape, dtype in expected:
-        if tensor.shape != shape or tensor.dtype != dtype or tensor.device != x.device:
+        if tensor.shape != shape or tensor.dtype != dtype or tensor.device != device:
             raise ValueError(
-                f"{name} must be {dtype} {shape} on {x.device}, "
+                f"{name} must be {dtype} {shape} on {device}, "
                 f"but is {tensor.dtype} {tuple(tensor.shape)} on {tensor.device}"
             )

@@ -25,11 +25,18 @@ def apply(inputs: Inputs, resets: Tensor, mode: Mode | str, projection: Mode | s
         names = (m if isinstance(m, str) else m.name for m in (mode, projection))
         y, h, c, *_ = forward(*inputs, resets, *names, save)
         return y, (h,) if inputs.c is None else (h, c)
-    mode, projection = (resolve(m, resets.device) if isinstance(m, str) else m for m in (mode, projection))
+    modes = _resolved(mode, projection, resets.device)
     if not save:
-        return passes.forward(inputs, resets, mode, projection, False)[:2]
-    y, *final = _Eager.apply(*inputs, resets, mode, projection)
+        return passes.forward(inputs, resets, *modes, False)[:2]
+    y, *final = _Eager.apply(*inputs, resets, *modes)
     return y, tuple(final)
+
+
+def _resolved(mode: Mode | str, projection: Mode | str, device: torch.device) -> tuple[Mode, Mode]:
+    first = resolve(mode, device) if isinstance(mode, str) else mode
+    if projection is mode:
+        return first, first
+    return first, resolve(projection, device) if isinstance(projection, str) else projection
 
 
 def _is_traced(x: Tensor) -> bool:
@@ -43,7 +50,7 @@ def _is_traced(x: Tensor) -> bool:
 
 
 def _remember(ctx: Any, inputs: Inputs, resets: Tensor, modes: tuple[Any, ...], buffers: Any) -> None:
-    ctx.modes, ctx.parts = modes, 1 if inputs.c is None else 2
+    ctx.modes, ctx.parts, ctx.state_shape = modes, 1 if inputs.c is None else 2, inputs.h.shape
     ctx.save_for_backward(inputs.x, inputs.w_ih, inputs.w_hh, resets, *buffers)
     ctx.set_materialize_grads(False)
 
@@ -57,7 +64,7 @@ def _differentiate(ctx: Any, gradients: tuple[Any, ...], run: Callable[..., Inpu
     if entered.dim() == 1:
         raise RuntimeError("this layer was traced without gradients, so it saved nothing for backward")
     if any(part is None for part in d_final):
-        zeros = entered.new_zeros(entered.shape[1:])
+        zeros = entered.new_zeros(ctx.state_shape)
         d_final = tuple(zeros if part is None else part for part in d_final)
     count = len(Inputs._fields)
     wanted = Inputs(*ctx.needs_input_grad[:count])
@@ -96,9 +103,7 @@ def forward(
 ) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor]:
     """y, the final h and c, and the three buffers that backward needs."""
     inputs = Inputs(x, w_ih, w_hh, b_ih, b_hh, h, c, stored)
-    y, final, buffers = passes.forward(
-        inputs, resets, resolve(mode, x.device), resolve(projection, x.device), save
-    )
+    y, final, buffers = passes.forward(inputs, resets, *_resolved(mode, projection, x.device), save)
     gates, extra, entered = buffers or (x.new_empty((0,)) for _ in range(3))
     return y, final[0], x.new_empty((0,)) if c is None else final[1], gates, extra, entered
 
@@ -119,7 +124,7 @@ def backward(
     dy: Tensor, d_final: list[Tensor], saved: list[Tensor], mode: str, projection: str, wanted: list[bool]
 ) -> list[Tensor]:
     """The wanted gradients alone, in the order of `Inputs`."""
-    modes = resolve(mode, dy.device), resolve(projection, dy.device)
+    modes = _resolved(mode, projection, dy.device)
     found = passes.backward(dy, tuple(d_final), tuple(saved), *modes, Inputs(*wanted))
     return [gradient for gradient in found if gradient is not None]
 
@@ -127,7 +132,8 @@ def backward(
 @backward.register_fake
 def _(dy: Tensor, d_final: list[Tensor], saved: list[Tensor], *rest: Any) -> list[Tensor]:
     x, w_ih, w_hh = (tensor.shape for tensor in saved[:3])
-    shapes = Inputs(x, w_ih, w_hh, w_hh[:1], w_hh[:1], dy.shape[1:], dy.shape[1:], (len(d_final), *dy.shape))
+    state = d_final[0].shape
+    shapes = Inputs(x, w_ih, w_hh, w_hh[:1], w_hh[:1], state, state, (len(d_final), *dy.shape))
     return [dy.new_empty(shape) for shape, want in zip(shapes, rest[-1], strict=True) if want]
 
 

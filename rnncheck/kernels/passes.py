@@ -49,7 +49,7 @@ def _cast(tensor: Tensor, projection: Mode) -> Tensor:
 def _product(a: Tensor, b: Tensor, shape: tuple[int, ...]) -> Tensor:
     """a @ b in fp32. Autocast leaves calls with `out=` alone."""
     result = a.new_empty(shape, dtype=torch.float32)
-    flat = result.flatten(0, -2)
+    flat = result if len(shape) == 2 else result.flatten(0, -2)
     if a.dtype == torch.float32:
         torch.mm(a, b, out=flat)
     elif a.is_cuda:
@@ -65,8 +65,9 @@ def _column_sums(matrix: Tensor) -> Tensor:
     whole = rows // 128 * 128
     if whole <= 1024:
         return matrix.sum(0)
-    sums = matrix[:whole].view(-1, 128, width).sum(1).sum(0)
-    return sums if whole == rows else sums + matrix[whole:].sum(0)
+    if whole < rows:
+        return _column_sums(matrix[:whole]) + matrix[whole:].sum(0)
+    return matrix.view(-1, 128, width).sum(1).sum(0)
 
 
 def forward(
@@ -84,7 +85,7 @@ def forward(
     entered = x.new_empty((steps if save else 2, batch, hidden))
     extra = x.new_empty(entered.shape) if save else entered
     initial = tuple(_dense(part) for part in (inputs.h, inputs.c) if part is not None)
-    final = tuple(x.new_empty((batch, hidden)) for _ in initial)
+    final = tuple(x.new_empty(part.shape) for part in initial)
     given = (inputs.b_ih, inputs.b_hh, resets.view(torch.uint8), inputs.stored)
     io = Forward._make((gates, extra, entered, y, *map(_dense, given), initial, final))
     problem = Problem(width // hidden, batch, hidden, mode.kernel, backward=False)
@@ -101,7 +102,7 @@ def backward(
     steps, batch, _ = x.shape
     width, hidden = w_hh.shape
     d_gates = x.new_empty((steps * batch, 4 * hidden))
-    d_initial = tuple(x.new_empty((batch, hidden)) for _ in d_final)
+    d_initial = tuple(x.new_empty(part.shape) for part in d_final)
     d_stored = x.new_empty((len(d_final), steps, batch, hidden)) if wanted.stored else None
     given = (gates, extra, entered, resets.view(torch.uint8), dy)
     with _on(x.device):
@@ -121,8 +122,8 @@ def backward(
     dx = dw_ih = dw_hh = db_ih = db_hh = None
     if wanted.b_ih or wanted.b_hh:
         sums = _column_sums(d_gates)
-        db_ih = turned(sums[:width], -turn) if wanted.b_ih else None
-        db_hh = sums[turn:].clone() if wanted.b_hh else None
+        db_ih = (sums[:width].roll(-turn) if turn else sums) if wanted.b_ih else None
+        db_hh = (sums[turn:] if turn else sums).clone() if wanted.b_hh else None
     d_gates = _cast(d_gates, projection)
     d_input, d_recurrent = (d_gates[:, :width], d_gates[:, turn:]) if turn else (d_gates, d_gates)
     with flags.pinned_cublas(tf32=projection.allows_tf32):

@@ -28,10 +28,9 @@ def _offsets(WIDTH: tl.constexpr, CHUNK: tl.constexpr, FORMAT: tl.constexpr) -> 
 def pack(
     w: tl.tensor,
     packed: Packed,
-    UNIT_STRIDE: tl.constexpr,
-    K_STRIDE: tl.constexpr,
-    K: tl.constexpr,
+    TRANSPOSED: tl.constexpr,
     H: tl.constexpr,
+    GATES: tl.constexpr,
     FORMAT: tl.constexpr,
     ROUNDING: tl.constexpr,
     UNITS: tl.constexpr,
@@ -42,7 +41,8 @@ def pack(
     k = tl.program_id(1).to(tl.int64) * CHUNK + tl.arange(0, CHUNK)[:, None]
     line = tl.program_id(2) * H + unit
     peak = 0 if packed.peaks is None else tl.load(packed.peaks + line, unit < H, 0)
-    values = tl.load(w + line * UNIT_STRIDE + k * K_STRIDE, (unit < H) & (k < K), 0.0)
+    pointer = w + line + k * H if TRANSPOSED else w + line * H + k
+    values = tl.load(pointer, (unit < H) & (k < (GATES * H if TRANSPOSED else H)), 0.0)
     high, low, _, _ = operand(values, peak, FORMAT, ROUNDING)
     tile = tl.program_id(0).to(tl.int64) * tl.num_programs(1) + tl.program_id(1)
     here = (tile * tl.num_programs(2) + tl.program_id(2)) * (UNITS * CHUNK) + _offsets(UNITS, CHUNK, FORMAT)

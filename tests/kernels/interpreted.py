@@ -5,7 +5,9 @@ import torch
 
 from rnncheck import nn
 from rnncheck.kernels import plans
+from rnncheck.workload.cells import from_torch
 from tests.kernels import interpreter, oracle
+from tests.kernels.test_nn import assert_alike, outcome
 
 interpreter.install()
 
@@ -61,7 +63,7 @@ def test_opcheck(save):
 
 
 def test_an_export_without_gradients_runs_anywhere_but_has_no_backward(monkeypatch):
-    monkeypatch.setattr(nn, "has_tf32", lambda device: True)
+    monkeypatch.setattr(nn, "_has_tensor_cores", lambda device: True)
     rnn, x = nn.GRU(3, 4), torch.randn(2, 1, 3)
     with torch.no_grad():
         exported = torch.export.export(rnn, (x,)).module()
@@ -72,10 +74,34 @@ def test_an_export_without_gradients_runs_anywhere_but_has_no_backward(monkeypat
 
 
 def test_module_compiles_whole_and_refuses_double_backward(monkeypatch):
-    monkeypatch.setattr(nn, "has_tf32", lambda device: True)
+    monkeypatch.setattr(nn, "_has_tensor_cores", lambda device: True)
     rnn, x = nn.LSTM(3, 4, precision="bf16"), torch.randn(2, 1, 3, requires_grad=True)
     compiled = torch.compile(rnn, fullgraph=True, backend="aot_eager")
     eager, traced = (torch.autograd.grad(f(x)[0].sum(), [x, *rnn.parameters()]) for f in (rnn, compiled))
     torch.testing.assert_close(traced, eager, rtol=0, atol=0)
     with pytest.raises(NotImplementedError, match="double backward"):
         torch.autograd.grad(rnn(x)[0].sum(), x, create_graph=True)
+
+
+@pytest.mark.parametrize(("cell", "hidden", "batch_first"), [("LSTM", 5, False), ("GRU", 131, True)])
+def test_one_layer_matches_torch_and_owns_its_final_state(cell, hidden, batch_first, monkeypatch):
+    monkeypatch.setattr(nn, "_has_tensor_cores", lambda device: True)
+    theirs = getattr(torch.nn, cell)(3, hidden, batch_first=batch_first)
+    ours = getattr(nn, cell)(3, hidden, batch_first=batch_first, precision="ieee")
+    ours.load_state_dict(theirs.state_dict())
+    x = torch.randn((3, 2, 3) if batch_first else (2, 3, 3))
+    state = [torch.randn(1, 3, hidden) for _ in range(2 if cell == "LSTM" else 1)]
+    with plans.forced_plan("row" if hidden == 5 else plans.Plan("streamed", 8, 64, 256, 4)):
+        assert_alike(outcome(ours, x, state), outcome(theirs.double(), x, state))
+        # Truncated backpropagation does this, and torch refuses it on a view.
+        assert not any(part.detach_().requires_grad for part in from_torch(ours(x)[1]))
+
+
+def test_a_compiled_module_takes_a_new_batch_and_length(monkeypatch):
+    monkeypatch.setattr(nn, "_has_tensor_cores", lambda device: True)
+    rnn = nn.LSTM(3, 4, precision="ieee")
+    compiled = torch.compile(rnn, fullgraph=True, backend="aot_eager", dynamic=True)
+    for size in ((2, 5, 3), (3, 2, 3)):
+        x = torch.randn(size)
+        eager, traced = (torch.autograd.grad(f(x)[0].sum(), rnn.weight_hh_l0) for f in (rnn, compiled))
+        torch.testing.assert_close(traced, eager, rtol=0, atol=0)

@@ -16,6 +16,9 @@ INPUTS, HIDDEN = 5, 53
 gpu = pytest.mark.gpu
 cells = pytest.mark.parametrize("cell", ["GRU", "LSTM"])
 devices = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=gpu)])
+depths = pytest.mark.parametrize(
+    "options", [{}, {"num_layers": 2, "bidirectional": True}], ids=["one", "stack"]
+)
 
 
 def pair(cell, device, precision="ieee", **options):
@@ -57,11 +60,12 @@ def assert_equal(found, expected):
     ("options", "size", "batch"),
     [
         ({}, (6, 3), None),
+        ({"batch_first": True}, (3, 6), (3,)),
         ({"num_layers": 2, "bidirectional": True, "batch_first": True}, (3, 6), (3,)),
         ({"num_layers": 3, "bias": False}, (6, 3), (3,)),
         ({"bidirectional": True, "batch_first": True}, (6,), ()),
     ],
-    ids=["no-state", "bidirectional-batch-first", "no-bias", "unbatched"],
+    ids=["no-state", "one-layer", "bidirectional-batch-first", "no-bias", "unbatched"],
 )
 def test_matches_torch(cell, device, options, size, batch):
     ours, theirs = pair(cell, device, **options)
@@ -83,8 +87,9 @@ def test_packed_sequences(cell, device):
 
 @devices
 @cells
-def test_a_reset_equals_running_the_episodes_apart(cell, device):
-    ours, theirs = pair(cell, device, num_layers=2, bidirectional=True)
+@depths
+def test_a_reset_equals_running_the_episodes_apart(cell, device, options):
+    ours, theirs = pair(cell, device, **options)
     x, resets = torch.randn(5, 2, INPUTS), torch.zeros(5, 2, dtype=torch.bool)
     resets[3, 0] = True
     y, _ = ours(x.to(device), resets=resets.to(device))
@@ -162,8 +167,9 @@ def test_projections_are_refused():
 
 @gpu
 @cells
-def test_compiles_whole_and_still_follows_the_setter(cell):
-    ours, _ = pair(cell, "cuda", "auto", num_layers=2, bidirectional=True)
+@depths
+def test_compiles_whole_and_still_follows_the_setter(cell, options):
+    ours, _ = pair(cell, "cuda", "auto", **options)
     compiled = torch.compile(ours, fullgraph=True)
     x, state = torch.randn(6, 3, INPUTS), random_state(ours, 3)
     resets = torch.rand(6, 3, device="cuda") < 0.3

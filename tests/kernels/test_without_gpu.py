@@ -10,7 +10,8 @@ import pytest
 
 pytest.importorskip("triton")
 
-from rnncheck.kernels.plans import Limits
+from rnncheck.kernels import launch
+from rnncheck.kernels.plans import Limits, forced_plan
 from tests.kernels import oracle
 from tests.kernels.offline import compiling_for
 
@@ -96,3 +97,28 @@ def test_a_new_batch_or_length_compiles_nothing():
             oracle.by_kernels(oracle.draw("gru", batch, steps, 32), "tf32-rn", gradients=gradients)
     assert len(launches) == 5
     assert len({id(kernel) for _, kernel in launches}) == 2
+
+
+def test_a_kept_kernel_is_the_one_that_triton_would_find(monkeypatch):
+    keys = []
+
+    class Asked(dict):
+        def get(self, key):
+            keys.append(key)
+
+    monkeypatch.setattr(launch, "_COMPILED", Asked())
+    variants = [{}, {"bias": False}, {"stored": True}, {"resets": 0}]
+    with compiling_for(*CARDS["A100"]) as launches:
+        for size, options in zip([(16, 16), (1, 1), (3, 7), (1, 16)], variants, strict=True):
+            oracle.by_kernels(oracle.draw("gru", *size, 32, **options), "tf32-rn")
+        for kind in ("stationary", "streamed"):
+            for size in ((16, 16), (1, 1), (3, 7)):
+                with forced_plan(kind):
+                    oracle.by_kernels(oracle.draw("gru", *size, 32), "tf32-rn")
+    launches = [kernel for _, kernel in launches if kernel.name != "pack"]
+    pairs = set(zip(keys, map(id, launches), strict=True))
+    assert len(pairs) == len(set(keys)) == len(set(map(id, launches))) < len(launches)
+    for key, kernel in zip(keys, launches, strict=True):
+        # A kept kernel takes its constants by position.
+        constants = [value for path, value in sorted(kernel.src.constants.items()) if len(path) == 1]
+        assert list(key[4 : 4 + len(constants)]) == constants
