@@ -60,6 +60,20 @@ def _lane_sums(terms: tl.tensor) -> tl.tensor:
     return tl.sum(tl.where(tl.arange(0, depth) == depth - 1, bits, 0), 2).to(tl.float32, bitcast=True)
 
 
+@triton.jit
+def _joined(gates: tl.tuple) -> tl.tensor:
+    """Three or four tiles as one, with two more axes. The compiler drops the repeat that pads three."""
+    return tl.join(tl.join(gates[0], gates[2]), tl.join(gates[1], gates[len(gates) - 1]))
+
+
+@triton.jit
+def _parted(joined: tl.tensor) -> tl.tuple:
+    even, odd = tl.split(joined)
+    gate0, gate2 = tl.split(even)
+    gate1, gate3 = tl.split(odd)
+    return gate0, gate1, gate2, gate3
+
+
 @triton.jit(do_not_specialize=["B", "T", "save", "out_stride", "in_stride"])
 def forward(
     io: Forward,
@@ -115,6 +129,9 @@ def backward(
 ) -> None:
     at = steps.locate(tl.program_id(0), tl.arange(0, WIDTH), B, T, H)
     weights = _load_weights(w_hh, out_stride, in_stride, H, GATES, FORMAT, ROUNDING, WIDTH, LANES)
+    # Zeros in the layout of the sums. Without them, an LSTM's tanh(c) is computed in another, and moved.
+    anchor = tl.sum(tl.sum(tl.where(T < 0, weights[0], 0.0), 2), 0)
+    weights = _joined(weights)
     dh, dc = steps.load_state(io.d_final, at, H, GATES)
     planes, direct, carried = steps.step_back(steps.load_saved(io, at, T - 1, H, GATES), dh, dc, GATES)
     for done in range(T):
@@ -123,10 +140,14 @@ def backward(
         saved = steps.load_saved(io, at, t - 1, H, GATES)
         steps.warm_saved(io, at, t - LOOKAHEAD, H, GATES)
         steps.store_planes(io, at, t, planes, H)
+        # Joined, the gates pass through shared memory together, at the price of one pair of barriers.
+        vectors = rounded(_joined(planes[4 - GATES :]), FORMAT, ROUNDING)
+        terms = _parted(weights * tl.reshape(vectors, [LANES, 1, WIDTH // LANES, 2, 2]))
         partial = tl.zeros([LANES, WIDTH], tl.float32)
         for gate in tl.static_range(GATES):
-            vector = _spread(rounded(planes[4 - GATES + gate], FORMAT, ROUNDING), LANES)
-            partial += _lane_sums(weights[gate] * vector)
+            partial += _lane_sums(terms[gate])
         dh, dc = steps.cross_reset(io, at, t, reset, direct + tl.sum(partial, 0), carried, H, GATES)
+        if GATES == 4:
+            saved = (saved[0], saved[1] + anchor, saved[2], saved[3])
         planes, direct, carried = steps.step_back(saved, dh, dc, GATES)
     steps.store_state(io.d_initial, at, dh, dc, H, GATES)
