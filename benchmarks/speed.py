@@ -2,36 +2,27 @@
 
     python benchmarks/speed.py
 
-It has two steps, which can also be run apart. `warm` compiles everything in parallel processes, and gives
-TorchRL's Triton backend four minutes to tune itself. `time` then measures one thing at a time.
+It has two steps, which can also be run apart. `warm` compiles everything from an empty cache, in parallel
+processes, and gives TorchRL's Triton backend four minutes. `time` then measures one thing at a time.
 """
 
 import argparse
 import json
-import os
-import signal
-import subprocess
 import sys
-import tempfile
-import time
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from importlib.metadata import version
 from importlib.util import find_spec
 from pathlib import Path
 
-# Without this, TorchRL would tune again in the process that times it.
-os.environ.setdefault("TRITON_CACHE_AUTOTUNING", "1")
-
 import speed_contenders as contenders
 import torch
-from speed_contenders import INPUT_SIZE, Calls, Shape, milliseconds
+from speed_contenders import CELLS, INPUT_SIZE, MODES, Calls, Shape, milliseconds
+from speed_warm_up import first_call_seconds, note, use_own_cache, warm, warm_ours, warm_torchrl
 
 from rnncheck.kernels.plans import forced_plan
 from rnncheck.precision import flags
 
-CELLS = ("LSTM", "GRU")
-MODES = ("tf32-rn", "fp16x3", "ieee")
 MAIN = [(64, 1024, 64), (64, 1024, 128), (64, 1024, 256), (256, 128, 512), (4096, 64, 256)]
 BETWEEN = [
     (1, 1024, 256),
@@ -43,52 +34,9 @@ BETWEEN = [
     (64, 128, 1024),
     (32, 64, 2048),
 ]
-# What `warm` leaves for `time`: one file for each of TorchRL's passes that finished compiling.
-NOTES = Path(tempfile.gettempdir()) / "rnncheck-speed"
 
 Pair = tuple[float | None, float | None]
 """Forward, and forward with backward."""
-
-
-def note(*parts: object) -> Path:
-    return NOTES / "-".join(map(str, parts)).replace(", ", "x")
-
-
-def warm_ours(shape: Shape) -> None:
-    for cell in CELLS:
-        for mode in MODES:
-            contenders.ours(cell, shape._replace(steps=2), mode).train()
-
-
-def warm_torchrl(shape: Shape, cell: str) -> None:
-    with contenders.torchrl(cell, shape, "triton") as calls:
-        for name, call in zip(Calls._fields, calls, strict=True):
-            call()
-            torch.cuda.synchronize()
-            note(shape, cell, name).touch()
-
-
-def warm(main: Sequence[Shape], between: Sequence[Shape], with_torchrl: bool, seconds: float) -> None:
-    NOTES.mkdir(exist_ok=True)
-    for old in NOTES.iterdir():
-        old.unlink()
-    jobs = [(shape, "ours") for shape in (*main, *between)]
-    jobs += [(shape, cell) for shape in main for cell in CELLS if with_torchrl]
-    deadline = time.monotonic() + seconds
-    # A worker that outlived this process would share the GPU with whatever is timed next.
-    signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))
-    workers = [
-        subprocess.Popen([sys.executable, __file__, "--job", job, "--shape", str(shape)], process_group=0)
-        for shape, job in jobs
-    ]
-    try:
-        while time.monotonic() < deadline and any(worker.poll() is None for worker in workers):
-            time.sleep(0.5)
-    finally:
-        for worker in workers:
-            if worker.poll() is None:
-                os.killpg(worker.pid, signal.SIGKILL)
-                worker.wait()
 
 
 def both(calls: Calls) -> Pair:
@@ -182,7 +130,8 @@ def speed_ups(result: Result) -> dict[str, str]:
     for title, mode, names in columns:
         best = [min(filter(None, (times[name][i] for name in names))) for i in (0, 1)]
         row[title] = cell_text([theirs / mine for theirs, mine in zip(best, times[mode], strict=True)], "x")
-    return row | {"Training memory, of cuDNN's": f"{result.memory:.2f}"}
+    first = first_call_seconds(result.shape, result.cell)
+    return row | {"Training memory, of cuDNN's": f"{result.memory:.2f}", "First call, s": cell_text([first])}
 
 
 def print_table(title: str, results: Sequence[Result], rows: Sequence[dict[str, str]]) -> None:
@@ -234,6 +183,7 @@ def main() -> None:
     options = parser.parse_args()
     if not torch.cuda.is_available():
         parser.error("this benchmark needs an NVIDIA GPU")
+    use_own_cache()
     if options.job == "ours":
         return warm_ours(options.shape[0])
     if options.job:
@@ -243,7 +193,7 @@ def main() -> None:
     between = [] if options.shape else [Shape(*shape) for shape in BETWEEN]
     with_torchrl = not options.no_torchrl and find_spec("torchrl") is not None
     if options.step != "time":
-        warm(shapes, between, with_torchrl, options.warm_seconds)
+        warm(__file__, shapes, between, with_torchrl, options.warm_seconds)
     if options.step != "warm":
         report(shapes, between, with_torchrl, options.json)
     return None

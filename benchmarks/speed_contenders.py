@@ -12,6 +12,8 @@ from torch import Tensor
 from rnncheck import nn
 from rnncheck.precision import flags
 
+CELLS = ("LSTM", "GRU")
+MODES = ("tf32-rn", "fp16x3", "ieee")
 INPUT_SIZE = 32
 RESET_RATE = 0.01
 
