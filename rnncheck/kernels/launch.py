@@ -116,7 +116,7 @@ def _in_teams(
             num_warps=plan.warps,
             num_stages=plan.stages,
             # Without a limit, ptxas saves registers for occupancy, and sends loads out one after another.
-            maxnreg=255,
+            maxnreg=plan.registers,
             launch_cooperative_grid=members > 1,
         )
 

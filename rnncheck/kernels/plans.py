@@ -45,6 +45,11 @@ class Plan:
         if self.kind == "stationary" and self.rows * min(self.units, self.chunk) < 32 * self.warps:
             raise ValueError("a stationary tile needs at least one element per thread")
 
+    @property
+    def registers(self) -> int:
+        """The most that a thread may have, if `per_sm` programs are to share an SM's 65,536."""
+        return min(255, 65536 // (32 * self.warps * self.per_sm) // 8 * 8)
+
     def __str__(self) -> str:
         return "row per program" if self.kind == "row" else f"{self.kind} {self.rows}x{self.units}"
 
@@ -104,25 +109,26 @@ def _stationary(problem: Problem, limits: Limits) -> Plan | None:
     return plan if fits and problem.hidden <= 512 and problem.arithmetic.format != FP32 else None
 
 
-# Measured on an H100. By how many values of h an SM has to produce per step: the least such number, then
-# (rows, units, chunk, stages) forward and backward.
+# Measured on an H100. By how many values of h an SM has to produce per step: the least such number, the
+# most programs per SM (one computes while another waits), then (rows, units, chunk, stages) forward
+# and backward.
 _ONE_PRODUCT = (
-    (3000, (64, 32, 32, 4), (64, 32, 64, 4)),
-    (700, (64, 16, 32, 6), (32, 32, 64, 4)),
-    (200, (32, 16, 128, 3), (16, 32, 64, 4)),
-    (0, (16, 8, 128, 4), (8, 16, 128, 4)),
+    (3000, 2, (64, 32, 32, 4), (64, 32, 64, 4)),
+    (700, 2, (64, 16, 32, 6), (32, 32, 64, 4)),
+    (200, 1, (32, 16, 128, 3), (16, 32, 64, 4)),
+    (0, 1, (16, 8, 128, 4), (8, 16, 128, 4)),
 )
 _THREE_PRODUCTS = (
-    (3000, (64, 32, 32, 4), (64, 32, 64, 4)),
-    (700, (64, 16, 64, 3), (64, 16, 64, 3)),
-    (200, (16, 32, 64, 4), (16, 32, 64, 4)),
-    (0, (16, 8, 128, 4), (8, 16, 128, 4)),
+    (3000, 2, (64, 32, 32, 4), (64, 32, 64, 4)),
+    (700, 2, (64, 16, 64, 3), (64, 16, 64, 3)),
+    (200, 1, (16, 32, 64, 4), (16, 32, 64, 4)),
+    (0, 1, (16, 8, 128, 4), (8, 16, 128, 4)),
 )
 _NO_TENSOR_CORES = (
-    (3000, (32, 64, 16, 3), (64, 64, 32, 3)),
-    (700, (32, 32, 32, 3), (32, 32, 64, 3)),
-    (200, (16, 32, 32, 4), (32, 16, 64, 3)),
-    (0, (8, 16, 64, 4), (8, 16, 64, 4)),
+    (3000, 4, (32, 32, 16, 3), (32, 64, 32, 3)),
+    (700, 2, (16, 32, 32, 3), (32, 32, 64, 3)),
+    (200, 1, (16, 32, 32, 4), (32, 16, 64, 3)),
+    (0, 1, (8, 16, 64, 4), (8, 16, 64, 4)),
 )
 
 
@@ -134,7 +140,7 @@ def _streamed(problem: Problem, limits: Limits) -> Plan:
         # The largest tile can take all of it. A second program on that SM would then never start.
         table = table[1:]
     share = problem.batch * problem.hidden / limits.processors
-    least, *tiles = next(entry for entry in table if share >= entry[0])
+    _, most, *tiles = next(entry for entry in table if share >= entry[0])
     rows, units, chunk, stages = tiles[problem.backward]
     width = max(16, _power_of_two(problem.hidden))
     units, chunk = min(units, width), min(chunk, width * (4 if problem.backward else 1))
@@ -145,9 +151,7 @@ def _streamed(problem: Problem, limits: Limits) -> Plan:
 
     while needed() > limits.shared_bytes:
         stages, chunk = (stages - 1, chunk) if stages > 3 or chunk == 16 else (stages, chunk // 2)
-    # Two programs of four warps always fit an SM's registers. One then computes while the other waits.
-    doubled = least >= 700 and 2 * needed() <= limits.shared_bytes
-    return Plan("streamed", rows, units, chunk, 4, stages, 2 if doubled else 1)
+    return Plan("streamed", rows, units, chunk, 4, stages, min(most, limits.shared_bytes // needed()))
 
 
 _forced: Kind | Plan | None = None

@@ -17,11 +17,13 @@ class Packed(NamedTuple):
 
 
 @triton.jit
-def _offsets(WIDTH: tl.constexpr, CHUNK: tl.constexpr, FORMAT: tl.constexpr) -> tl.tensor:
-    """Packed weights as [CHUNK, WIDTH]. Tensor cores read along the summed axis, multiply-adds across it."""
+def _offsets(
+    WIDTH: tl.constexpr, UNITS: tl.constexpr, CHUNK: tl.constexpr, FORMAT: tl.constexpr
+) -> tl.tensor:
+    """Packed blocks as [CHUNK, WIDTH]. Tensor cores read along the summed axis, multiply-adds across it."""
     k = tl.arange(0, CHUNK)[:, None]
     unit = tl.arange(0, WIDTH)[None, :]
-    return k * WIDTH + unit if FORMAT == "fp32" else unit * CHUNK + k
+    return (unit // UNITS * CHUNK + k) * UNITS + unit % UNITS if FORMAT == "fp32" else unit * CHUNK + k
 
 
 @triton.jit
@@ -45,7 +47,9 @@ def pack(
     values = tl.load(pointer, (unit < H) & (k < (GATES * H if TRANSPOSED else H)), 0.0)
     high, low, _, _ = operand(values, peak, FORMAT, ROUNDING)
     tile = tl.program_id(0).to(tl.int64) * tl.num_programs(1) + tl.program_id(1)
-    here = (tile * tl.num_programs(2) + tl.program_id(2)) * (UNITS * CHUNK) + _offsets(UNITS, CHUNK, FORMAT)
+    here = (tile * tl.num_programs(2) + tl.program_id(2)) * (UNITS * CHUNK) + _offsets(
+        UNITS, UNITS, CHUNK, FORMAT
+    )
     tl.store(packed.high + here, high)
     if packed.low is not None:
         tl.store(packed.low + here, low)
@@ -89,8 +93,8 @@ def products(
 ) -> tl.tuple:
     """Multiply the K values behind each pointer in `vectors` [ROWS, 1] by each block of a hidden tile."""
     chunks: tl.constexpr = (K + CHUNK - 1) // CHUNK
-    # Tensor cores like one wide product. Three blocks go as two and one.
-    span: tl.constexpr = 1 if FORMAT == "fp32" or BLOCKS == 1 else 4 if BLOCKS == 4 else 2
+    # One wide product is the fastest. Three blocks go as two and one.
+    span: tl.constexpr = 1 if BLOCKS == 1 else 4 if BLOCKS == 4 else 2
     k = tl.arange(0, CHUNK)[None, :]
     totals = ()
     for first in tl.static_range(0, BLOCKS, span):
@@ -101,7 +105,7 @@ def products(
         updated = ()
         for group in tl.static_range(len(totals)):
             block = (tl.cast(tile, tl.int64) * chunks + chunk) * BLOCKS + group * span
-            here = block * (UNITS * CHUNK) + _offsets(totals[group].shape[1], CHUNK, FORMAT)
+            here = block * (UNITS * CHUNK) + _offsets(totals[group].shape[1], UNITS, CHUNK, FORMAT)
             high = tl.load(packed.high + here)
             low = high if packed.low is None else tl.load(packed.low + here)
             # Both scales are the same for every chunk, so they wait for the end.

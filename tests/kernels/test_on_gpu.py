@@ -61,6 +61,7 @@ def test_stored_states_without_biases(kind, cell):
         ("gru", 70, 600),
         ("lstm", 259, 501),
         ("gru", 4099, 200),
+        ("lstm", 2051, 248),
         ("lstm", 40_001, 19),
     ],
 )

@@ -46,7 +46,9 @@ def test_kernels_in_the_interpreter():
         ("A100", "gru", "tf32-rn", 64, 32, None),
         ("A100", "lstm", "tf32x3", 8, 256, "tf32"),
         ("A10", "lstm", "tf32x3", 128, 512, "tf32"),
+        ("A100", "lstm", "ieee", 1700, 256, None),
         ("A10", "gru", "ieee", 8, 256, None),
+        ("RTX4090", "gru", "ieee", 2000, 256, None),
         ("RTX4090", "gru", "bf16", 8, 512, "bf16"),
         ("H100", "gru", "fp16x3", 256, 512, "f16"),
         ("B200", "lstm", "fp16", 8, 136, "f16"),
@@ -65,7 +67,7 @@ def test_plans_compile_and_fit_the_card(card, cell, mode, batch, hidden, operand
             -(-grid[0] * grid[1] // limits.processors) if kernel.metadata.launch_cooperative_grid else 1
         )
         assert together * (kernel.metadata.shared + 1024) <= limits.shared_bytes + 1024
-        assert together * kernel.metadata.num_warps <= 8
+        assert together * kernel.metadata.num_warps * 32 * (kernel.metadata.maxnreg or 255) <= 65536
         assert 2 * (kernel.metadata.tmem_size or 0) <= 512
         found = {"".join(match) for match in TENSOR_CORE_OPERANDS.findall(kernel.asm["ptx"])}
         assert found == ({operands} if operands else set())
