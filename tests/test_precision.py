@@ -83,6 +83,12 @@ def test_flags_are_pinned_and_come_back_whichever_way_they_were_set():
             assert inside["B.cuda.matmul.allow_tf32"] is (wanted == "tf32")
             assert (inside["B.mkldnn.matmul.fp32_precision"], inside["B.cudnn.enabled"]) == ("ieee", True)
         assert not any("raises" in inside.values() for inside in foreign["inside"]), caller
+        for inside in cublas["inside"]:
+            assert all(
+                untouched["after"][name] == "raises"
+                for name in inside
+                if inside[name] == "raises" and "cudnn" not in name
+            ), caller
 
 
 @pytest.fixture

@@ -6,6 +6,7 @@ return inherited values, and the legacy getters raise when the two sets disagree
 restore changes the caller's state.
 """
 
+import os
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -24,6 +25,8 @@ _ONEDNN = (("mkldnn", "matmul"), ("mkldnn", "conv"), ("mkldnn", "rnn"))
 _PARENTS = (("generic", "all"), _CUDA, ("mkldnn", "all"))
 # The flags belong to the process, and autograd runs each GPU's backward pass in a thread of its own.
 _TURN = threading.RLock()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(before=_TURN.acquire, after_in_parent=_TURN.release, after_in_child=_TURN.release)
 
 
 @dataclass(frozen=True)
@@ -113,14 +116,17 @@ def pinned_cublas(*, tf32: bool) -> Iterator[None]:
         found = _get(*_CUBLAS)
         if (found == "tf32") == tf32:
             yield
-        elif _get(*_CUDA) == "none" and _legacy_level() == ("highest" if tf32 else "high"):
-            # The leaf inherits nothing, and the legacy setter can put its own flag back.
-            torch._C._set_cublas_allow_tf32(tf32)
+        elif _get(*_CUDA) == _get(*_PARENTS[2]) == "none" and (level := _legacy_level()):
+            # Nothing is inherited, so the getters say what the two leaves of the legacy setter hold.
+            on_cpu = _get(*_ONEDNN[0])
+            torch.set_float32_matmul_precision("high" if tf32 else "highest")
+            _set(*_ONEDNN[0], "ieee")
             try:
                 yield
             finally:
-                torch._C._set_cublas_allow_tf32(not tf32)
+                torch.set_float32_matmul_precision(level)
                 _set(*_CUBLAS, found)
+                _set(*_ONEDNN[0], on_cpu)
         else:
             with pinned(tf32=tf32):
                 yield
