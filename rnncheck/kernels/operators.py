@@ -59,6 +59,8 @@ def _differentiate(ctx: Any, gradients: tuple[Any, ...], run: Callable[..., Inpu
     """`run` takes the arguments of `passes.backward`."""
     if torch.is_grad_enabled():
         raise NotImplementedError("rnncheck's kernels have no double backward: create_graph must be False")
+    # The derivative of an operation such as `sgn` is a tensor of zeros that has no memory.
+    gradients = tuple(None if g is None or g._is_zerotensor() else g for g in gradients)
     saved, dy, d_final = ctx.saved_tensors, gradients[0], gradients[1 : 1 + ctx.parts]
     entered = saved[-1]
     if entered.dim() == 1:

@@ -105,3 +105,11 @@ def test_a_compiled_module_takes_a_new_batch_and_length(monkeypatch):
         x = torch.randn(size)
         eager, traced = (torch.autograd.grad(f(x)[0].sum(), rnn.weight_hh_l0) for f in (rnn, compiled))
         torch.testing.assert_close(traced, eager, rtol=0, atol=0)
+
+
+def test_a_gradient_that_torch_knows_to_be_zero(monkeypatch):
+    monkeypatch.setattr(nn, "_has_tensor_cores", lambda device: True)
+    rnn = nn.GRU(3, 4)
+    y, h = rnn(torch.randn(2, 1, 3))
+    (found,) = torch.autograd.grad(y.sgn().sum() + h.sgn().sum(), rnn.weight_hh_l0)
+    assert torch.equal(found, torch.zeros(12, 4))
