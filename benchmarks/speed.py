@@ -2,13 +2,14 @@
 
     python benchmarks/speed.py
 
-It has two steps, which can also be run apart. `warm` compiles everything from an empty cache, in parallel
-processes, and gives TorchRL's Triton backend four minutes. `time` then measures one thing at a time.
+It first compiles everything from empty caches, in parallel processes, and gives TorchRL's Triton backend
+four minutes for each shape and cell. Then it measures one thing at a time.
 """
 
 import argparse
 import json
 import sys
+import tempfile
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from importlib.metadata import version
@@ -18,7 +19,7 @@ from pathlib import Path
 import speed_contenders as contenders
 import torch
 from speed_contenders import CELLS, INPUT_SIZE, MODES, Calls, Shape, milliseconds
-from speed_warm_up import first_call_seconds, note, use_own_cache, warm, warm_ours, warm_torchrl
+from speed_warm_up import FirstCalls, warm
 
 from rnncheck.kernels.plans import forced_plan
 from rnncheck.precision import flags
@@ -50,9 +51,11 @@ class Result:
     times: dict[str, Pair]
     memory: float
     """Peak training memory, ours over cuDNN's."""
+    first_call: float
+    """Seconds of our first training call, in the slowest mode."""
 
 
-def measure(shape: Shape, cell: str, *, in_graph: bool, with_torchrl: bool) -> Result:
+def measure(shape: Shape, cell: str, first: FirstCalls, *, in_graph: bool, with_torchrl: bool) -> Result:
     times = {mode: both(contenders.ours(cell, shape, mode)) for mode in MODES}
     if in_graph:
         calls = contenders.ours(cell, shape, MODES[0])
@@ -70,14 +73,14 @@ def measure(shape: Shape, cell: str, *, in_graph: bool, with_torchrl: bool) -> R
             times["TorchRL pad"] = both(calls)
         with contenders.torchrl(cell, shape, "triton") as calls:
             forward, train = (
-                milliseconds(call) if note(shape, cell, name).exists() else None
+                milliseconds(call) if (shape, cell, name) in first else None
                 for name, call in zip(Calls._fields, calls, strict=True)
             )
         times["TorchRL Triton"] = (forward, train)
     print(
         f"{shape} {cell}:", *(f"{k} {cell_text(v)};" for k, v in times.items()), file=sys.stderr, flush=True
     )
-    return Result(shape, cell, times, memory)
+    return Result(shape, cell, times, memory, max(first[shape, cell, mode] for mode in MODES))
 
 
 @dataclass
@@ -130,8 +133,10 @@ def speed_ups(result: Result) -> dict[str, str]:
     for title, mode, names in columns:
         best = [min(filter(None, (times[name][i] for name in names))) for i in (0, 1)]
         row[title] = cell_text([theirs / mine for theirs, mine in zip(best, times[mode], strict=True)], "x")
-    first = first_call_seconds(result.shape, result.cell)
-    return row | {"Training memory, of cuDNN's": f"{result.memory:.2f}", "First call, s": cell_text([first])}
+    return row | {
+        "Training memory, of cuDNN's": f"{result.memory:.2f}",
+        "First call, s": f"{result.first_call:.1f}",
+    }
 
 
 def print_table(title: str, results: Sequence[Result], rows: Sequence[dict[str, str]]) -> None:
@@ -144,12 +149,16 @@ def print_table(title: str, results: Sequence[Result], rows: Sequence[dict[str, 
         print(f"| {' | '.join(line)} |", flush=True)
 
 
-def report(main: Sequence[Shape], between: Sequence[Shape], with_torchrl: bool, save: Path | None) -> None:
+def report(
+    main: Sequence[Shape], between: Sequence[Shape], first: FirstCalls, with_torchrl: bool, save: Path | None
+) -> None:
     print(
         f"{torch.cuda.get_device_name()}, torch {torch.__version__}, Triton {version('triton')}, "
         f"cuDNN {torch.backends.cudnn.version()}. Each entry is forward / forward with backward."
     )
-    results = [measure(s, cell, in_graph=True, with_torchrl=with_torchrl) for s in main for cell in CELLS]
+    results = [
+        measure(s, cell, first, in_graph=True, with_torchrl=with_torchrl) for s in main for cell in CELLS
+    ]
     print_table("Speed-ups", results, [speed_ups(r) for r in results])
     print_table("Milliseconds", results, [{k: cell_text(v) for k, v in r.times.items()} for r in results])
     if with_torchrl:
@@ -162,7 +171,7 @@ def report(main: Sequence[Shape], between: Sequence[Shape], with_torchrl: bool, 
         f"{ceilings.copied_bytes / 1e9:.2f} TB/s, and per step {1e3 / ceilings.steps_alone:.2f} µs on one SM "
         f"or {1e3 / ceilings.steps_exchanging:.2f} µs across SMs."
     )
-    others = [measure(s, cell, in_graph=False, with_torchrl=False) for s in between for cell in CELLS]
+    others = [measure(s, cell, first, in_graph=False, with_torchrl=False) for s in between for cell in CELLS]
     print_table("Other shapes", others, [speed_ups(r) for r in others])
     if save:
         save.write_text(json.dumps([vars(result) for result in (*results, *others)]))
@@ -174,29 +183,20 @@ def parse_shape(text: str) -> Shape:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("step", nargs="?", choices=["warm", "time"], help="default: both")
     parser.add_argument("--shape", type=parse_shape, action="append", metavar="B,T,H", help="only these")
     parser.add_argument("--no-torchrl", action="store_true")
-    parser.add_argument("--warm-seconds", type=float, default=240)
+    parser.add_argument("--warm-seconds", type=float, default=240, help="TorchRL's time to compile")
     parser.add_argument("--json", type=Path, help="also save the times here")
-    parser.add_argument("--job", help=argparse.SUPPRESS)
     options = parser.parse_args()
     if not torch.cuda.is_available():
         parser.error("this benchmark needs an NVIDIA GPU")
-    use_own_cache()
-    if options.job == "ours":
-        return warm_ours(options.shape[0])
-    if options.job:
-        return warm_torchrl(options.shape[0], options.job)
 
     shapes = options.shape or [Shape(*shape) for shape in MAIN]
     between = [] if options.shape else [Shape(*shape) for shape in BETWEEN]
     with_torchrl = not options.no_torchrl and find_spec("torchrl") is not None
-    if options.step != "time":
-        warm(__file__, shapes, between, with_torchrl, options.warm_seconds)
-    if options.step != "warm":
-        report(shapes, between, with_torchrl, options.json)
-    return None
+    with tempfile.TemporaryDirectory() as folder:
+        first = warm(Path(folder), [*shapes, *between], shapes if with_torchrl else [], options.warm_seconds)
+        report(shapes, between, first, with_torchrl, options.json)
 
 
 if __name__ == "__main__":

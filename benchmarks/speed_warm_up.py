@@ -1,13 +1,13 @@
-"""The first step of speed.py: compile every contender in a process of its own, and note how that went."""
+"""The first step of speed.py: compile each contender in a process of its own, and time its first calls."""
 
+import contextlib
 import fcntl
-import math
+import json
 import os
 import shutil
 import signal
 import subprocess
 import sys
-import tempfile
 import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -18,86 +18,90 @@ import torch
 import triton
 from speed_contenders import CELLS, MODES, Calls, Shape
 
-# Triton's cache, and a file for each call that finished compiling.
-NOTES = Path(tempfile.gettempdir()) / "rnncheck-speed"
+FirstCalls = dict[tuple[Shape, str, str], float]
+"""Seconds by shape, cell, and our mode or TorchRL's call. A call that ran out of time is absent."""
 
 
-def note(*parts: object) -> Path:
-    return NOTES / "-".join(map(str, parts)).replace(", ", "x")
-
-
-def use_own_cache() -> None:
+def _use_cache(folder: Path) -> None:
     """Call this before TorchRL is imported. Its tuning is then cached too, for the process that times it."""
-    triton.knobs.cache.dir = str(NOTES / "triton")
+    triton.knobs.cache.dir = str(folder / "triton")
     triton.knobs.autotuning.cache = True
 
 
-def _note_first_call(call: Callable[[], object], path: Path) -> None:
+def _note_first_call(folder: Path, call: Callable[[], object], *key: object) -> None:
     start = time.perf_counter()
     call()
     torch.cuda.synchronize()
-    path.write_text(str(time.perf_counter() - start))
+    with (folder.parent / "first-calls").open("a") as notes:
+        notes.write(json.dumps([*key, time.perf_counter() - start]) + "\n")
 
 
-def first_call_seconds(shape: Shape, cell: str) -> float | None:
-    """Our slowest first training call among the modes."""
-    paths = [note(shape, cell, mode) for mode in MODES]
-    return max(float(path.read_text()) for path in paths) if all(map(Path.exists, paths)) else None
-
-
-def warm_ours(shape: Shape) -> None:
+def _warm_ours(folder: Path, shape: Shape) -> None:
     # torch starts cuBLAS and autograd on first use, whichever layer runs.
     with contenders.cudnn("GRU", Shape(2, 2, 256), tf32=True) as calls:
         calls.train()
     for cell in CELLS:
         for mode in MODES:
-            calls = contenders.ours(cell, shape._replace(steps=2), mode)
-            _note_first_call(calls.train, note(shape, cell, mode))
+            _note_first_call(
+                folder, contenders.ours(cell, shape._replace(steps=2), mode).train, shape, cell, mode
+            )
 
 
-def warm_torchrl(shape: Shape, cell: str) -> None:
+def _warm_torchrl(folder: Path, shape: Shape, cell: str, seconds: float) -> None:
+    """An alarm ends this process after `seconds`, not counting its waits for other workers."""
     bench = triton.testing.do_bench
 
     def bench_alone(call: Callable[[], object], **options: Any) -> Any:
         """Workers compile together but tune in turn: on a shared GPU, TorchRL might pick a slow kernel."""
         call()
-        with note("turn").open("w") as turn:
+        with (folder.parent / "turn").open("w") as turn:
+            left, _ = signal.setitimer(signal.ITIMER_REAL, 0)
             fcntl.flock(turn, fcntl.LOCK_EX)
+            signal.setitimer(signal.ITIMER_REAL, left)
             return bench(call, **options)
 
     triton.testing.do_bench = bench_alone
     with contenders.torchrl(cell, shape, "triton") as calls:
+        signal.setitimer(signal.ITIMER_REAL, seconds)
         for name, call in zip(Calls._fields, calls, strict=True):
-            _note_first_call(call, note(shape, cell, name))
+            _note_first_call(folder, call, shape, cell, name)
 
 
-def _run_jobs(script: str, jobs: Sequence[tuple[Shape, str]], seconds: float) -> None:
-    deadline = time.monotonic() + seconds
+def _run_workers(folder: Path, jobs: Sequence[tuple[Any, ...]]) -> None:
+    """Each starts from an empty cache, and adds it to the one in `folder` at the end."""
+    homes = [folder / "-".join(map(str, job)) for job in jobs]
     workers = [
-        subprocess.Popen([sys.executable, script, "--job", job, "--shape", str(shape)], process_group=0)
-        for shape, job in jobs
+        subprocess.Popen([sys.executable, __file__, home, json.dumps(job)], process_group=0)
+        for home, job in zip(homes, jobs, strict=True)
     ]
     try:
-        while time.monotonic() < deadline and any(worker.poll() is None for worker in workers):
-            time.sleep(0.5)
+        codes = {worker.wait() for worker in workers}
     finally:
-        late = [worker for worker in workers if worker.poll() is None]
-        for worker in late:
-            os.killpg(worker.pid, signal.SIGKILL)
-            worker.wait()
-    # Otherwise a crash would be reported as a compilation that took too long.
-    if any(worker.returncode for worker in workers if worker not in late):
+        # A worker or its compiler that lived on would disturb whatever is timed next.
+        for worker in workers:
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(worker.pid, signal.SIGKILL)
+    if codes - {0, -signal.SIGALRM}:
         sys.exit("a contender failed while warming up: see its traceback above")
+    for home in filter(Path.exists, homes):
+        shutil.copytree(home, folder, dirs_exist_ok=True)
 
 
-def warm(
-    script: str, main: Sequence[Shape], between: Sequence[Shape], with_torchrl: bool, seconds: float
-) -> None:
-    """TorchRL comes second, so that it has the CPU to itself for its `seconds`."""
-    shutil.rmtree(NOTES, ignore_errors=True)
-    NOTES.mkdir()
-    # A worker that outlived this process would share the GPU with whatever is timed next.
+def warm(folder: Path, ours: Sequence[Shape], torchrl: Sequence[Shape], seconds: float) -> FirstCalls:
+    """Leave this process with every kernel in its cache. TorchRL goes second, to have the CPU to itself."""
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))
-    _run_jobs(script, [(shape, "ours") for shape in (*main, *between)], math.inf)
-    if with_torchrl:
-        _run_jobs(script, [(shape, cell) for shape in main for cell in CELLS], seconds)
+    _run_workers(folder, list(map(tuple, ours)))
+    _run_workers(folder, [(*shape, cell, seconds) for shape in torchrl for cell in CELLS])
+    _use_cache(folder)
+    notes = map(json.loads, (folder / "first-calls").read_text().splitlines())
+    return {(Shape(*shape), cell, name): took for shape, cell, name, took in notes}
+
+
+def _work(home: Path, job: list[Any]) -> None:
+    _use_cache(home)
+    shape, for_torchrl = Shape(*job[:3]), job[3:]
+    (_warm_torchrl if for_torchrl else _warm_ours)(home, shape, *for_torchrl)
+
+
+if __name__ == "__main__":
+    _work(Path(sys.argv[1]), json.loads(sys.argv[2]))
