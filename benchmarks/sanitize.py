@@ -3,6 +3,9 @@
 python benchmarks/sanitize.py     # compiles the kernels, which is slow under the sanitizer
 compute-sanitizer --tool memcheck --error-exitcode 1 python benchmarks/sanitize.py
 compute-sanitizer --tool racecheck --error-exitcode 1 python benchmarks/sanitize.py
+
+Under Triton 3.8, give memcheck `--report-api-errors no`. Its loader tries a function attribute that older
+drivers refuse, and then goes on without it.
 """
 
 import os
@@ -24,6 +27,7 @@ CASES = [
     ("lstm", "ieee", 75, "streamed"),
     ("gru", "bf16", 75, "streamed"),
     ("lstm", "tf32-rn", 136, Plan("streamed", 64, 32, 32, 4, 4, 2)),
+    ("gru", "ieee", 136, Plan("streamed", 32, 32, 16, 4, 3, 4)),
     ("gru", "fp16x3", 136, Plan("streamed", 64, 16, 64, 4, 3, 2)),
 ]
 BATCH, STEPS, INPUTS = 11, 3, 5

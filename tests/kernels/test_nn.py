@@ -241,8 +241,9 @@ def test_launches_switch_to_the_tensors_device(kind, monkeypatch):
         history.append(index)
         return history[-2]
 
-    monkeypatch.setattr(torch.cuda, "current_device", lambda: history[-1])
+    # Triton's goes first: a driver that started after the next line would keep torch's stand-in for good.
     monkeypatch.setattr(driver.active, "get_current_device", lambda: history[-1])
+    monkeypatch.setattr(torch.cuda, "current_device", lambda: history[-1])
     monkeypatch.setattr(torch.cuda, "_exchange_device", exchange)
     monkeypatch.setattr(torch.cuda, "_maybe_exchange_device", exchange)
     with forced_plan(kind):
