@@ -88,9 +88,11 @@ def _run_workers(folder: Path, jobs: Sequence[tuple[Any, ...]]) -> None:
 
 
 def warm(folder: Path, ours: Sequence[Shape], torchrl: Sequence[Shape], seconds: float) -> FirstCalls:
-    """Leave this process with every kernel in its cache. TorchRL goes second, to have the CPU to itself."""
+    """Leave this process with every kernel in its cache. Our first calls are timed, so few run at once."""
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))
-    _run_workers(folder, list(map(tuple, ours)))
+    together = max(1, len(os.sched_getaffinity(0)) // 2)
+    for first in range(0, len(ours), together):
+        _run_workers(folder, list(map(tuple, ours[first : first + together])))
     _run_workers(folder, [(*shape, cell, seconds) for shape in torchrl for cell in CELLS])
     _use_cache(folder)
     notes = map(json.loads, (folder / "first-calls").read_text().splitlines())

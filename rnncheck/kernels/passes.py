@@ -10,7 +10,7 @@ from rnncheck.kernels import launch
 from rnncheck.kernels.plans import Problem
 from rnncheck.kernels.steps import Backward, Forward
 from rnncheck.precision import flags
-from rnncheck.precision.modes import Mode
+from rnncheck.precision.modes import EXACT, Mode
 from rnncheck.workload.cells import State
 
 
@@ -132,6 +132,10 @@ def backward(
         if wanted.w_ih:
             dw_ih = turned(_product(d_input.T, _cast(x.flatten(0, 1), projection), w_ih.shape), -turn)
         if wanted.x:
-            dx = _product(d_input, _cast(turned(w_ih, turn), projection), x.shape)
+            w_ih = turned(w_ih, turn)
+            if w_ih.shape[1] <= 32 and width >= 1024 and projection.library == EXACT:
+                # For so narrow an fp32 operand in row order, cuBLAS picks a tile that is half empty.
+                w_ih = w_ih.T.contiguous().T
+            dx = _product(d_input, _cast(w_ih, projection), x.shape)
     dh, dc = d_initial[0] if wanted.h else None, d_initial[-1] if wanted.c else None
     return Inputs(dx, dw_ih, dw_hh, db_ih, db_hh, dh, dc, d_stored)
