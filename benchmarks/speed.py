@@ -183,6 +183,7 @@ def parse_shape(text: str) -> Shape:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("step", nargs="?", choices=["warm", "time"], help="for scripts that call both")
     parser.add_argument("--shape", type=parse_shape, action="append", metavar="B,T,H", help="only these")
     parser.add_argument("--no-torchrl", action="store_true")
     parser.add_argument("--warm-seconds", type=float, default=240, help="TorchRL's time to compile")
@@ -190,6 +191,9 @@ def main() -> None:
     options = parser.parse_args()
     if not torch.cuda.is_available():
         parser.error("this benchmark needs an NVIDIA GPU")
+    if options.step == "warm":
+        print("Nothing to do ahead: the run that times also compiles.", file=sys.stderr)
+        return
 
     shapes = options.shape or [Shape(*shape) for shape in MAIN]
     between = [] if options.shape else [Shape(*shape) for shape in BETWEEN]
