@@ -1,1 +1,1 @@
-"""Fused GRU and LSTM kernels in Triton. `layer.run_layer` is the way in."""
+"""Fused GRU and LSTM kernels in Triton. `layer.run_time_major` is the way in."""

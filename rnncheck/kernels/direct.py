@@ -4,6 +4,7 @@ They serve small calls, where launches cost more than arithmetic. The input prod
 invariance: cuBLAS orders its sums by the shape of the call, and here they always run from first to last.
 """
 
+# mypy: disable-error-code="assignment, misc"
 from typing import Any, NamedTuple
 
 import triton
@@ -14,6 +15,7 @@ from rnncheck.kernels.products import multiply, operand, peak_of
 # The sums of x's gradient are the longest, so its tiles are the smallest.
 INPUT_ROWS, INPUT_COLUMNS = tl.constexpr(16), tl.constexpr(32)
 BIAS_TILE = tl.constexpr(32)
+FOLD = tl.constexpr(128)
 
 
 class Vectors(NamedTuple):
@@ -44,6 +46,11 @@ class Gradients(NamedTuple):
     db_hh: Any
 
 
+class Folded(NamedTuple):
+    sums: Any  # d_gates with every FOLD rows added up
+    narrow: Any  # d_gates in 16 bits, or None
+
+
 @triton.jit
 def add_product(
     left: tl.tensor, right: tl.tensor, total: tl.tensor, FORMAT: tl.constexpr, ROUNDING: tl.constexpr
@@ -53,23 +60,29 @@ def add_product(
 
 
 @triton.jit
-def product(
+def products(
     left: Vectors,
-    right: Vectors,
+    rights: tl.tuple,
     K: tl.tensor,
     FORMAT: tl.constexpr,
     ROUNDING: tl.constexpr,
     CHUNK: tl.constexpr,
-) -> tl.tensor:
-    """The K values behind each pointer on the left, times those behind each one on the right."""
-    total = tl.zeros([left.start.shape[0], right.start.shape[1]], tl.float32)
+) -> tl.tuple:
+    """The K values behind each pointer on the left, times those behind each one in each of `rights`."""
+    totals = ()
+    for index in tl.static_range(len(rights)):
+        totals += (tl.zeros([left.start.shape[0], rights[index][0].shape[1]], tl.float32),)
     for first in range(0, K, CHUNK):
         across = first + tl.arange(0, CHUNK)[None, :]
         down = first + tl.arange(0, CHUNK)[:, None]
         rows = tl.load(left.start + across * left.stride, left.live & (across < K), 0.0)
-        columns = tl.load(right.start + down * right.stride, right.live & (down < K), 0.0)
-        total = add_product(rows, columns, total, FORMAT, ROUNDING)
-    return total
+        updated = ()
+        for index in tl.static_range(len(rights)):
+            start, live, stride = rights[index]  # Inside a tuple, Triton 3.6 forgets their names.
+            columns = tl.load(start + down * stride, live & (down < K), 0.0)
+            updated += (add_product(rows, columns, totals[index], FORMAT, ROUNDING),)
+        totals = updated
+    return totals
 
 
 @triton.jit
@@ -100,7 +113,7 @@ def project(
     row, line = _tile(tl.program_id(0), WIDTH, ROWS, COLUMNS)
     x = Vectors(io.x + row * INPUTS, row < N, 1)
     weights = Vectors(io.w_ih + line.to(tl.int64) * INPUTS, line < WIDTH, 1)
-    total = product(x, weights, INPUTS, FORMAT, ROUNDING, CHUNK)
+    total = products(x, (weights,), INPUTS, FORMAT, ROUNDING, CHUNK)[0]
     tl.store(io.gates + row * WIDTH + line, total, (row < N) & (line < WIDTH))
 
 
@@ -126,7 +139,8 @@ def _weight_gradient(
         line, column = _tile(number, SIZE, ROWS, COLUMNS)
         live = line < GATES * H
         planes = Vectors(d_gates + _plane_of(line, PERIOD, H, GATES), live, 4 * H)
-        total = product(planes, Vectors(data + column, column < SIZE, SIZE), N, FORMAT, ROUNDING, CHUNK)
+        columns = Vectors(data + column, column < SIZE, SIZE)
+        total = products(planes, (columns,), N, FORMAT, ROUNDING, CHUNK)[0]
         tl.store(result + line * SIZE + column, total, live & (column < SIZE))
 
 
@@ -210,3 +224,19 @@ def gradients(
         )  # fmt: skip
     else:
         _bias_gradients(io, (number - hh_end) * BIAS_TILE + tl.arange(0, BIAS_TILE), N, H, GATES)
+
+
+@triton.jit(do_not_specialize=["N"])
+def fold(io: Folded, d_gates: tl.tensor, N: tl.tensor, WIDTH: tl.constexpr, FORMAT: tl.constexpr) -> None:
+    """The first round of a tall column sum, which `gradients` then finishes."""
+    block = tl.program_id(0).to(tl.int64)
+    column = tl.program_id(1) * FOLD + tl.arange(0, FOLD)
+    sums = tl.zeros([32, FOLD], tl.float32)
+    for first in tl.static_range(0, FOLD, 32):
+        row = block * FOLD + first + tl.arange(0, 32)[:, None]
+        here, live = row * WIDTH + column[None, :], (row < N) & (column[None, :] < WIDTH)
+        values = tl.load(d_gates + here, live, 0.0)
+        sums += values
+        if io.narrow is not None:
+            tl.store(io.narrow + here, operand(values, 0, FORMAT, "nearest")[0], live)
+    tl.store(io.sums + block * WIDTH + column, tl.sum(sums, 0), column < WIDTH)

@@ -21,7 +21,7 @@ _LAST_RESORT = Plan("streamed", 16, 16, 32, 4, 2)
 if not INTERPRETED:
     for _plan in (rowwise, stationary, streamed, resident, single):
         _ = _plan.forward.cache_key, _plan.backward.cache_key
-    for _kernel in (tiles.pack, direct.project, direct.gradients):
+    for _kernel in (tiles.pack, direct.project, direct.gradients, direct.fold, single.round_operands):
         _ = _kernel.cache_key
 
 
@@ -34,6 +34,8 @@ class Pass(NamedTuple):
 
 
 _COMPILED: dict[tuple[Any, ...], Any] = {}
+# What Triton's own profiler would be told, and its two callbacks. torch's profiler needs none of them.
+_NO_HOOKS = (None, None, None)
 
 
 def _start(
@@ -56,11 +58,11 @@ def _start(
     absent = tuple([buffer is None for buffer in buffers])
     wide = tuple([value >= 1 << 31 for value in scalars]) if max(scalars, default=0) >= 1 << 31 else ()
     device = buffers[0].get_device()
-    key = (kernel.fn, constants, device, absent, wide, plan.warps, plan.stages, *options.values())
+    tuning = (plan.warps, plan.stages, plan.rounds_ahead, *options.values())
+    key = (kernel.fn, constants, device, absent, wide, tuning)
     if compiled := _COMPILED.get(key):
-        compiled[grid](
-            buffers, *arguments, *scalars, *constants, stream=torch._C._cuda_getCurrentRawStream(device)
-        )
+        where = torch._C._cuda_getCurrentRawStream(device), compiled.function, compiled.packed_metadata
+        compiled.run(*grid, *where, *_NO_HOOKS, buffers, *arguments, *scalars, *constants)
     else:
         options |= {"num_warps": plan.warps, "num_stages": plan.stages}
         _COMPILED[key] = kernel[grid](buffers, *arguments, *scalars, *constants, **options)
@@ -73,6 +75,11 @@ def _named(arithmetic: Arithmetic) -> tuple[str, str]:
 
 def _constants(problem: Problem, *tile: int) -> tuple[Any, ...]:
     return problem.hidden, problem.gates, *_named(problem.arithmetic), *tile
+
+
+def _operand_dtype(arithmetic: Arithmetic) -> torch.dtype:
+    as_fp32 = INTERPRETED and arithmetic.format == BF16
+    return torch.float32 if as_fp32 else getattr(torch, arithmetic.format.dtype)
 
 
 def _tiles(rows: int, columns: int, tile_rows: int, tile_columns: int) -> int:
@@ -99,17 +106,35 @@ def gradients(io: direct.Gradients, arithmetic: Arithmetic, plan: Plan) -> None:
     _start(direct.gradients, (end, 1, 1), plan, io, (), (rows, dx_end, ih_end, hh_end), constants)
 
 
-def step(work: Pass, plan: Plan, x: Tensor, w_ih: Tensor, projection: Arithmetic) -> None:
+def fold(d_gates: Tensor, arithmetic: Arithmetic) -> direct.Folded:
+    """One pass over the gates' gradients, for both the biases and cuBLAS."""
+    (rows, planes), dtype = d_gates.shape, _operand_dtype(arithmetic)
+    grid = (ceil_div(rows, direct.FOLD.value), ceil_div(planes, direct.FOLD.value), 1)
+    narrow = d_gates.new_empty(d_gates.shape, dtype=dtype) if arithmetic.format in (FP16, BF16) else None
+    folded = direct.Folded(d_gates.new_empty((grid[0], planes)), narrow)
+    _start(direct.fold, grid, _LAST_RESORT, folded, (d_gates,), (rows,), (planes, arithmetic.format.name))
+    return folded
+
+
+def step(work: Pass, plan: Plan, operands: single.Operands, projection: Arithmetic) -> None:
     """The single plan's forward pass, which alone takes x and not its product."""
-    problem = work.problem
+    problem, of_input = work.problem, (operands.w_ih.shape[1], *_named(projection))
+    if plan.rounds_ahead:
+        dtypes = [_operand_dtype(projection)] * 2 + [_operand_dtype(problem.arithmetic)] * 2
+        pairs = zip(operands, dtypes, strict=True)
+        rounded = single.Operands(*[each.new_empty(each.shape, dtype=dtype) for each, dtype in pairs])
+        grid = (ceil_div(max(map(Tensor.numel, operands)), single.ROUNDED_AT_ONCE.value), 4, 1)
+        constants = (*_constants(problem), *of_input)
+        _start(single.round_operands, grid, plan, rounded, (operands,), (problem.batch,), constants)
+        operands = rounded
     _start(
         single.forward,
         (_tiles(problem.batch, problem.hidden, plan.rows, plan.units), 1, 1),
         plan,
         work.io,
-        (x, w_ih, work.w_hh),
+        (operands,),
         work.scalars,
-        (*_constants(problem, plan.rows, plan.units, plan.chunk), w_ih.shape[1], *_named(projection)),
+        (*_constants(problem, plan.rows, plan.units, plan.chunk), *of_input, plan.rounds_ahead),
     )
 
 
@@ -159,13 +184,21 @@ def _resident(work: Pass, plan: Plan) -> None:
         work.io,
         (work.w_hh, problem.hidden) if problem.backward else (work.w_hh,),
         work.scalars,
-        _constants(problem, plan.rows, plan.units),
+        _constants(problem, plan.rows, plan.units, plan.pinned),
         maxnreg=plan.registers,
     )
 
 
 def _in_teams(
-    kernel: Any, weights: tuple[Any, ...], work: Pass, plan: Plan, *, members: int, teams: int, words: int
+    kernel: Any,
+    arguments: tuple[Any, ...],
+    work: Pass,
+    plan: Plan,
+    *,
+    members: int,
+    teams: int,
+    words: int,
+    constants: tuple[Any, ...] = (),
 ) -> None:
     """Launch up to `teams` teams at a time until the batch is done, each with `words` of mail."""
     problem = work.problem
@@ -177,9 +210,9 @@ def _in_teams(
             (members, count, 1),
             plan,
             work.io,
-            (*weights, mail),
+            (*arguments, mail),
             (first_row, *work.scalars),
-            _constants(problem, plan.rows, plan.units, plan.chunk),
+            _constants(problem, plan.rows, plan.units, plan.chunk, *constants),
             # Without a limit, ptxas saves registers for occupancy, and sends loads out one after another.
             maxnreg=plan.registers,
             launch_cooperative_grid=members > 1,
@@ -205,16 +238,14 @@ def _pack(w_hh: Tensor, problem: Problem, plan: Plan) -> tiles.Packed:
     """Forward, each gate is a block. Backward, the one block is W_hh transposed."""
     hidden, arithmetic = problem.hidden, problem.arithmetic
     blocks, depth = (1, problem.gates * hidden) if problem.backward else (problem.gates, hidden)
-    grid = (ceil_div(hidden, plan.units), ceil_div(depth, plan.chunk), blocks)
-    as_fp32 = INTERPRETED and arithmetic.format == BF16
-    dtype = torch.float32 if as_fp32 else getattr(torch, arithmetic.format.dtype)
-    high = w_hh.new_empty((*grid, plan.units, plan.chunk), dtype=dtype)
+    grid = (ceil_div(hidden, plan.product_units), ceil_div(depth, plan.chunk), blocks)
+    high = w_hh.new_empty((*grid, plan.product_units, plan.chunk), dtype=_operand_dtype(arithmetic))
     low = torch.empty_like(high) if arithmetic.products > 1 else None
     peaks = None
     if arithmetic.products > 1 and arithmetic.format == FP16:
         peaks = torch.linalg.vector_norm(w_hh, torch.inf, 0 if problem.backward else 1).view(torch.int32)
     packed = tiles.Packed(high, low, peaks)
-    constants = (problem.backward, *_constants(problem, plan.units, plan.chunk))
+    constants = (problem.backward, *_constants(problem, plan.product_units, plan.chunk))
     _start(tiles.pack, grid, _LAST_RESORT, packed, (w_hh,), (), constants)
     return packed
 
@@ -222,18 +253,26 @@ def _pack(w_hh: Tensor, problem: Problem, plan: Plan) -> tiles.Packed:
 def _streamed(work: Pass, plan: Plan, alone: bool = False) -> None:
     problem = work.problem
     processors = 1 if alone else plans.limits_of(work.w_hh.device).processors * plan.per_sm
-    count = ceil_div(problem.hidden, plan.units)
+    count = ceil_div(problem.hidden, plan.product_units) * plan.splits
     room = max(1, processors // ceil_div(problem.batch, plan.rows))
-    members = ceil_div(count, ceil_div(count, room))
+    members = count if plan.splits > 1 else ceil_div(count, ceil_div(count, room))
+    relay = shares = None
+    if plan.rounds_ahead:
+        depth = problem.hidden * (problem.gates if problem.backward else 1)
+        relay = work.w_hh.new_empty((2, problem.batch, depth), dtype=_operand_dtype(problem.arithmetic))
+    if plan.splits > 1:
+        shares = work.w_hh.new_empty((plan.splits, problem.batch, problem.hidden))
+    packed = _pack(work.w_hh, problem, plan)
     _in_teams(
         streamed.backward if problem.backward else streamed.forward,
-        (_pack(work.w_hh, problem, plan),),
+        (packed, relay, shares) if problem.backward else (packed, relay),
         work,
         plan,
         members=members,
         # CUDA caps the second axis of a grid.
         teams=processors // members if members > 1 else 65535,
         words=16 + 2 * plan.rows,
+        constants=(plan.warps, plan.splits) if problem.backward else (plan.warps,),
     )
 
 

@@ -1,6 +1,7 @@
 """One recurrent layer on the kernels, with the shapes and checks that callers expect."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -14,7 +15,7 @@ from rnncheck.recurrences.gated import CELLS
 from rnncheck.recurrences.protocol import Layer
 
 
-def run_layer(
+def run_time_major(
     cell: str,
     x: Tensor,
     weights: Sequence[Tensor],
@@ -28,7 +29,8 @@ def run_layer(
 ) -> tuple[Tensor, State]:
     """One layer in one direction on the kernels, for fp32 tensors.
 
-    x is [B, T, I], and `stored` [B, T, H]. The state may be [B, H] or [1, B, H], and comes back as it came.
+    x is [T, B, I], `resets` [B, T] and `stored` [B, T, H]. The state may be [B, H] or [1, B, H], and comes
+    back as it came.
 
     `mode.kernel` is the arithmetic of the recurrent product, forward and backward. `projection.library`
     is that of the input product and of the gradients of x and the weights, whatever torch's flags say.
@@ -36,7 +38,6 @@ def run_layer(
     With `batch_invariant`, a row's results have the same bits in any batch, and in calls of any length.
     Tests choose the launch plan with `plans.forced_plan`.
     """
-    x = x.transpose(0, 1)
     _check(cell, x, weights, state, resets, stored)
     hidden = weights[1].shape[1]
     if extra := plans.padded_hidden(hidden) - hidden:
@@ -59,6 +60,12 @@ def run_layer(
     if extra:
         y = y[..., :hidden]
         final = tuple(part[..., :hidden].clone(memory_format=torch.contiguous_format) for part in final)
+    return y, final
+
+
+def run_layer(cell: str, x: Tensor, *arguments: Any, **options: Any) -> tuple[Tensor, State]:
+    """`run_time_major`, with the batch first in x and in the outputs."""
+    y, final = run_time_major(cell, x.transpose(0, 1), *arguments, **options)
     return y.transpose(0, 1), final
 
 

@@ -10,6 +10,7 @@ from rnncheck.kernels import launch, plans
 from rnncheck.kernels.direct import Gradients, Projection
 from rnncheck.kernels.launch import Pass
 from rnncheck.kernels.plans import Problem
+from rnncheck.kernels.single import Operands
 from rnncheck.kernels.steps import Backward, Forward
 from rnncheck.precision import flags
 from rnncheck.precision.modes import EXACT, Mode
@@ -62,17 +63,6 @@ def _product(a: Tensor, b: Tensor, shape: tuple[int, ...]) -> Tensor:
     return result
 
 
-def _column_sums(matrix: Tensor) -> Tensor:
-    """In two rounds: for one tall sum, torch takes over 100 MB of scratch memory."""
-    rows, width = matrix.shape
-    whole = rows // 128 * 128
-    if whole <= 1024:
-        return matrix.sum(0)
-    if whole < rows:
-        return _column_sums(matrix[:whole]) + matrix[whole:].sum(0)
-    return matrix.view(-1, 128, width).sum(1).sum(0)
-
-
 def _input_product(x: Tensor, w_ih: Tensor, problem: Problem, projection: Mode) -> Tensor:
     steps, batch, inputs = x.shape
     shape = (steps, batch, w_ih.shape[0])
@@ -111,7 +101,9 @@ def forward(
                 [x.new_empty((1, batch, n)) for n in (width, hidden, hidden)] if save else [y] * 3
             )
             work = Pass(Forward(gates, extra, entered, y, *given), w_hh, problem, scalars)
-            launch.step(work, plan, _dense(x), _dense(inputs.w_ih), projection.library)
+            launch.step(
+                work, plan, Operands(_dense(x), _dense(inputs.w_ih), initial[0], w_hh), projection.library
+            )
         else:
             gates = _input_product(x, inputs.w_ih, problem, projection)
             y = x.new_empty((steps, batch, hidden))
@@ -166,9 +158,11 @@ def _gradients_by_cublas(
 
     dx = dw_ih = dw_hh = db_ih = db_hh = None
     if wanted.b_ih or wanted.b_hh:
-        sums = _column_sums(d_gates)
-        db_ih = (sums[:width].roll(-turn) if turn else sums) if wanted.b_ih else None
-        db_hh = (sums[turn:] if turn else sums).clone() if wanted.b_hh else None
+        db_ih, db_hh = [x.new_empty((width,)) if want else None for want in (wanted.b_ih, wanted.b_hh)]
+        sums, narrow = launch.fold(d_gates, projection.library)
+        io = Gradients(sums, None, None, _dense(w_ih), None, None, None, db_ih, db_hh)
+        launch.gradients(io, projection.library, plans.GRADIENTS)
+        d_gates = d_gates if narrow is None else narrow
     d_gates = _cast(d_gates, projection)
     d_input, d_recurrent = (d_gates[:, :width], d_gates[:, turn:]) if turn else (d_gates, d_gates)
     with flags.pinned_cublas(tf32=projection.allows_tf32):

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache, lru_cache
 from typing import Any, Literal, NamedTuple
 
@@ -38,6 +38,12 @@ class Plan:
     warps: int
     stages: int = 1
     per_sm: int = 1
+    rounds_ahead: bool = False
+    """Operands are rounded once, into memory. Tensor cores then read them with no stop in registers."""
+    splits: int = 1
+    """In the streamed plan's backward pass, how many programs share the sums of `splits` tiles."""
+    pinned: int = 0
+    """In the resident plan, how many gates' weights lie in registers. The rest lie in shared memory."""
 
     def __post_init__(self) -> None:
         # Threads would poll duplicates of a message, and the vote on its arrival counts each word once.
@@ -48,6 +54,10 @@ class Plan:
     def registers(self) -> int:
         """The most that a thread may have, if `per_sm` programs are to share an SM's 65,536."""
         return min(255, 65536 // (32 * self.warps * self.per_sm) // 8 * 8)
+
+    @property
+    def product_units(self) -> int:
+        return self.units * self.splits
 
     def __str__(self) -> str:
         return "row per program" if self.kind == "row" else f"{self.kind} {self.rows}x{self.units}"
@@ -226,7 +236,9 @@ def forced_plan(plan: Kind | Plan) -> Iterator[None]:
 
 
 def choose(problem: Problem, limits: Limits) -> Plan:
-    return _forced if isinstance(_forced, Plan) else _choose(problem, limits, _forced)
+    if isinstance(_forced, Plan):
+        return _forced if problem.backward else replace(_forced, splits=1)
+    return _choose(problem, limits, _forced)
 
 
 @lru_cache(maxsize=1024)
@@ -303,9 +315,9 @@ def for_input_product(problem: Problem, steps: int, inputs: int, limits: Limits)
 
 def for_gradients(problem: Problem, steps: int, inputs: int) -> Plan | None:
     """The tile of our own kernel, or None for cuBLAS."""
-    return _GRADIENTS if not _forced and _is_small(problem, steps, inputs) else None
+    return GRADIENTS if not _forced and _is_small(problem, steps, inputs) else None
 
 
 _SMALL_PRODUCT = Plan("direct", 32, 64, 32, 4, 4)
 _LARGE_PRODUCT = Plan("direct", 128, 128, 32, 8, 3)
-_GRADIENTS = Plan("direct", 32, 64, 64, 4, 3)
+GRADIENTS = Plan("direct", 32, 64, 64, 4, 3)

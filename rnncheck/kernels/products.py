@@ -64,7 +64,7 @@ def opaque(x: tl.tensor) -> tl.tensor:
 @triton.jit
 def peak_of(x: tl.tensor, AXIS: tl.constexpr) -> tl.tensor:
     """The largest magnitude along an axis, as its bits: they order as integers, NaN included."""
-    return tl.max(x.to(tl.int32, bitcast=True) & 0x7FFFFFFF, AXIS, keep_dims=True)
+    return tl.max(x.to(tl.float32).to(tl.int32, bitcast=True) & 0x7FFFFFFF, AXIS, keep_dims=True)
 
 
 @triton.jit
@@ -96,6 +96,12 @@ def operand(x: tl.tensor, peak: tl.tensor, FORMAT: tl.constexpr, ROUNDING: tl.co
     elif ROUNDING == "nearest":
         high = _nearest_tf32(x)
     return high, low, scale, high
+
+
+@triton.constexpr_function
+def rounding_left(rounding: str, rounded_ahead: bool) -> str:
+    """What remains to be done to an operand. Truncation is free, and changes none that is rounded."""
+    return "truncate" if rounded_ahead else rounding
 
 
 @triton.jit

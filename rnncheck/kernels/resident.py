@@ -9,8 +9,15 @@ import triton.language as tl
 
 from rnncheck.kernels import steps
 from rnncheck.kernels.cells import advance, joined, parted
-from rnncheck.kernels.products import multiply, opaque, operand, peak_of
+from rnncheck.kernels.products import multiply, opaque, operand
 from rnncheck.kernels.steps import LOOKAHEAD, Backward, Forward, anchored
+
+
+@triton.jit
+def _in_registers(w: tl.tensor) -> tl.tensor:
+    """w, as the result of a product. Triton keeps only such an operand in registers."""
+    zeros = tl.zeros([w.shape[0], 16], tl.float16)
+    return tl.dot(zeros, tl.trans(zeros), w.to(tl.float32)).to(w.dtype)
 
 
 @triton.jit
@@ -23,6 +30,7 @@ def _load_weights(
     FORMAT: tl.constexpr,
     ROUNDING: tl.constexpr,
     UNITS: tl.constexpr,
+    PINNED: tl.constexpr,
 ) -> tl.tuple:
     """One operand for each gate. The hint for the transposed load is that of the stationary plan."""
     unit = tl.arange(0, UNITS)[:, None]
@@ -35,14 +43,15 @@ def _load_weights(
             w = tl.trans(tl.load(tl.max_contiguous(pointer, [2, 1]), live, 0.0))
         else:
             w = tl.load(pointer, live, 0.0)
-        weights += (operand(w, peak_of(w, 1), FORMAT, ROUNDING),)
+        w = operand(w, 0, FORMAT, ROUNDING)[0]
+        weights += (_in_registers(w) if gate < PINNED else w,)
     return weights
 
 
 @triton.jit
 def _right(values: tl.tensor, FORMAT: tl.constexpr, ROUNDING: tl.constexpr) -> tl.tuple:
     right = tl.trans(opaque(values))
-    return operand(right, peak_of(right, 0), FORMAT, ROUNDING)
+    return operand(right, 0, FORMAT, ROUNDING)
 
 
 @triton.jit(do_not_specialize=["B", "T", "save"])
@@ -58,11 +67,12 @@ def forward(
     ROUNDING: tl.constexpr,
     ROWS: tl.constexpr,
     UNITS: tl.constexpr,
+    PINNED: tl.constexpr,
 ) -> None:
     row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
     at = steps.locate(row, tl.arange(0, UNITS)[None, :], B, T, H)
     lines = steps.locate(row, steps.line_starts(UNITS), B, T, H)
-    weights = _load_weights(w_hh, H, False, H, GATES, FORMAT, ROUNDING, UNITS)
+    weights = _load_weights(w_hh, H, False, H, GATES, FORMAT, ROUNDING, UNITS, PINNED)
     bias = steps.load_bias(io, at, H, GATES)
     h, c = steps.load_state(io.initial, at, H, GATES)
     h, c = steps.restart(at, steps.load_restart(io, at, 0, H, GATES), h, c)
@@ -74,7 +84,7 @@ def forward(
         totals = ()
         for gate in tl.static_range(GATES):
             zeros = tl.zeros([UNITS, ROWS], tl.float32)
-            totals += (tl.trans(multiply(weights[gate], state, zeros, FORMAT, ROUNDING)),)
+            totals += (tl.trans(multiply((weights[gate],), state, zeros, FORMAT, ROUNDING)),)
         from_state = anchored(parted(joined(totals)), steps.anchor(io.y, at, H))
         step = advance(from_input, from_state, bias, h, c, GATES)
         steps.put(io.entered + steps.offset(at, t, H), h, at.live & (save != 0))
@@ -96,11 +106,12 @@ def backward(
     ROUNDING: tl.constexpr,
     ROWS: tl.constexpr,
     UNITS: tl.constexpr,
+    PINNED: tl.constexpr,
 ) -> None:
     row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
     at = steps.locate(row, tl.arange(0, UNITS)[None, :], B, T, H)
     lines = steps.locate(row, steps.line_starts(UNITS), B, T, H)
-    weights = _load_weights(w_hh, stride, True, H, GATES, FORMAT, ROUNDING, UNITS)
+    weights = _load_weights(w_hh, stride, True, H, GATES, FORMAT, ROUNDING, UNITS, PINNED)
     dh, dc = steps.load_state(io.d_final, at, H, GATES)
     saved = steps.load_saved(io, at, T - 1, H, GATES)
     for done in range(T):
@@ -115,7 +126,7 @@ def backward(
             d_gates += (_right(planes[4 - GATES + gate], FORMAT, ROUNDING),)
         total = tl.zeros([UNITS, ROWS], tl.float32)
         for gate in tl.static_range(GATES):
-            total = multiply(weights[gate], d_gates[gate], total, FORMAT, ROUNDING)
+            total = multiply((weights[gate],), d_gates[gate], total, FORMAT, ROUNDING)
         total = tl.split(tl.join(tl.trans(total), tl.trans(total)))[0] + steps.anchor(io.dy, at, H)
         dh, dc = steps.cross_reset(io, at, t, reset, dh + total, dc, H, GATES)
     steps.store_state(io.d_initial, at, dh, dc, H, GATES)

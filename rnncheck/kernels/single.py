@@ -1,25 +1,118 @@
 """The single plan, for calls of one step: one launch, with the input product inside.
 
-A program takes ROWS batch rows and UNITS hidden units. Nobody waits, and nothing is prepared beforehand.
+A program takes ROWS batch rows and UNITS hidden units. Nobody waits. Only for large steps does a launch go
+before, which rounds the operands.
 Resets restore zeros: a call with stored states takes another plan.
 """
+
+# mypy: disable-error-code="assignment, misc"
+from typing import Any, NamedTuple
 
 import triton
 import triton.language as tl
 
 from rnncheck.kernels import steps
 from rnncheck.kernels.cells import advance
-from rnncheck.kernels.direct import Vectors, add_product, corner, product
+from rnncheck.kernels.direct import Vectors, add_product, corner, products
+from rnncheck.kernels.products import operand, rounding_left
 from rnncheck.kernels.steps import Backward, Forward
 from rnncheck.kernels.tiles import blocks_of
+
+ROUNDED_AT_ONCE = tl.constexpr(4096)
+
+
+class Operands(NamedTuple):
+    x: Any
+    w_ih: Any
+    h: Any
+    w_hh: Any
+
+
+@triton.jit
+def _round_into(
+    target: tl.tensor, source: tl.tensor, size: tl.tensor, FORMAT: tl.constexpr, ROUNDING: tl.constexpr
+) -> None:
+    index = tl.program_id(0).to(tl.int64) * ROUNDED_AT_ONCE + tl.arange(0, ROUNDED_AT_ONCE)
+    values = tl.load(source + index, index < size, 0.0)
+    tl.store(target + index, operand(values, 0, FORMAT, ROUNDING)[0], index < size)
+
+
+@triton.jit(do_not_specialize=["B"])
+def round_operands(
+    rounded: Operands,
+    given: Operands,
+    B: tl.tensor,
+    H: tl.constexpr,
+    GATES: tl.constexpr,
+    FORMAT: tl.constexpr,
+    ROUNDING: tl.constexpr,
+    INPUTS: tl.constexpr,
+    INPUT_FORMAT: tl.constexpr,
+    INPUT_ROUNDING: tl.constexpr,
+) -> None:
+    """The grid's second axis says which of the four."""
+    if tl.program_id(1) == 0:
+        _round_into(rounded.x, given.x, B.to(tl.int64) * INPUTS, INPUT_FORMAT, INPUT_ROUNDING)
+    elif tl.program_id(1) == 1:
+        _round_into(rounded.w_ih, given.w_ih, GATES * H * INPUTS, INPUT_FORMAT, INPUT_ROUNDING)
+    elif tl.program_id(1) == 2:
+        _round_into(rounded.h, given.h, B.to(tl.int64) * H, FORMAT, ROUNDING)
+    else:
+        _round_into(rounded.w_hh, given.w_hh, GATES * H * H, FORMAT, ROUNDING)
+
+
+@triton.jit
+def _gate_lines(
+    weights: tl.tensor,
+    left: tl.tensor,
+    FIRST: tl.constexpr,
+    COUNT: tl.constexpr,
+    K: tl.constexpr,
+    H: tl.constexpr,
+    GATES: tl.constexpr,
+    UNITS: tl.constexpr,
+) -> Vectors:
+    """The rows of a weight for the units from `left` on, in COUNT gates from the FIRST on."""
+    column = tl.arange(0, COUNT * UNITS)[None, :]
+    gate, unit = FIRST + column // UNITS, left + column % UNITS
+    return Vectors(weights + (gate * H + unit).to(tl.int64) * K, (gate < GATES) & (unit < H), 1)
+
+
+@triton.jit
+def _gate_products(
+    data: tl.tensor,
+    weights: tl.tensor,
+    at: steps.Place,
+    left: tl.tensor,
+    K: tl.constexpr,
+    H: tl.constexpr,
+    GATES: tl.constexpr,
+    FORMAT: tl.constexpr,
+    ROUNDING: tl.constexpr,
+    UNITS: tl.constexpr,
+    CHUNK: tl.constexpr,
+) -> tl.tuple:
+    """One wide product is the fastest. In a large tile, a GRU's padding would cost more than a second one."""
+    if GATES == 3 and at.row.shape[0] >= 64:
+        lines = (_gate_lines(weights, left, 0, 2, K, H, GATES, UNITS),)
+        lines += (_gate_lines(weights, left, 2, 1, K, H, GATES, UNITS),)
+    else:
+        lines = (_gate_lines(weights, left, 0, 4, K, H, GATES, UNITS),)
+    return products(Vectors(data + at.row * K, at.row < at.B, 1), lines, K, FORMAT, ROUNDING, CHUNK)
+
+
+@triton.jit
+def _by_gate(totals: tl.tuple, zeros: tl.tensor, UNITS: tl.constexpr) -> tl.tuple:
+    gates = ()
+    for index in tl.static_range(len(totals)):
+        gates += blocks_of(totals[index], UNITS)
+    return steps.anchored((gates[0], gates[1], gates[2], gates[len(gates) - 1]), zeros)
 
 
 @triton.jit(do_not_specialize=["B", "T", "save"])
 def forward(
     io: Forward,
-    x: tl.tensor,
-    w_ih: tl.tensor,
-    w_hh: tl.tensor,
+    operands: Operands,
     B: tl.tensor,
     T: tl.tensor,
     save: tl.tensor,
@@ -33,27 +126,31 @@ def forward(
     INPUTS: tl.constexpr,
     INPUT_FORMAT: tl.constexpr,
     INPUT_ROUNDING: tl.constexpr,
+    ROUNDED: tl.constexpr,
 ) -> None:
     top, left = corner(tl.program_id(0), H, ROWS, UNITS)
     row = top + tl.arange(0, ROWS)[:, None]
     at = steps.locate(row, left + tl.arange(0, UNITS)[None, :], B, T, H)
-    column = tl.arange(0, 4 * UNITS)[None, :]
-    gate, unit = column // UNITS, left + column % UNITS
-    line, real = (gate * H + unit).to(tl.int64), (gate < GATES) & (unit < H)
-
-    h, c = steps.load_state(io.initial, at, H, GATES)
+    rounding: tl.constexpr = rounding_left(ROUNDING, ROUNDED)
+    input_rounding: tl.constexpr = rounding_left(INPUT_ROUNDING, ROUNDED)
+    # A large tile has no registers to hold these through its products.
+    if not ROUNDED:
+        h, c = steps.load_state(io.initial, at, H, GATES)
+        bias = steps.load_bias(io, at, H, GATES)
     order = steps.load_restart(io, at, 0, H, GATES)
-    bias = steps.load_bias(io, at, H, GATES)
-    inputs, weights = Vectors(x + row * INPUTS, row < B, 1), Vectors(w_ih + line * INPUTS, real, 1)
-    from_input = product(inputs, weights, INPUTS, INPUT_FORMAT, INPUT_ROUNDING, CHUNK)
-    states = Vectors(io.initial[0] + row * H, row < B, 1)
-    from_state = product(states, Vectors(w_hh + line * H, real, 1), H, FORMAT, ROUNDING, CHUNK)
-    from_state = tl.where(order[0] != 0, 0.0, from_state)
+    x, w_ih, state, w_hh = operands
+    of_input = _gate_products(x, w_ih, at, left, INPUTS, H, GATES, INPUT_FORMAT, input_rounding, UNITS, CHUNK)
+    of_state = _gate_products(state, w_hh, at, left, H, H, GATES, FORMAT, rounding, UNITS, CHUNK)
+    if ROUNDED:
+        h, c = steps.load_state(io.initial, at, H, GATES)
+        bias = steps.load_bias(io, at, H, GATES)
 
     h, c = steps.restart(at, order, h, c)
     zeros = steps.anchor(io.y, at, H)
-    from_input = steps.anchored(blocks_of(from_input, UNITS), zeros)
-    from_state = steps.anchored(blocks_of(from_state, UNITS), zeros)
+    from_input, unreset = _by_gate(of_input, zeros, UNITS), _by_gate(of_state, zeros, UNITS)
+    from_state = ()
+    for gate in tl.static_range(GATES):
+        from_state += (tl.where(order[0] != 0, 0.0, unreset[gate]),)
     step = advance(from_input, from_state, bias, h, c, GATES)
     steps.put(io.entered + steps.offset(at, 0, H), h, at.live & (save != 0))
     steps.record(io, at, 0, save, step, H, GATES)

@@ -7,6 +7,8 @@ of several needs a cooperative launch. A team of one waits for nobody.
 Whatever does not depend on the others is loaded before the wait, and whatever they do not need is stored
 after the arrival. A team's mail is a counter on a cache line of its own, then [2, ROWS] words for the
 peak of each row, by which the fp16 split scales the next product.
+
+Where the plan rounds ahead, the next product's operand goes round the two slots of `relay`, [2, B, K].
 """
 
 import triton
@@ -14,15 +16,15 @@ import triton.language as tl
 
 from rnncheck.kernels import steps
 from rnncheck.kernels.cells import advance
-from rnncheck.kernels.products import peak_of
+from rnncheck.kernels.products import operand, peak_of, rounding_left
 from rnncheck.kernels.steps import Backward, Forward, Place
 from rnncheck.kernels.tiles import Packed, load_scales, products, unscale
 
 
 @triton.constexpr_function
-def _loads_early(elements: int, operand_format: str) -> bool:
+def _loads_early(elements_per_warp: int, operand_format: str) -> bool:
     """Whether a tile leaves enough registers to hold a step's inputs through its product."""
-    return elements <= (512 if operand_format == "fp32" else 1024)
+    return elements_per_warp <= (128 if operand_format == "fp32" else 256)
 
 
 @triton.jit
@@ -67,6 +69,22 @@ def _read_peak(mail: tl.tensor, packed: Packed, number: tl.tensor, ROWS: tl.cons
 
 
 @triton.jit
+def _pass_on(
+    relay: tl.tensor,
+    at: Place,
+    number: tl.tensor,
+    values: tl.tuple,
+    H: tl.constexpr,
+    FORMAT: tl.constexpr,
+    ROUNDING: tl.constexpr,
+) -> None:
+    if relay is not None:
+        pointer = relay + steps.offset(at, number & 1, len(values) * H)
+        for index in tl.static_range(len(values)):
+            tl.store(pointer + index * H, operand(values[index], 0, FORMAT, ROUNDING)[0], at.live)
+
+
+@triton.jit
 def _slot(t: tl.tensor, save: tl.tensor) -> tl.tensor:
     return tl.where(save != 0, t, t & 1)
 
@@ -93,6 +111,7 @@ def _enter(
 def forward(
     io: Forward,
     packed: Packed,
+    relay: tl.tensor,
     mail: tl.tensor,
     first_row: tl.tensor,
     B: tl.tensor,
@@ -105,9 +124,11 @@ def forward(
     ROWS: tl.constexpr,
     UNITS: tl.constexpr,
     CHUNK: tl.constexpr,
+    WARPS: tl.constexpr,
 ) -> None:
     tiles: tl.constexpr = (H + UNITS - 1) // UNITS
-    early: tl.constexpr = _loads_early(ROWS * UNITS, FORMAT)
+    early: tl.constexpr = _loads_early(ROWS * UNITS // WARPS, FORMAT)
+    rounding: tl.constexpr = rounding_left(ROUNDING, relay is not None)
     mail += tl.program_id(1).to(tl.int64) * (16 + 2 * ROWS)
     row = first_row + tl.program_id(1) * ROWS + tl.arange(0, ROWS)[:, None]
     unit = tl.arange(0, UNITS)[None, :]
@@ -116,6 +137,7 @@ def forward(
         h, c = steps.load_state(io.initial, at, H, GATES)
         h, c = steps.restart(at, steps.load_restart(io, at, 0, H, GATES), h, c)
         _enter(io, at, 0, save, h, c, H, GATES)
+        _pass_on(relay, at, 0, (h,), H, FORMAT, ROUNDING)
         _post_peak(mail, packed, 0, (h,))
         _arrive(mail, tile, tiles)
     for t in range(T):
@@ -134,7 +156,8 @@ def forward(
             _wait(mail, tile, t + 1)
             peak = _read_peak(mail, packed, t, ROWS)
             scales = load_scales(packed, at.unit, GATES, H)
-            blocks = products(entered, row < B, peak, packed, tile, H, GATES, FORMAT, ROUNDING, UNITS, CHUNK)
+            vectors = entered if relay is None else relay + ((t & 1) * at.B + at.row) * H
+            blocks = products(vectors, row < B, peak, packed, tile, H, GATES, FORMAT, rounding, UNITS, CHUNK)
             from_state = unscale(blocks, steps.anchor(io.y, at, H), peak, scales, packed)
             if not early:
                 state = tl.load(carried, at.live, 0.0)
@@ -143,15 +166,41 @@ def forward(
             step = advance(from_input, from_state, bias, state, state, GATES)
             h, c = steps.restart(at, order, step[0], step[1])
             _enter(io, at, t + 1, save, h, c, H, GATES)
+            _pass_on(relay, at, t + 1, (h,), H, FORMAT, ROUNDING)
             _post_peak(mail, packed, t + 1, (h,))
             _arrive(mail, tile, tiles)
             steps.record(io, at, t, save, step, H, GATES)
+
+
+@triton.jit
+def _summed(
+    share: tl.tensor,
+    shares: tl.tensor,
+    mail: tl.tensor,
+    at: Place,
+    tile: tl.tensor,
+    arrivals: tl.tensor,
+    H: tl.constexpr,
+    SPLITS: tl.constexpr,
+) -> tl.tensor:
+    """Hand in this program's share of the sums of SPLITS tiles, and add up everybody's for its own tile."""
+    wide: tl.constexpr = share.shape[1]
+    theirs = steps.locate(at.row, tile // SPLITS * wide + tl.arange(0, wide)[None, :], at.B, at.T, H)
+    tl.store(shares + steps.offset(theirs, tile % SPLITS, H), share, theirs.live)
+    _arrive(mail, tile, 0)
+    _wait(mail, tile, arrivals)
+    total = tl.zeros(at.live.shape, tl.float32)
+    for part in tl.static_range(SPLITS):
+        total += tl.load(shares + steps.offset(at, part, H), at.live, 0.0, cache_modifier=".cg")
+    return total
 
 
 @triton.jit(do_not_specialize=["first_row", "B", "T"])
 def backward(
     io: Backward,
     packed: Packed,
+    relay: tl.tensor,
+    shares: tl.tensor,
     mail: tl.tensor,
     first_row: tl.tensor,
     B: tl.tensor,
@@ -163,10 +212,20 @@ def backward(
     ROWS: tl.constexpr,
     UNITS: tl.constexpr,
     CHUNK: tl.constexpr,
+    WARPS: tl.constexpr,
+    SPLITS: tl.constexpr,
 ) -> None:
-    """Each round finishes step t+1 with its product, then starts step t. `d_initial` carries the state."""
-    tiles: tl.constexpr = (H + UNITS - 1) // UNITS
-    early: tl.constexpr = _loads_early(ROWS * UNITS, FORMAT)
+    """Each round finishes step t+1 with its product, then starts step t. `d_initial` carries the state.
+
+    These sums are GATES times as long as forward's, so a narrow tile reads much for little. With SPLITS, a
+    program takes a part of the sums of that many tiles, and the team meets once more to add the parts up
+    in `shares`, [SPLITS, B, H]. Every program then has exactly one tile.
+    """
+    wide: tl.constexpr = UNITS * SPLITS
+    tiles: tl.constexpr = (H + wide - 1) // wide * SPLITS
+    meetings: tl.constexpr = 1 if SPLITS == 1 else 2
+    early: tl.constexpr = _loads_early(ROWS * UNITS // WARPS, FORMAT)
+    rounding: tl.constexpr = rounding_left(ROUNDING, relay is not None)
     mail += tl.program_id(1).to(tl.int64) * (16 + 2 * ROWS)
     row = first_row + tl.program_id(1) * ROWS + tl.arange(0, ROWS)[:, None]
     unit = tl.arange(0, UNITS)[None, :]
@@ -176,6 +235,7 @@ def backward(
         planes, dh, dc = steps.step_back(steps.load_saved(io, at, T - 1, H, GATES), dh, dc, GATES)
         steps.store_planes(io, at, T - 1, planes, H)
         steps.store_state(io.d_initial, at, dh, dc, H, GATES)
+        _pass_on(relay, at, 0, planes[4 - GATES :], H, FORMAT, ROUNDING)
         _post_peak(mail, packed, 0, planes[4 - GATES :])
         _arrive(mail, tile, tiles)
     for done in range(T):
@@ -188,13 +248,18 @@ def backward(
             if early:
                 dh, dc = steps.load_state(io.d_initial, at, H, GATES)
                 saved = steps.load_saved(io, at, t, H, GATES)
-            _wait(mail, tile, done + 1)
+            _wait(mail, tile, meetings * done + 1)
             peak = _read_peak(mail, packed, done, ROWS)
-            d_gates = io.d_gates + ((t + 1) * at.B + at.row) * (4 * H) + (4 - GATES) * H
+            if relay is None:
+                d_gates = io.d_gates + ((t + 1) * at.B + at.row) * (4 * H) + (4 - GATES) * H
+            else:
+                d_gates = relay + ((done & 1) * at.B + at.row) * (GATES * H)
             scales = load_scales(packed, at.unit, 1, H)
             blocks = products(
-                d_gates, row < B, peak, packed, tile, GATES * H, 1, FORMAT, ROUNDING, UNITS, CHUNK
+                d_gates, row < B, peak, packed, tile, GATES * H, 1, FORMAT, rounding, wide, CHUNK, SPLITS
             )
+            if SPLITS > 1:
+                blocks = (_summed(blocks[0], shares, mail, at, tile, meetings * (done + 1), H, SPLITS),)
             total = unscale(blocks, steps.anchor(io.dy, at, H), peak, scales, packed)
             if not early:
                 dh, dc = steps.load_state(io.d_initial, at, H, GATES)
@@ -202,7 +267,8 @@ def backward(
             dh = dh + total[0] if GATES == 3 else total[0]
             dh, dc = steps.cross_reset(io, at, t + 1, reset, dh, dc, H, GATES)
             planes, dh_before, dc_before = steps.step_back(saved, dh, dc, GATES)
-            if t >= 0:
+            _pass_on(relay, at, done + 1, planes[4 - GATES :], H, FORMAT, ROUNDING)
+            if relay is None and t >= 0:
                 steps.store_planes(io, at, t, planes, H)
             # Until the end, an LSTM's dh comes from the product alone.
             tl.store(
@@ -214,3 +280,5 @@ def backward(
                 tl.store(io.d_initial[1] + steps.offset(at, 0, H), tl.where(t >= 0, dc_before, dc), at.live)
             _post_peak(mail, packed, done + 1, planes[4 - GATES :])
             _arrive(mail, tile, tiles)
+            if relay is not None and t >= 0:
+                steps.store_planes(io, at, t, planes, H)

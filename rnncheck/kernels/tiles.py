@@ -90,21 +90,28 @@ def products(
     ROUNDING: tl.constexpr,
     UNITS: tl.constexpr,
     CHUNK: tl.constexpr,
+    SPLITS: tl.constexpr = 1,
 ) -> tl.tuple:
-    """Multiply the K values behind each pointer in `vectors` [ROWS, 1] by each block of a hidden tile."""
+    """Multiply the K values behind each pointer in `vectors` [ROWS, 1] by each block of a hidden tile.
+
+    With SPLITS, that many numbers in a row stand for one tile, and each for a part of its sums.
+    """
     chunks: tl.constexpr = (K + CHUNK - 1) // CHUNK
+    part: tl.constexpr = (chunks + SPLITS - 1) // SPLITS
+    start = 0 if SPLITS == 1 else tile % SPLITS * part
+    stop = chunks if SPLITS == 1 else tl.minimum(start + part, chunks)
     # One wide product is the fastest. Three blocks go as two and one.
     span: tl.constexpr = 1 if BLOCKS == 1 else 4 if BLOCKS == 4 else 2
     k = tl.arange(0, CHUNK)[None, :]
     totals = ()
     for first in tl.static_range(0, BLOCKS, span):
         totals += (tl.zeros([vectors.shape[0], UNITS * (span if first + span <= BLOCKS else 1)], tl.float32),)
-    for chunk in range(chunks):
+    for chunk in range(start, stop):
         wanted = live if K % CHUNK == 0 else live & (chunk * CHUNK + k < K)
         left = loaded_operand(tl.load(vectors + chunk * CHUNK + k, wanted, 0.0), peak, FORMAT, ROUNDING)
         updated = ()
         for group in tl.static_range(len(totals)):
-            block = (tl.cast(tile, tl.int64) * chunks + chunk) * BLOCKS + group * span
+            block = (tl.cast(tile // SPLITS, tl.int64) * chunks + chunk) * BLOCKS + group * span
             here = block * (UNITS * CHUNK) + _offsets(totals[group].shape[1], UNITS, CHUNK, FORMAT)
             high = tl.load(packed.high + here)
             low = high if packed.low is None else tl.load(packed.low + here)

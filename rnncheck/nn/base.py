@@ -25,7 +25,7 @@ OWN_ATTRIBUTES = ("precision", "batch_invariant", "_recurrences")
 
 _HAS_TRITON = find_spec("triton") is not None
 if _HAS_TRITON:
-    from rnncheck.kernels.layer import kernel_form
+    from rnncheck.kernels.layer import kernel_form, run_time_major
 
 
 @cache
@@ -40,6 +40,10 @@ def _has_kernels(device: torch.device) -> bool:
 
 def _is_exported_to_onnx() -> bool:
     return (torch.compiler.is_exporting() or torch.jit.is_tracing()) and torch.onnx.is_in_onnx_export()
+
+
+def _runs_kernels(device: torch.device, dtype: torch.dtype) -> bool:
+    return dtype == torch.float32 and _has_kernels(device) and not _is_exported_to_onnx()
 
 
 def _is_transformed() -> bool:
@@ -58,11 +62,11 @@ def _swapped(tensor: Tensor, wanted: bool) -> Tensor:
 
 
 def _laid_out_as_torchs(y: Tensor, batch_first: bool) -> Tensor:
-    """From [B, T, H]. torch's outputs are time-major in memory, with `batch_first` too."""
-    batch, _, width = y.shape
-    if y.stride() == (width, batch * width, 1):
-        return _swapped(y, not batch_first)
-    return _swapped(y.transpose(0, 1).clone(memory_format=torch.contiguous_format), batch_first)
+    """From [T, B, H]. torch's outputs are time-major in memory, with `batch_first` too."""
+    _, batch, width = y.shape
+    if y.stride() != (batch * width, width, 1):
+        y = y.clone(memory_format=torch.contiguous_format)
+    return _swapped(y, batch_first)
 
 
 class Recurrent(torch.nn.RNNBase):
@@ -169,16 +173,23 @@ class Recurrent(torch.nn.RNNBase):
         if resets is None and mask is None and self._runs_torchs(x):
             return self._by_torch((x,), state, batch_first)
         weights, dtype, working = self._weights(x)
+        x, state = _as(x, working), tuple([_as(part, working) for part in state])
+        if len(weights) == 1 and mask is None and _runs_kernels(x.device, dtype):
+            # A lone layer skips the stack, which takes the host longer than a step takes the GPU.
+            cell, mode, invariant = self._recurrences[0].name, self.precision, self.batch_invariant
+            arguments = _swapped(x, batch_first), weights[0], state, resets, None
+            y, final = run_time_major(cell, *arguments, mode=mode, projection=mode, batch_invariant=invariant)
+            return _laid_out_as_torchs(y, batch_first), final
         pairs = zip(self._recurrences, weights, strict=True)
         layers = tuple([Layer(cell, dict(zip(PARAMETERS, own, strict=False))) for cell, own in pairs])
         form = self._form(x.device, working)
         if mask is not None:
             form = partial(masked_form, form, mask, layers[1::2] if self.bidirectional else ())
-        x = _swapped(_as(x, working), not batch_first)
-        feed = Feed({"x": x}, tuple([_as(part, working) for part in state]), resets)
+        feed = Feed({"x": _swapped(x, not batch_first)}, state, resets)
         dropout = self.dropout if self.training else 0.0
         y, final = run_layers(form, layers, self.bidirectional, feed, dropout)
-        return _as(_laid_out_as_torchs(y, batch_first), dtype), tuple([_as(part, dtype) for part in final])
+        y = _laid_out_as_torchs(y.transpose(0, 1), batch_first)
+        return _as(y, dtype), tuple([_as(part, dtype) for part in final])
 
     def _weights(self, x: Tensor) -> tuple[list[list[Tensor]], torch.dtype, torch.dtype]:
         """By layer and direction, once x is seen to fit them. Then their dtype, and the one to work in."""
@@ -199,11 +210,11 @@ class Recurrent(torch.nn.RNNBase):
         return [[_as(weight, working) for weight in own] for own in weights], dtype, working
 
     def _form(self, device: torch.device, working: torch.dtype) -> Form:
-        if _is_exported_to_onnx():
-            return loop_form
-        if working == torch.float32 and _has_kernels(device):
+        if _runs_kernels(device, working):
             mode = self.precision
             return partial(kernel_form, mode=mode, projection=mode, batch_invariant=self.batch_invariant)
+        if _is_exported_to_onnx():
+            return loop_form
         if self.batch_invariant:
             return invariant_form
         is_traced = torch.compiler.is_compiling() or torch.jit.is_tracing() or _is_transformed()

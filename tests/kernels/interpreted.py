@@ -35,6 +35,10 @@ def four_processors(monkeypatch):
         (plans.Plan("streamed", 8, 16, 16, 4), "gru", "fp16x3", (9, 3, 37), {"stored": True}),
         (plans.Plan("streamed", 8, 16, 64, 4), "lstm", "tf32x3", (3, 3, 21), {"stored": True}),
         (plans.Plan("streamed", 8, 64, 256, 4), "gru", "ieee", (2, 2, 131), {}),
+        (plans.Plan("streamed", 8, 16, 16, 4, rounds_ahead=True), "lstm", "bf16", (9, 3, 37), {}),
+        (plans.Plan("streamed", 8, 8, 16, 4, rounds_ahead=True, splits=4), "gru", "tf32-rn", (9, 3, 21), {}),
+        (plans.Plan("streamed", 8, 16, 32, 4, rounds_ahead=True, splits=2), "lstm", "fp16", (3, 3, 37), {}),
+        (plans.Plan("single", 64, 16, 16, 4, rounds_ahead=True), "gru", "fp16", (70, 1, 21), {}),
     ],
     ids=str,
 )
