@@ -87,7 +87,8 @@ def forward(
     steps, batch, _ = x.shape
     width, hidden = inputs.w_hh.shape
     one_step = steps == 1 and inputs.stored is None
-    problem = Problem(width // hidden, batch, hidden, mode.kernel, False, one_step, invariant)
+    mixed = projection.library.format != mode.kernel.format
+    problem = Problem(width // hidden, batch, hidden, mode.kernel, False, one_step, invariant, True, mixed)
     plan = plans.choose(problem, plans.limits_of(device))
     initial = (_dense(inputs.h),) if inputs.c is None else (_dense(inputs.h), _dense(inputs.c))
     final = tuple([x.new_empty(part.shape) for part in initial])

@@ -75,6 +75,8 @@ class Problem(NamedTuple):
     """A row's bits must not depend on `batch` or on `one_step`."""
     needs_product: bool = True
     """False for one step backward, when nobody wants the gradient of the initial h."""
+    mixed: bool = False
+    """The input product has another format than the recurrent one."""
 
 
 def ceil_div(a: int, b: int) -> int:
@@ -121,6 +123,27 @@ def _has_one_sum(problem: Problem) -> bool:
     return problem.arithmetic.format != FP32 and problem.arithmetic.products == 1
 
 
+def _can_round_ahead(problem: Problem, limits: Limits) -> bool:
+    """The tiles that do were measured on Hopper, and need its shared memory."""
+    return _has_one_sum(problem) and limits.shared_bytes >= 200 << 10 and not limits.tensor_memory
+
+
+def _by_bytes(plan: Plan, problem: Problem) -> Plan:
+    """`plan`, whose chunk is for TF32, with operands rounded ahead. Twice as many 16-bit terms fit."""
+    return replace(plan, chunk=plan.chunk * 4 // _operand_bytes(problem.arithmetic), rounds_ahead=True)
+
+
+def _programs(plan: Plan, problem: Problem) -> int:
+    """If each has one tile."""
+    return ceil_div(problem.batch, plan.rows) * ceil_div(problem.hidden, plan.product_units) * plan.splits
+
+
+def _is_small_step(problem: Problem) -> bool:
+    """Whether it pays to prepare nothing, which makes products slower. Without tensor cores, much slower."""
+    largest = 1 << 25 if _has_one_sum(problem) and not problem.backward else 1 << 23
+    return problem.batch * problem.hidden**2 <= largest
+
+
 def _row(problem: Problem) -> Plan | None:
     width = max(16, _power_of_two(problem.hidden))
     return Plan("row", 1, width, 2, width // 16) if width <= _WIDEST_ROW else None
@@ -133,18 +156,30 @@ def _single(problem: Problem, limits: Limits) -> Plan | None:
         return Plan("single", 16, 32, 32, 4, 3)
     if problem.arithmetic.format == FP32:
         return Plan("single", 16, 16, 32, 4, 4)
-    return Plan("single", 16, 16, 64, 4, 4)
+    if _is_small_step(problem) or problem.mixed or not _can_round_ahead(problem, limits):
+        return Plan("single", 16, 16, 64, 4, 4)
+    # Only a GRU's sums in TF32 leave four warps enough registers.
+    warps = 4 if problem.gates == 3 and problem.arithmetic.format == TF32 else 8
+    large, medium = Plan("single", 128, 32, 32, warps, 3), Plan("single", 64, 32, 32, 4, 4)
+    return _by_bytes(medium if _programs(medium, problem) <= limits.processors else large, problem)
 
 
 def _resident(problem: Problem, limits: Limits) -> Plan | None:
     width, arithmetic = max(32, _power_of_two(problem.hidden)), problem.arithmetic
     if width > _WIDEST_ROW or not _has_one_sum(problem):
         return None
-    rows = 8 if problem.batch <= 8 * limits.processors else 16
-    held = problem.gates * width * (width * _operand_bytes(arithmetic) + 4 * rows)
-    return (
-        Plan("resident", rows, width, width, width // 16) if held + _SCRATCH <= limits.shared_bytes else None
-    )
+    if arithmetic.format == TF32:
+        # An LSTM's widest weights fit only with half of them in registers, which leaves room for 8 rows.
+        heights, pinned = ((4, 8), 2) if _overflows_a_row(problem) else ((4, 8, 16), 0)
+    else:
+        heights, pinned = (2, 4, 8, 16), problem.gates
+    rows = next((rows for rows in heights if problem.batch <= rows * limits.processors), heights[-1])
+    if rows == 16 and _overflows_a_row(problem):
+        pinned = 0
+    # Pinned weights pass through shared memory too, one gate at a time.
+    held = max(problem.gates - pinned, 1) * width * width * _operand_bytes(arithmetic)
+    fits = held + problem.gates * width * 4 * rows + _SCRATCH <= limits.shared_bytes
+    return Plan("resident", rows, width, width, width // 16, pinned=pinned) if fits else None
 
 
 def _launches(plan: Plan, problem: Problem, limits: Limits) -> float:
@@ -187,6 +222,31 @@ _NO_TENSOR_CORES = (
 )
 
 
+# For wide layers at a moderate batch, from small to large. The first to give no SM a second program wins.
+_WIDE_FORWARD = (
+    Plan("streamed", 64, 8, 64, 4, 6),
+    Plan("streamed", 32, 16, 128, 4, 3),
+    Plan("streamed", 64, 16, 64, 4, 6),
+    Plan("streamed", 32, 32, 64, 8, 4),
+    Plan("streamed", 128, 16, 32, 8, 8),
+)
+_WIDE_BACKWARD = (
+    Plan("streamed", 32, 16, 64, 4, 6, splits=4),
+    Plan("streamed", 64, 16, 64, 4, 6, splits=4),
+    Plan("streamed", 128, 16, 32, 8, 6, splits=8),
+)
+
+
+def _wide(problem: Problem, limits: Limits) -> Plan | None:
+    if problem.hidden <= 512 or not _can_round_ahead(problem, limits):
+        return None
+    for plan in _WIDE_BACKWARD if problem.backward else _WIDE_FORWARD:
+        is_slow = plan.units == 32 and problem.arithmetic.format == TF32
+        if _programs(plan, problem) <= limits.processors and not is_slow:
+            return _by_bytes(plan, problem)
+    return None
+
+
 def fixed_chunk(problem: Problem) -> int | None:
     """The length of a partial sum, where batch invariance forbids choosing it by the batch."""
     if not problem.invariant or _has_one_sum(problem):
@@ -202,6 +262,8 @@ def _streamed(problem: Problem, limits: Limits) -> Plan:
         # The largest tile can take all of it. A second program on that SM would then never start.
         table = table[1:]
     share = problem.batch * problem.hidden / limits.processors
+    if share >= 200 and (wide := _wide(problem, limits)):
+        return wide
     _, most, *tiles = next(entry for entry in table if share >= entry[0])
     rows, units, chunk, stages = tiles[problem.backward]
     width = max(16, _power_of_two(problem.hidden))
@@ -262,13 +324,14 @@ def _choose(problem: Problem, limits: Limits, kind: Kind | None) -> Plan:
 
 def _fastest(able: dict[str, Plan], problem: Problem, limits: Limits) -> Plan:
     """As measured on Hopper."""
-    # The single plan prepares nothing, so its products are slower. Without tensor cores, much slower.
-    largest_step = 1 << 25 if _has_one_sum(problem) and not problem.backward else 1 << 23
-    if "single" in able and (problem.batch * problem.hidden**2 <= largest_step or not problem.needs_product):
-        return able["single"]
+    single = able.get("single")
+    if single and (_is_small_step(problem) or single.rounds_ahead or not problem.needs_product):
+        return single
     launches = _launches(able["stationary"], problem, limits) if "stationary" in able else math.inf
     widest, resident = _is_widest_row(problem), able.get("resident")
     if resident and problem.batch > (1 if widest else 2) * limits.processors:
+        return resident
+    if resident and widest and resident.pinned == problem.gates and not problem.backward:
         return resident
     if _overflows_a_row(problem) and launches <= (
         2 if problem.backward else 1 if _has_one_sum(problem) else 0

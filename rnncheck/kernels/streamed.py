@@ -157,7 +157,21 @@ def forward(
             peak = _read_peak(mail, packed, t, ROWS)
             scales = load_scales(packed, at.unit, GATES, H)
             vectors = entered if relay is None else relay + ((t & 1) * at.B + at.row) * H
-            blocks = products(vectors, row < B, peak, packed, tile, H, GATES, FORMAT, rounding, UNITS, CHUNK)
+            blocks = products(
+                vectors,
+                row < B,
+                peak,
+                packed,
+                tile,
+                H,
+                GATES,
+                FORMAT,
+                rounding,
+                UNITS,
+                CHUNK,
+                1,
+                relay is not None,
+            )
             from_state = unscale(blocks, steps.anchor(io.y, at, H), peak, scales, packed)
             if not early:
                 state = tl.load(carried, at.live, 0.0)

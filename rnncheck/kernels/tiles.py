@@ -91,6 +91,7 @@ def products(
     UNITS: tl.constexpr,
     CHUNK: tl.constexpr,
     SPLITS: tl.constexpr = 1,
+    PADDED: tl.constexpr = False,
 ) -> tl.tuple:
     """Multiply the K values behind each pointer in `vectors` [ROWS, 1] by each block of a hidden tile.
 
@@ -100,12 +101,12 @@ def products(
     part: tl.constexpr = (chunks + SPLITS - 1) // SPLITS
     start = 0 if SPLITS == 1 else tile % SPLITS * part
     stop = chunks if SPLITS == 1 else tl.minimum(start + part, chunks)
-    # One wide product is the fastest. Three blocks go as two and one.
-    span: tl.constexpr = 1 if BLOCKS == 1 else 4 if BLOCKS == 4 else 2
+    # One wide product is the fastest. Three blocks go as two and one, or PADDED with a block of zeros.
+    span: tl.constexpr = 1 if BLOCKS == 1 else 4 if BLOCKS == 4 or PADDED else 2
     k = tl.arange(0, CHUNK)[None, :]
     totals = ()
     for first in tl.static_range(0, BLOCKS, span):
-        totals += (tl.zeros([vectors.shape[0], UNITS * (span if first + span <= BLOCKS else 1)], tl.float32),)
+        totals += (tl.zeros([vectors.shape[0], UNITS * (span if first == 0 else 1)], tl.float32),)
     for chunk in range(start, stop):
         wanted = live if K % CHUNK == 0 else live & (chunk * CHUNK + k < K)
         left = loaded_operand(tl.load(vectors + chunk * CHUNK + k, wanted, 0.0), peak, FORMAT, ROUNDING)
@@ -113,7 +114,10 @@ def products(
         for group in tl.static_range(len(totals)):
             block = (tl.cast(tile // SPLITS, tl.int64) * chunks + chunk) * BLOCKS + group * span
             here = block * (UNITS * CHUNK) + _offsets(totals[group].shape[1], UNITS, CHUNK, FORMAT)
-            high = tl.load(packed.high + here)
+            if span > BLOCKS:
+                high = tl.load(packed.high + here, tl.arange(0, span * UNITS)[None, :] < BLOCKS * UNITS, 0.0)
+            else:
+                high = tl.load(packed.high + here)
             low = high if packed.low is None else tl.load(packed.low + here)
             # Both scales are the same for every chunk, so they wait for the end.
             updated += (multiply(left, (high, low, 1.0, high), totals[group], FORMAT, ROUNDING),)
@@ -121,7 +125,7 @@ def products(
     blocks = ()
     for group in tl.static_range(len(totals)):
         blocks += blocks_of(totals[group], UNITS)
-    return blocks
+    return blocks[:BLOCKS]
 
 
 @triton.jit

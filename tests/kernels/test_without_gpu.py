@@ -61,6 +61,9 @@ def test_kernels_in_the_interpreter():
         ("RTX4090", "gru", "ieee", 2000, 2, 256, None),
         ("RTX4090", "gru", "bf16", 8, 2, 512, "bf16"),
         ("H100", "gru", "fp16x3", 256, 2, 512, "f16"),
+        ("H100", "gru", "tf32-rn", 80, 2, 1152, "tf32"),
+        ("H100", "lstm", "tf32-rn", 512, 2, 128, "tf32"),
+        ("A10", "lstm", "fp16", 512, 2, 128, "f16"),
         ("A10", "gru", "fp16", 400, 2, 64, "f16"),
         ("A10", "gru", "tf32-rn", 64, 1, 32, "tf32"),
         ("B200", "lstm", "fp16", 8, 2, 136, "f16"),
@@ -155,4 +158,6 @@ def test_a_kept_kernel_is_the_one_that_triton_would_find(monkeypatch, by_cublas)
     for key, kernel in zip(keys, launches, strict=True):
         # A kept kernel takes its constants by position.
         constants = [value for path, value in sorted(kernel.src.constants.items()) if len(path) == 1]
-        assert list(key[1]) == constants
+        assert list(key[1]) == [
+            value for value in constants if value is not None
+        ]  # None is an absent buffer.
