@@ -118,6 +118,28 @@ def test_the_plan_that_a_shape_gets(cell, batch, hidden, mode):
         oracle.assert_near_fp32(layer, mode)
 
 
+@pytest.mark.parametrize("mode", ["tf32-rn", "fp16"])
+@pytest.mark.parametrize("cell", ["gru", "lstm"])
+@pytest.mark.parametrize(
+    "size",
+    [
+        (61, 4, 1001),
+        (31, 3, 2040),
+        (79, 4, 1150),
+        (250, 3, 1001),
+        (509, 4, 125),
+        (1001, 3, 125),
+        (4001, 1, 501),
+    ],
+    ids=str,
+)
+def test_tiles_that_round_ahead_share_sums_or_pin_weights(size, cell, mode):
+    layer = draw(cell, *size)
+    found = oracle.by_kernels(layer, mode, mode)
+    assert_same_bits(oracle.by_kernels(layer, mode, mode, gradients=False), found)
+    oracle.assert_within(found, oracle.by_torch(layer), oracle.limit(mode))
+
+
 @pytest.mark.parametrize("extreme", oracle.EXTREMES)
 @pytest.mark.parametrize("kind", [*KINDS, "single"])
 def test_fp16x3_scales_into_range(kind, extreme):
@@ -209,6 +231,9 @@ BY_PLAN = pytest.mark.parametrize(
         ((256, 6, 512), "tf32-rn"),
         ((2048, 3, 256), "tf32-rn"),
         ((2048, 3, 256), "fp16"),
+        ((80, 4, 1152), "tf32-rn"),
+        ((80, 4, 1152), "fp16"),
+        ((512, 8, 128), "tf32-rn"),
         ((512, 8, 128), "fp16"),
         ((64, 1, 256), "fp16x3"),
     ],

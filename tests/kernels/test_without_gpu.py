@@ -158,6 +158,5 @@ def test_a_kept_kernel_is_the_one_that_triton_would_find(monkeypatch, by_cublas)
     for key, kernel in zip(keys, launches, strict=True):
         # A kept kernel takes its constants by position.
         constants = [value for path, value in sorted(kernel.src.constants.items()) if len(path) == 1]
-        assert list(key[1]) == [
-            value for value in constants if value is not None
-        ]  # None is an absent buffer.
+        # None is an absent buffer.
+        assert list(key[1]) == [value for value in constants if value is not None]
