@@ -168,6 +168,7 @@ def _resident(problem: Problem, limits: Limits) -> Plan | None:
     width, arithmetic = max(32, _power_of_two(problem.hidden)), problem.arithmetic
     if width > _WIDEST_ROW or not _has_one_sum(problem):
         return None
+    heights: tuple[int, ...]
     if arithmetic.format == TF32:
         # An LSTM's widest weights fit only with half of them in registers, which leaves room for 8 rows.
         heights, pinned = ((4, 8), 2) if _overflows_a_row(problem) else ((4, 8, 16), 0)
