@@ -15,22 +15,31 @@ from typing import Any
 import torch
 
 from benchmarks.mutations.faults import FAULTS
-from benchmarks.mutations.trials import MODES, false_alarm, miss
+from benchmarks.mutations.trials import MODES, Outcome, miss, outcome
 from benchmarks.mutations.unusual import UNUSUAL
 
 
-def _trial(job: tuple[Any, ...]) -> str | None:
-    function, *arguments = job
-    if problem := function(*arguments):
-        print(function.__name__, *arguments, problem, sep=" | ", file=sys.stderr, flush=True)
+def _tell(problem: str | None, *about: object) -> None:
+    if problem:
+        print(*about, problem, sep=" | ", file=sys.stderr, flush=True)
+
+
+def _miss(name: str, mode: str, seed: int) -> str | None:
+    _tell(problem := miss(name, mode, seed), "miss", name, mode, seed)
     return problem
 
 
+def _outcome(name: str, seed: int) -> Outcome:
+    found = outcome(name, seed)
+    _tell(found.false_alarm, "false alarm", name, seed)
+    return found
+
+
 def _faults(pool: Any, names: list[str], seeds: range) -> int:
-    jobs = list(product([miss], names, MODES, seeds))
+    jobs = list(product(names, MODES, seeds))
     missed = Counter(
-        (FAULTS[job[1]].kind, job[2])
-        for job, problem in zip(jobs, pool.map(_trial, jobs, 1), strict=True)
+        (FAULTS[name].kind, mode)
+        for (name, mode, _), problem in zip(jobs, pool.starmap(_miss, jobs, 1), strict=True)
         if problem
     )
     print(f"| Faults in | Faults | {' | '.join(f'Caught in {mode}' for mode in MODES)} |\n{'|---' * 5}|")
@@ -45,11 +54,13 @@ def _faults(pool: Any, names: list[str], seeds: range) -> int:
 
 
 def _unusual(pool: Any, names: list[str], seeds: range) -> int:
-    print("\n| A right backend with | Runs | False alarms |\n|---|---|---|")
+    print("\n| A right backend with | Runs | False alarms | Inconclusive |\n|---|---|---|---|")
     total = 0
     for name in names:
-        total += (alarms := sum(map(bool, pool.map(_trial, list(product([false_alarm], [name], seeds)), 1))))
-        print(f"| {name} | {len(seeds)} | {alarms} |", flush=True)
+        outcomes = pool.starmap(_outcome, product([name], seeds), 1)
+        total += (alarms := sum(bool(each.false_alarm) for each in outcomes))
+        inconclusive = sum(each.inconclusive for each in outcomes)
+        print(f"| {name} | {len(seeds)} | {alarms} | {inconclusive} |", flush=True)
     return total
 
 

@@ -4,7 +4,7 @@ import random
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -15,6 +15,13 @@ from benchmarks.mutations.unusual import RANDOM, UNUSUAL
 
 MODES = tuple(MODE_BITS)
 SIZES = {"batch": 4, "steps": 48, "hidden": 16, "input_size": 8, "draws": 1}
+
+
+class Outcome(NamedTuple):
+    false_alarm: str | None
+    """What the backend was accused of."""
+    inconclusive: bool
+    """On a stable workload. On a chaotic one, a baseline always is."""
 
 
 def audit(backend: Callable[..., Any], options: dict[str, Any]) -> Any:
@@ -65,8 +72,8 @@ def _any_workload(seed: int) -> dict[str, Any]:
     }
 
 
-def false_alarm(name: str, seed: int) -> str | None:
-    """What the backend was accused of, on a workload of the seed's choosing."""
+def outcome(name: str, seed: int) -> Outcome:
+    """Of a backend that is right, on a workload of the seed's choosing."""
     NOISE.manual_seed(seed)
     subject = UNUSUAL[name]
     options = _any_workload(seed) | subject.options
@@ -77,4 +84,11 @@ def false_alarm(name: str, seed: int) -> str | None:
     (row,) = report.rows
     accusations = [finding.message for finding in report.gate.findings if finding.status == "fail"]
     accusations += [f"{row.status}: {row.reason}"] if row.status != "ok" else []
-    return f"{accusations[0]} {options}" if accusations else None
+    return Outcome(
+        f"{accusations[0]} {options}" if accusations else None,
+        report.gate.status == "inconclusive" and row.dynamics == "stable",
+    )
+
+
+def false_alarm(name: str, seed: int) -> str | None:
+    return outcome(name, seed).false_alarm

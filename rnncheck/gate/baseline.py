@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
+from statistics import fmean
 from typing import Any
 
 from rnncheck.config.model import Gate
@@ -11,13 +12,11 @@ from rnncheck.gate import linear
 from rnncheck.gate.findings import Findings
 from rnncheck.schema.labels import setting
 from rnncheck.schema.report import Environment, Report, Workload
-from rnncheck.schema.row import Key, Row, product_field
+from rnncheck.schema.row import Key, Row, error_figures, product_field
 from rnncheck.text import apart, decimal, listing, number
 
 _SIZES = ("batch", "steps", "input_size", "hidden", "layers", "bidirectional", "draws")
 _IDENTITY = ("cell", *_SIZES, "weights_hash", "inputs_hash")
-_SENSITIVE, _LARGE = 30, 0.05
-"""An amplification, and an error, past which a few events make most of an error."""
 _ERRORS = ("rel_error", "grad_rel_error")
 _GRADIENTS = ("grad_rel_error", "grad_hh_error")
 
@@ -97,9 +96,14 @@ def judge(row: Row, old: Row | None, workload: Workload, gate: Gate, findings: F
     return False
 
 
-def _errors(row: Row) -> dict[str, float | None]:
-    names = (*_ERRORS, "grad_hh_error", "gain", "worst_row_error")
-    return {name: getattr(row, name) for name in names} | row.final_figures()
+def _runs(row: Row, name: str, value: float) -> list[float]:
+    """A figure's `value`, and then its values in the row's reruns."""
+    return [value, *(each for each in row.reruns.get(name, ()) if each is not None)]
+
+
+def _noise(row: Row, name: str) -> float:
+    """How far apart two runs are, in the outputs or the gradients that the figure is taken of."""
+    return (row.grad_repeat_noise if name in _GRADIENTS else row.repeat_noise) or 0.0
 
 
 def _observed(row: Row) -> dict[str, Any]:
@@ -129,7 +133,7 @@ class _Comparison:
                 row.key, "the baseline's row has no rel_error: record a new baseline", "rel_error"
             )
         chaotic = "chaotic" in (row.dynamics or self.workload.dynamics, old.dynamics)
-        for name, before, now in self._pairs(_errors):
+        for name, before, now in self._pairs(lambda each: error_figures(each, each)):
             if not chaotic:
                 self._hold_size(name, before, now)
             elif name in _ERRORS:
@@ -154,39 +158,49 @@ class _Comparison:
             elif now is not None and name != "rel_error":
                 self.findings.notes.append(f"Where the baseline has no {name}, it was not compared.")
 
-    @property
-    def _is_random(self) -> bool:
-        """Whether much of the baseline's error would be another in the next run."""
-        return (self.old.repeat_noise or 0.0) > (self.old.rel_error or 0.0) / 4
+    def _worst_before(self, name: str, before: float, sign: float = 1.0) -> float:
+        """Of the baseline's runs. A gain is excused only by one of the same sign."""
+        return max(0.0, *(sign * each for each in _runs(self.old, name, before)))
 
     def _limit(self, name: str, before: float) -> float:
-        workload, ratio, usual = self.workload, self.gate.baseline_ratio, self.old.rel_error or 0.0
-        if self._is_random:  # Its weights may be rounded once for a whole call.
-            ratio *= 1 + _scatter(workload.hidden * workload.draws)
+        workload, ratio = self.workload, self.gate.baseline_ratio
+        usual = self._worst_before("rel_error", self.old.rel_error or 0.0)
         if name in _ERRORS:
-            return before * ratio
-        if name == "grad_hh_error":  # It can double unseen behind another gradient's error.
-            return max(before, usual) * ratio
-        if name == "gain":  # An unbiased row's gain is near zero, so its error sets the scale.
-            units = workload.batch * workload.hidden
-            # A unit carries a random error from step to step, so more steps do not average it out.
-            chance = _scatter(units, 6) if self._is_random else _scatter(units * workload.steps)
-            return max(abs(before) * ratio, abs(before) + usual * max((ratio - 1) / 2, chance))
-        values = workload.hidden * (workload.steps if name == "worst_row_error" else workload.batch)
-        return max(before, usual) * ratio * (1 + _scatter(values, 2))
+            limit = before * ratio
+        elif name == "grad_hh_error":  # It can double unseen behind another gradient's error.
+            limit = max(before, usual) * ratio
+        elif name == "gain":  # An unbiased row's gain is near zero, so its error sets the scale.
+            chance = _scatter(workload.batch * workload.hidden * workload.steps)
+            limit = max(before * ratio, before + usual * max((ratio - 1) / 2, chance))
+        else:
+            values = workload.hidden * (workload.steps if name == "worst_row_error" else workload.batch)
+            limit = max(before, usual) * ratio * (1 + _scatter(values, 2))
+        return max(limit, self.gate.baseline_floor)
 
     def _hold_size(self, name: str, before: float, now: float) -> None:
-        """A gain is excused by the baseline's only if it has the same sign."""
-        limit = max(self._limit(name, before if before * now > 0 else 0.0), self.gate.baseline_floor)
+        """Where the baseline differs between runs, the row's runs are held to the worst of the baseline's.
+
+        The row passes if their mean is within the limit, and fails if every one of them is beyond it.
+        """
+        noise, has_reruns = _noise(self.old, name), name in self.old.reruns
+        runs = _runs(self.row, name, now) if noise or has_reruns else [now]
+        sign = math.copysign(1.0, fmean(runs))
+        sizes, worst = [sign * each for each in runs], self._worst_before(name, before, sign)
+        limit = self._limit(name, worst)
+        # A baseline of one run may have been lucky, by as much as two runs differ.
+        luck = 0.0 if has_reruns else max(noise, max(sizes) - min(sizes))
+        if fmean(sizes) > limit and min(sizes) <= self._limit(name, worst + luck):
+            found, allowed = apart(fmean(runs), limit)
+            message = (
+                f"{name} averages {found}, and the baseline's limit is {allowed}, but the row differs so "
+                "much between runs that this may be chance"
+            )
+            advice = "" if has_reruns or len(runs) == 1 else ". Record a new baseline, which keeps every run"
+            return self.findings.undecided(self.row.key, message + advice, name)
         found, allowed = apart(now, limit)
         times = f"{decimal(now / before)} times" if now * before > 0 else "up from"
         message = f"{name} is {found}, {times} the baseline's {number(before, 3)}; the limit is {allowed}"
-        passes = 2 if name in _GRADIENTS else 1  # A gradient is amplified forward, and again on the way back.
-        sensitive = (self.workload.amplification or 0.0) > _SENSITIVE ** (1 / passes) or abs(before) > _LARGE
-        if abs(now) > limit and self._is_random and sensitive:
-            message += ", but the row rounds at random and the workload amplifies that"
-            return self.findings.undecided(self.row.key, message, name)
-        self.findings.check(self.row.key, abs(now) <= limit, message, name, now, limit)
+        self.findings.check(self.row.key, fmean(sizes) <= limit, message, name, now, limit)
 
     def _hold_checks(self) -> None:
         row, findings = self.row, self.findings

@@ -47,6 +47,8 @@ class RepeatFigures(Section):
     repeat_noise: float | None = None
     """Relative difference of the outputs of two identical runs."""
     grad_repeat_noise: float | None = None
+    reruns: dict[str, list[float | None]] = {}
+    """By figure, its values in further runs. Only a row whose noise moves its errors has any."""
 
 
 class LongEpisodeFigures(Section):

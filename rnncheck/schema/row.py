@@ -106,6 +106,18 @@ def final_field(part: str) -> str:
     return f"final_{part}_error" if part in _GATED_PARTS else f"final_errors.{part}"
 
 
+def error_figures(drift: DriftFigures, gradients: GradientFigures) -> dict[str, float | None]:
+    """The figures of one run that a baseline holds, by field."""
+    return {
+        "rel_error": drift.rel_error,
+        "grad_rel_error": gradients.grad_rel_error,
+        "grad_hh_error": gradients.grad_hh_error,
+        "gain": drift.gain,
+        "worst_row_error": drift.worst_row_error,
+        **{final_field(part): error for part, error in drift.final_errors.items()},
+    }
+
+
 # pydantic lists the fields of the last base first.
 class Row(
     DeployedFigures,

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from rnncheck.audit.cases.reference import FP32_UNIT, TF32_UNIT
+from rnncheck.audit.checks.excess import leaf_errors
 from rnncheck.audit.checks.material import Planted
 from rnncheck.audit.differences import wide
 from rnncheck.backends.runner import Result
@@ -19,7 +20,9 @@ STEPS = 4
 JITTERS = (2.0**-7, 2.0**-6)
 _MOSTLY_NOISE = 1 / 3
 """A jitter redraws only some of a coarse format's roundings. Past this share, all of the error is noise."""
-_AS_USUAL, _STATE_OVER_OUTPUTS = 2, 4
+_FOLLOWS = 2
+"""A fault's error follows the jitter about as the true results do, and at most so many times as far."""
+_AS_USUAL, _OVER_OUTPUTS = 2, 4
 _MOST_NOISE = 0.1
 """More than 8-bit formats make in a tame network. It is a fault, such as dropout left on."""
 
@@ -52,8 +55,7 @@ def _size(parts: list[Tensor]) -> float:
 def _redrawn(planted: Planted, jittered: Planted, error: list[Tensor], other: list[Tensor]) -> float:
     """How much of `error` is noise, given the `other` one that the jittered call has."""
     changed = _size([a - b for a, b in zip(error, other, strict=True)]) / math.sqrt(2)
-    # A fault's error follows the jitter about as the true results do.
-    followed = min(2 * _size(_deviation(planted, jittered.expected)), _MOSTLY_NOISE) * _size(error)
+    followed = min(_FOLLOWS * _size(_deviation(planted, jittered.expected)), _MOSTLY_NOISE) * _size(error)
     noise = max(changed - followed, 0.0)
     return max(changed, _size(error)) if noise > _MOSTLY_NOISE * _size(error) else noise
 
@@ -69,7 +71,7 @@ def measure_noise(
         for parts in (slice(1), slice(None))
     )
     # A state's rounding shows in the outputs too. What does not is no excuse for them.
-    size = min(of_all, max(_STATE_OVER_OUTPUTS * of_outputs, JITTERS[0]))
+    size = min(of_all, max(_OVER_OUTPUTS * of_outputs, JITTERS[0]))
     response = _size(_deviation(planted, planted.twin(TF32_UNIT))) / TF32_UNIT or 1.0
     # One twin may show little of what large gates do to a rounding.
     sensitivity = max(response / 2, gate_size, 1.0)
@@ -79,3 +81,26 @@ def measure_noise(
         response=response,
         is_usual=any(_size(error) <= _AS_USUAL * _size(_deviation(planted, result)) for result in plain),
     )
+
+
+def gradient_noise(
+    planted: Planted, run: Callable[[Planted], Result], forward_noise: float
+) -> dict[str, float]:
+    """By gradient, how much of its error is noise. What the forward pass does not share is no excuse.
+
+    Two roundings that cost the outputs alike can cost a gradient very differently.
+    """
+    ours = run(planted).grads
+    errors = leaf_errors(planted, ours)
+    noise = dict.fromkeys(errors, 0.0)
+    for other in map(planted.jittered, JITTERS):
+        theirs, truth = run(other).grads, other.expected.grads
+        # Its error on the planted call is the difference of the two calls' errors.
+        less_theirs = {
+            name: (wide(ours[name]) - wide(theirs[name])).to(truth[name].device) + wide(truth[name])
+            for name in errors
+        }
+        changed, moved = leaf_errors(planted, less_theirs), leaf_errors(planted, truth)
+        for name, error in errors.items():
+            noise[name] = max(noise[name], changed[name] / math.sqrt(2) - _FOLLOWS * moved[name] * error)
+    return {name: min(size, _OVER_OUTPUTS * forward_noise) for name, size in noise.items()}

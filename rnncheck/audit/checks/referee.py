@@ -158,10 +158,11 @@ class Referee:
         twins = [overall(measure(twin)) for twin in self.twins(planted, self.unit) if twin.grads]
         # Underflow and saturation hit some leaves alone, and must not blind the check to the others.
         rounding = torch.stack([*twins, *map(measure, self._plain_results(planted))]).amax(0)
-        allowed, order = (
-            (self.floor + _GRADIENT_MARGIN * (rounding + self.unusual_noise)).clamp(min=least),
-            errors.argsort(descending=True),
-        )
+        allowed = (self.floor + _GRADIENT_MARGIN * (rounding + self.unusual_noise)).clamp(min=least)
+        if first_excess(errors, allowed, _GRADIENT_TOO_MUCH):
+            own = noise.gradient_noise(planted, self.run, max(each.size for each in self.noises))
+            allowed = allowed.maximum(self.floor + _GRADIENT_MARGIN * torch.tensor([own[n] for n in leaves]))
+        order = errors.argsort(descending=True)
         if excess := first_excess(errors[order], allowed[order], _GRADIENT_TOO_MUCH):
             return leaves[int(order[excess.index])], excess
         # An error that is far off clears the row only if underflow explains it, which the twins do not have.

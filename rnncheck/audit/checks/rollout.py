@@ -13,18 +13,18 @@ import torch
 from torch import Tensor
 
 from rnncheck.audit.cases.reference import TF32_UNIT, Stretch
-from rnncheck.audit.checks.excess import GROSS, CannotTell, Excess, final_errors, first_excess
+from rnncheck.audit.checks.excess import GROSS, TOO_MUCH, CannotTell, Excess, final_errors, first_excess
 from rnncheck.audit.checks.gradients import wrong_gradient
 from rnncheck.audit.checks.material import Planted
 from rnncheck.audit.checks.referee import Referee, along_the_steps
 from rnncheck.audit.checks.suspects import Suspects, before_the_horizon
-from rnncheck.audit.checks.verdict import HELD, Verdict, violated
+from rnncheck.audit.checks.verdict import BLIND, HELD, Verdict, violated
 from rnncheck.audit.differences import place_errors
 from rnncheck.backends.runner import Result
 from rnncheck.recurrences.feed import Feed, cast
 
 _REPLAY_MARGIN = 4
-"""Times the difference between the row's two runs, just before the step."""
+"""Times the difference between the row's two runs just before the step, as the step amplifies it."""
 
 
 @dataclass(frozen=True)
@@ -34,6 +34,8 @@ class _Replay:
     final: Excess | None
     faithful: bool
     """The shorter run followed the whole one, so a step that is right is really right."""
+    blind: bool
+    """The step is far off, but amplifies the difference between the row's runs too much to tell why."""
 
 
 @dataclass(eq=False)
@@ -59,6 +61,16 @@ class _Call:
     def found(self) -> Result:
         return self.referee.run(self.planted)
 
+    def growth(self, step: int, start: int) -> Tensor:
+        """By row, how many times larger a difference from before `start` is after `step`. At least 1.
+
+        The step at which an error jumps is often the one at which the network is most sensitive.
+        """
+        planted, judged = self.planted, self.planted.feed.judged
+        twins = self.referee.twins(planted, self.referee.unit)
+        errors = torch.stack([place_errors(judged(twin.y), judged(planted.expected.y)) for twin in twins])
+        return (errors[..., step] / errors[..., start - 1]).nan_to_num(1.0, 1.0).amax(0).clamp(min=1.0)
+
     def replay(self, step: int, start: int) -> _Replay:
         """float64 takes over from the row at `start`, and goes on to the end of `step`."""
         referee, whole, feed = self.referee, self.found, self.planted.feed
@@ -83,21 +95,25 @@ class _Call:
             return final_errors(last.feed, result.state, last.expected.state)
 
         slack = _REPLAY_MARGIN * parted
-        allowed = referee.allowed(last, lambda result: outputs(result.y)) + slack
-        output, final = first_excess(outputs(whole.y[:, start : step + 1]), allowed), None
+        errors, allowed = outputs(whole.y[:, start : step + 1]), referee.allowed(last, lambda r: outputs(r.y))
+        output, final, blind = first_excess(errors, allowed + slack), None, False
+        if output and slack:
+            slacks = slack * self.growth(step, start)
+            blind = bool(allowed[output.index] + slacks[output.index] >= TOO_MUCH)
+            output, slack = first_excess(errors, allowed + slacks), float(slacks.max())
         if step + 1 == feed.steps:
             noise = final_errors(feed, referee.run(self.planted).state, whole.state).clamp(max=GROSS)
             final = first_excess(
                 finals(whole), referee.allowed(last, finals) + slack + _REPLAY_MARGIN * noise
             )
-        return _Replay(output, final, slack < referee.floor)
+        return _Replay(output, final, slack < referee.floor, blind)
 
 
 def outliers(referee: Referee, suspects: Suspects) -> Verdict:
     """No step of the rollout is far outside the rest."""
     if (stretch := suspects.outputs) is None:
         return HELD
-    call, feed = _Call(referee, stretch), stretch.feed
+    call, feed, blind = _Call(referee, stretch), stretch.feed, False
     if not stretch.network.bidirectional:
         errors = place_errors(feed.judged(call.found.y), feed.judged(stretch.expected.y))
         errors = errors[:, before_the_horizon(stretch)]
@@ -108,7 +124,8 @@ def outliers(referee: Referee, suspects: Suspects) -> Verdict:
             if excess := replay.output:
                 where = f"step {stretch.start + step + 1} of the rollout, in row {excess.index + 1}"
                 return violated(f"wrong at {where}, though taken from its own state: {excess}")
-        if replay.faithful and referee.unit >= TF32_UNIT:
+            blind |= replay.blind
+        if replay.faithful and not blind and referee.unit >= TF32_UNIT:
             return HELD  # Rounding this coarse can tip a sensitive network onto another path.
     if excess := referee.output_excess(call.planted, call.found):
         return violated(f"wrong from step {stretch.start + excess.index + 1} of the rollout: {excess}")
@@ -120,7 +137,7 @@ def outliers(referee: Referee, suspects: Suspects) -> Verdict:
         return violated(
             f"wrong at step {stretch.start + excess.index + 1} of the rollout, in one row: {excess}"
         )
-    return HELD
+    return BLIND if blind else HELD
 
 
 def final_state(referee: Referee, suspects: Suspects) -> Verdict:

@@ -9,6 +9,17 @@ from rnncheck.schema.drift import RepeatFigures
 from rnncheck.schema.throughput import Throughput
 
 _WARM_UP_STEPS = 32
+RERUNS = 4
+"""Of the whole rollout, for a row whose errors differ between runs. Where one sensitive step makes most of an
+error, two runs can be ten times apart, so a baseline needs to see the spread."""
+_FP32_NOISE = 1e-6
+"""Up to this, two runs differ as fp32 sums in another order do."""
+_SHARE_OF_THE_ERROR = 1 / 8
+
+
+def moves_the_error(noise: float | None, error: float | None) -> bool:
+    """Whether the next run's error may be much larger or smaller, if two runs are `noise` apart."""
+    return (noise or 0.0) > max(_FP32_NOISE, _SHARE_OF_THE_ERROR * (error or 0.0))
 
 
 def _again(first: Result, runner: Runner, cotangent: Cotangent | None) -> tuple[RepeatFigures, Result]:

@@ -71,6 +71,7 @@ class Computation:
             raise measurement.error
         if measurement.repeats is not None:
             yield measurement.repeats.noise
+            yield measurement.rerun_figures()
             if self.config.run.timing:
                 yield measurement.repeats.timed(effort_for(self.config.gate))
         yield measurement.drift.figures(self.case.record.interval_over)

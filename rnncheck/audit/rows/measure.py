@@ -12,15 +12,15 @@ from rnncheck.audit.cases.reference import Stretch
 from rnncheck.audit.checks.suspects import Suspects
 from rnncheck.audit.differences import gradient_errors, worst
 from rnncheck.audit.metrics.drift import Drift
-from rnncheck.audit.metrics.repeats import Repeats
+from rnncheck.audit.metrics.repeats import RERUNS, Repeats, moves_the_error
 from rnncheck.audit.rows.extras import TALLIES
 from rnncheck.backends.protocol import Unsupported
 from rnncheck.backends.runner import Cotangent, Result
 from rnncheck.errors import summary
 from rnncheck.recurrences.feed import State
 from rnncheck.recurrences.network import Network
-from rnncheck.schema.drift import GradientFigures
-from rnncheck.schema.row import Standing
+from rnncheck.schema.drift import GradientFigures, RepeatFigures
+from rnncheck.schema.row import Standing, error_figures
 
 
 def failure(error: BaseException) -> Standing:
@@ -64,6 +64,7 @@ class Follower:
     def __post_init__(self) -> None:
         record = self.case.record
         self.drift = Drift(record.draws, record.batch, record.steps)
+        self.gradients = GradientFigures()
         self.carried: State | None = None
         self.error: BaseException | None = None
         """What the backend raised. That costs this row alone."""
@@ -87,17 +88,19 @@ class Follower:
         if stretch.last:
             names = [part.name for part in stretch.network.recurrence.state]
             self.drift.add_final(feed, *(dict(zip(names, r.state, strict=True)) for r in (found, expected)))
+        if found.grads:
+            self.gradients = gradient_figures(found, stretch)
         return found, errors
 
 
 class Measurement(Follower):
-    """Also takes the gradients, the repeats, the tallies, and what the checks should look into."""
+    """Also takes the gradients, the repeats and reruns, the tallies, and what the checks should look into."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
         self.suspects = Suspects()
         self.tallies = [make(self.box, self.case) for make in TALLIES]
-        self.gradients = GradientFigures()
+        self.reruns: list[Follower] = []
         self.output_dtype: str | None = None
         self.repeats: Repeats | None = None
 
@@ -112,18 +115,37 @@ class Measurement(Follower):
         self.suspects.watch(stretch, found, errors)
         for tally in self.tallies:
             tally.add(stretch, found)
-        if found.grads:
-            self.gradients = gradient_figures(found, stretch)
         self.output_dtype = self.output_dtype or str(found.y.dtype).removeprefix("torch.")
         if self.repeats is not None:
             self.repeats.watch(stretch, found)
+            if stretch.sensitivity.dynamics != "stable":  # No baseline judges its errors.
+                self.reruns = []
+            elif stretch is self.repeats.first and self._is_random(self.repeats.noise, errors):
+                self.reruns = [Follower(self.box, self.case) for _ in range(RERUNS)]
+        for rerun in self.reruns:
+            rerun._run(stretch, cotangent)
+
+    def _is_random(self, noise: RepeatFigures, errors: Tensor) -> bool:
+        """`errors` are those of the first stretch, at each place."""
+        in_outputs = moves_the_error(noise.repeat_noise, float(errors.square().mean().sqrt()))
+        return in_outputs or moves_the_error(noise.grad_repeat_noise, self.gradients.grad_rel_error)
+
+    def rerun_figures(self) -> RepeatFigures:
+        reruns: dict[str, list[float | None]] = {}
+        for run in self.reruns:
+            for name, value in error_figures(run.drift.figures("none"), run.gradients).items():
+                if value is not None:
+                    reruns.setdefault(name, []).append(value)
+        return RepeatFigures(reruns=reruns)
 
     def not_finite(self) -> str | None:
-        """The first thing whose error is NaN or infinite."""
-        drift, gradients = self.drift.figures("none"), self.gradients
-        errors = {
-            "the outputs": drift.rel_error,
-            **{f"the final {part}": error for part, error in drift.final_errors.items()},
-            f"the gradient of {gradients.worst_grad}": gradients.grad_rel_error,
-        }
-        return next((what for what, error in errors.items() if not math.isfinite(error or 0.0)), None)
+        """The first thing whose error is NaN or infinite, in any run."""
+        errors = []
+        for run in (self, *self.reruns):
+            drift, gradients = run.drift.figures("none"), run.gradients
+            errors += [
+                ("the outputs", drift.rel_error),
+                *((f"the final {part}", error) for part, error in drift.final_errors.items()),
+                (f"the gradient of {gradients.worst_grad}", gradients.grad_rel_error),
+            ]
+        return next((what for what, error in errors if not math.isfinite(error or 0.0)), None)
