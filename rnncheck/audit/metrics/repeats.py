@@ -17,9 +17,12 @@ _FP32_NOISE = 1e-6
 _SHARE_OF_THE_ERROR = 1 / 8
 
 
-def moves_the_error(noise: float | None, error: float | None) -> bool:
-    """Whether the next run's error may be much larger or smaller, if two runs are `noise` apart."""
-    return (noise or 0.0) > max(_FP32_NOISE, _SHARE_OF_THE_ERROR * (error or 0.0))
+def moves_the_error(noise: float | None, error: float | None, amplification: float) -> bool:
+    """Whether the next run's error may be much larger or smaller, if two runs are `noise` apart.
+
+    A sensitive network's errors lie along one direction, where two runs can be close by chance.
+    """
+    return (noise or 0.0) * max(amplification, 1.0) > max(_FP32_NOISE, _SHARE_OF_THE_ERROR * (error or 0.0))
 
 
 def _again(first: Result, runner: Runner, cotangent: Cotangent | None) -> tuple[RepeatFigures, Result]:

@@ -120,15 +120,19 @@ class Measurement(Follower):
             self.repeats.watch(stretch, found)
             if stretch.sensitivity.dynamics != "stable":  # No baseline judges its errors.
                 self.reruns = []
-            elif stretch is self.repeats.first and self._is_random(self.repeats.noise, errors):
+            elif stretch is self.repeats.first and self._is_random(self.repeats, errors):
                 self.reruns = [Follower(self.box, self.case) for _ in range(RERUNS)]
         for rerun in self.reruns:
             rerun._run(stretch, cotangent)
 
-    def _is_random(self, noise: RepeatFigures, errors: Tensor) -> bool:
+    def _is_random(self, repeats: Repeats, errors: Tensor) -> bool:
         """`errors` are those of the first stretch, at each place."""
-        in_outputs = moves_the_error(noise.repeat_noise, float(errors.square().mean().sqrt()))
-        return in_outputs or moves_the_error(noise.grad_repeat_noise, self.gradients.grad_rel_error)
+        passes = [
+            (repeats.noise.repeat_noise, float(errors.square().mean().sqrt())),
+            (repeats.noise.grad_repeat_noise, self.gradients.grad_rel_error),
+        ]
+        amplification = repeats.first.sensitivity.amplification
+        return any(moves_the_error(noise, error, amplification) for noise, error in passes)
 
     def rerun_figures(self) -> RepeatFigures:
         reruns: dict[str, list[float | None]] = {}
