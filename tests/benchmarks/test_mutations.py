@@ -25,6 +25,10 @@ def test_an_unusual_backend_is_not_accused(number, name):
         pytest.param("fp8 with a dynamic scale", 79, id="large gates, from any state"),
         pytest.param("the state rounded at random", 62, id="the gain of few units"),
         pytest.param("a dynamic scale that has a gradient", 198, id="much gradient through a scale"),
+        pytest.param("operands rounded at random", 288, id="a step that amplifies the noise before it"),
+        pytest.param("the state rounded at random", 237, id="one step that makes most of the error"),
+        pytest.param("sums in another order in every call", 237, id="fp32 noise that one step amplifies"),
+        pytest.param("fp8 with a dynamic scale", 197, id="rounding that costs a gradient more"),
     ],
 )
 def test_unlucky_rounding_is_not_accused(name, seed):

@@ -293,19 +293,39 @@ def test_the_throughput_gate_is_opt_in_and_ignores_a_slower_host():
     assert judge(alone, alone, max_slowdown=1.5).gate.exit_code == 3
 
 
+def runs_of(name, thousandths, noise=1e-3):
+    """A report whose row has these values of one figure, in its first run and its reruns."""
+    first, *others = (value * 1e-3 for value in thousandths)
+    field = "grad_repeat_noise" if name.startswith("grad") else "repeat_noise"
+    return report(row(error=1e-3, **{name: first, field: noise}, reruns={name: others} if others else {}))
+
+
+@pytest.mark.parametrize("name", ["rel_error", "grad_rel_error"])
 @pytest.mark.parametrize(
-    ("amplification", "worse", "status"),
+    ("before", "now", "status"),
     [
-        (2, "grad_rel_error", "fail"),
-        (15, "grad_rel_error", "inconclusive"),
-        (15, "rel_error", "fail"),
-        (40, "rel_error", "inconclusive"),
+        pytest.param([1, 5, 2, 4, 3], [6, 4, 5, 3, 6], "pass", id="a lucky first run before"),
+        pytest.param([2, 2, 3, 2, 2], [9, 2, 2, 3, 2], "pass", id="an unlucky first run now"),
+        pytest.param([2, 2, 3, 2, 2], [2, 9, 8, 9, 7], "inconclusive", id="a lucky first run now"),
+        pytest.param([2, 2, 3, 2, 2], [5, 9, 8, 9, 7], "fail", id="every run worse"),
+        pytest.param([2, 2, 3, 2, 2], [5], "fail", id="repeatable now, and worse"),
+        pytest.param([2], [2, 3, 2, 4, 2], "pass", id="one run before"),
+        pytest.param([2], [4, 8, 5, 9, 6], "inconclusive", id="one run before, which may have been lucky"),
+        pytest.param([2], [20, 22, 21, 19, 20], "fail", id="one run before, and far worse now"),
+        pytest.param([2], [4], "inconclusive", id="one run of each"),
+        pytest.param([2], [5], "fail", id="one run of each, further apart than their noise"),
     ],
 )
-def test_a_random_rows_gradient_is_left_to_chance_sooner_than_its_outputs(amplification, worse, status):
-    def run(**figures):
-        found = report(row(error=1e-3, repeat_noise=1e-3).model_copy(update=figures))
-        workloads = [each.model_copy(update={"amplification": amplification}) for each in found.workloads]
-        return found.model_copy(update={"workloads": workloads})
+def test_a_random_row_is_judged_by_all_of_its_runs(name, before, now, status):
+    assert judge(runs_of(name, now), baseline=runs_of(name, before)).gate.status == status
 
-    assert judge(run(**{worse: 2e-2}), baseline=run()).gate.status == status
+
+@pytest.mark.parametrize("name", ["rel_error", "grad_rel_error"])
+def test_new_noise_is_no_excuse_against_a_repeatable_baseline(name):
+    assert judge(runs_of(name, [4, 1, 9, 1, 1]), baseline=runs_of(name, [2], noise=0)).gate.status == "fail"
+
+
+def test_a_random_rows_gain_is_excused_only_by_one_of_its_sign():
+    before = runs_of("gain", [0.1, 0.9, -0.1, 0.5, 0.2])
+    assert judge(runs_of("gain", [0.8] * 5), baseline=before).gate.status == "pass"
+    assert judge(runs_of("gain", [-0.8] * 5), baseline=before).gate.status == "fail"
