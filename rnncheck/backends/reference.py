@@ -100,7 +100,7 @@ def _stepping_form(layer: Layer, feed: Feed) -> tuple[Tensor, State]:
         prepared = recurrence.prepare(params, {name: values.contiguous() for name, values in now.items()})
         return recurrence.step(params, prepared, state)
 
-    return unroll(step, feed.inputs, feed)
+    return unroll(step, feed.inputs, feed, look_ahead=True)
 
 
 def stepping(network: Network, feed: Feed, device: torch.device) -> Result:

@@ -175,7 +175,7 @@ def _resident(problem: Problem, limits: Limits) -> Plan | None:
     else:
         heights, pinned = (2, 4, 8, 16), problem.gates
     rows = next((rows for rows in heights if problem.batch <= rows * limits.processors), heights[-1])
-    if rows == 16 and _overflows_a_row(problem):
+    if limits.tensor_memory or (rows == 16 and _overflows_a_row(problem)):
         pinned = 0
     # Pinned weights pass through shared memory too, one gate at a time.
     held = max(problem.gates - pinned, 1) * width * width * _operand_bytes(arithmetic)

@@ -60,15 +60,19 @@ class Outputs:
         return torch.cat([*self._groups, last], 1) if self._groups else last
 
 
-def unroll(step: Step, inputs: Tensors, feed: Feed) -> tuple[Tensor, State]:
-    """Apply `step` along the time axis of `inputs`, from the state and with the resets of `feed`."""
+def unroll(step: Step, inputs: Tensors, feed: Feed, *, look_ahead: bool = False) -> tuple[Tensor, State]:
+    """Apply `step` along the time axis of `inputs`, from the state and with the resets of `feed`.
+
+    `look_ahead` masks only the steps at which some row resets. That is quicker, and cannot be traced.
+    """
     # unbind, not indexing: the backward of T slices would fill T whole tensors.
     steps = zip(*(values.unbind(1) for values in inputs.values()), strict=True)
     marks = None if feed.resets is None else feed.resets.unsqueeze(-1).unbind(1)
+    masked = feed.resets.any(0).tolist() if look_ahead and feed.resets is not None else None
     state = tuple(part[0] for part in feed.state)
     outputs = Outputs()
     for t, now in enumerate(steps):
-        if marks is not None:
+        if marks is not None and (masked is None or masked[t]):
             stored = None if feed.stored is None else tuple(part[0] for part in feed.stored.at(t))
             state = restart_rows(state, marks[t], stored)
         y, state = step(dict(zip(inputs, now, strict=True)), state)
@@ -81,11 +85,16 @@ def restart_rows(state: State, reset: Tensor, stored: State | None) -> State:
     return restart(state, reset if all(part.ndim > 1 for part in state) else reset[:, 0], stored)
 
 
-def loop(layer: Layer, feed: Feed, products: Products = PLAIN) -> tuple[Tensor, State]:
+def loop(
+    layer: Layer, feed: Feed, products: Products = PLAIN, *, look_ahead: bool = False
+) -> tuple[Tensor, State]:
     """The plainest `Form`: whatever needs no state for all steps at once, and then a Python loop."""
     recurrence, params = layer.recurrence, layer.params
-    prepared = recurrence.prepare(params, feed.inputs, products)
-    return unroll(lambda now, state: recurrence.step(params, now, state, products), prepared, feed)
+
+    def step(now: Tensors, state: State) -> tuple[Tensor, State]:
+        return recurrence.step(params, now, state, products)
+
+    return unroll(step, recurrence.prepare(params, feed.inputs, products), feed, look_ahead=look_ahead)
 
 
 def _reversed(feed: Feed) -> Feed:

@@ -1,6 +1,8 @@
 """Random networks and inputs. They are drawn by numpy, so a seed means the same on every device."""
 
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 import torch
@@ -61,7 +63,9 @@ class RandomInputs:
 
     def window(self, start: int, stop: int) -> Feed:
         stop = min(stop, self.steps)
-        blocks = [self._block(number, stop) for number in range(start // BLOCK, -(-stop // BLOCK))]
+        numbers = range(start // BLOCK, -(-stop // BLOCK))
+        with ThreadPoolExecutor() as pool:  # numpy draws without the interpreter's lock.
+            blocks = list((pool.map if len(numbers) > 1 else map)(partial(self._block, stop=stop), numbers))
 
         def joined(pieces: list[Tensor]) -> Tensor:
             return torch.cat(pieces, 1)[:, start % BLOCK :]

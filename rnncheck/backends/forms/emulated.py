@@ -12,6 +12,7 @@ from rnncheck.numerics.matmul import Product, RoundedLinear, rounded_product
 from rnncheck.precision.executions import EAGER
 from rnncheck.precision.modes import Arithmetic
 from rnncheck.recurrences.feed import Feed, State, Tensors, cast
+from rnncheck.recurrences.gated import torch_operator
 from rnncheck.recurrences.products import Bilinear, Products
 from rnncheck.recurrences.protocol import Layer
 from rnncheck.recurrences.stack import Rollout, loop, run_stack, unroll
@@ -91,14 +92,25 @@ def _narrow_loop(
             for p in recurrence.inputs
             if not p.keep_fp32
         }
-    y, final = unroll(step, recurrence.prepare(params, inputs, products), feed)
+    y, final = unroll(step, recurrence.prepare(params, inputs, products), feed, look_ahead=True)
     return cast(y, model.storage), final
+
+
+def _quick_loop(layer: Layer, feed: Feed, products: Products) -> tuple[Tensor, State]:
+    """`loop`, for rows that are not timed. Inference mode takes a third off the time of a small step."""
+    # A user's cell may keep tensors between calls, and those from inference mode have no gradients.
+    if torch.is_grad_enabled() or not torch_operator(layer.recurrence):
+        return loop(layer, feed, products, look_ahead=True)
+    with torch.inference_mode():
+        y, final = loop(layer, feed, products, look_ahead=True)
+    return y.clone(), tuple(part.clone() for part in final)
 
 
 def emulation(model: ArithmeticModel, form: TorchForm = loop) -> Rollout:
     """The rollout that computes `form` in the arithmetic of `model`."""
-    if form is loop and model.storage != torch.float32 and not model.wide_state:
-        form = partial(_narrow_loop, model)
+    if form is loop:
+        is_narrow = model.storage != torch.float32 and not model.wide_state
+        form = partial(_narrow_loop, model) if is_narrow else _quick_loop
     return partial(run_stack, lambda layer, feed: form(layer, feed, RoundedProducts(model)))
 
 
