@@ -158,7 +158,9 @@ def _gradients_by_cublas(
         return tensor.roll(by, 0) if by else tensor
 
     dx = dw_ih = dw_hh = db_ih = db_hh = None
-    if wanted.b_ih or wanted.b_hh:
+    if not len(d_gates):
+        db_ih, db_hh = [x.new_zeros((width,)) if want else None for want in (wanted.b_ih, wanted.b_hh)]
+    elif wanted.b_ih or wanted.b_hh:
         db_ih, db_hh = [x.new_empty((width,)) if want else None for want in (wanted.b_ih, wanted.b_hh)]
         sums, narrow = launch.fold(d_gates, projection.library)
         io = Gradients(sums, None, None, _dense(w_ih), None, None, None, db_ih, db_hh)

@@ -90,11 +90,13 @@ def loop(
 ) -> tuple[Tensor, State]:
     """The plainest `Form`: whatever needs no state for all steps at once, and then a Python loop."""
     recurrence, params = layer.recurrence, layer.params
-
-    def step(now: Tensors, state: State) -> tuple[Tensor, State]:
-        return recurrence.step(params, now, state, products)
-
-    return unroll(step, recurrence.prepare(params, feed.inputs, products), feed, look_ahead=look_ahead)
+    prepared = recurrence.prepare(params, feed.inputs, products)
+    return unroll(
+        lambda now, state: recurrence.step(params, now, state, products),
+        prepared,
+        feed,
+        look_ahead=look_ahead,
+    )
 
 
 def _reversed(feed: Feed) -> Feed:

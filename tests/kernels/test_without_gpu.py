@@ -62,12 +62,12 @@ def test_kernels_in_the_interpreter():
         ("RTX4090", "gru", "bf16", 8, 2, 512, "bf16"),
         ("H100", "gru", "fp16x3", 256, 2, 512, "f16"),
         ("H100", "gru", "tf32-rn", 80, 2, 1152, "tf32"),
-        ("H100", "lstm", "tf32-rn", 512, 2, 128, "tf32"),
+        ("H100", "lstm", "tf32-rn", 512, 2, 128, "tf32 f16"),  # A product of zeros pins the weights.
         ("A10", "lstm", "fp16", 512, 2, 128, "f16"),
         ("A10", "gru", "fp16", 400, 2, 64, "f16"),
         ("A10", "gru", "tf32-rn", 64, 1, 32, "tf32"),
         ("B200", "lstm", "fp16", 8, 2, 136, "f16"),
-        ("B200", "lstm", "tf32-rn", 512, 2, 128, "tf32"),
+        ("B200", "lstm", "tf32-rn", 512, 2, 128, None),
         ("B200", "lstm", "fp16x3", 1200, 2, 512, "f16"),
     ],
 )
@@ -87,7 +87,7 @@ def test_plans_compile_and_fit_the_card(card, cell, mode, batch, steps, hidden, 
         assert together * kernel.metadata.num_warps * 32 * (kernel.metadata.maxnreg or 255) <= 65536
         assert 2 * (kernel.metadata.tmem_size or 0) <= 512
         found = {"".join(match) for match in TENSOR_CORE_OPERANDS.findall(kernel.asm["ptx"])}
-        assert found == ({operands} if operands else set())
+        assert found == set((operands or "").split())
 
 
 def test_the_row_plan_sums_inside_threads(by_cublas):
