@@ -4,13 +4,13 @@ They serve small calls, where launches cost more than arithmetic. The input prod
 invariance: cuBLAS orders its sums by the shape of the call, and here they always run from first to last.
 """
 
-# mypy: disable-error-code="assignment, misc"
+# mypy: disable-error-code="assignment, misc, var-annotated"
 from typing import Any, NamedTuple
 
 import triton
 import triton.language as tl
 
-from rnncheck.kernels.products import multiply, operand, peak_of
+from rnncheck.kernels.products import multiply, operand, peak_of, scale_of
 
 # The sums of x's gradient are the longest, so its tiles are the smallest.
 INPUT_ROWS, INPUT_COLUMNS = tl.constexpr(16), tl.constexpr(32)
@@ -60,6 +60,22 @@ def add_product(
 
 
 @triton.jit
+def _peaks(vectors: tl.tuple, K: tl.tensor, AXIS: tl.constexpr, CHUNK: tl.constexpr) -> tl.tensor:
+    start, live, stride = vectors
+    peaks = tl.zeros(start.shape, tl.int32)
+    for first in range(0, K, CHUNK):
+        k = first + tl.expand_dims(tl.arange(0, CHUNK), 1 - AXIS)
+        peaks = tl.maximum(peaks, peak_of(tl.load(start + k * stride, live & (k < K), 0.0), AXIS))
+    return peaks
+
+
+@triton.jit
+def _unscaled(x: tl.tensor, peak: tl.tensor, FORMAT: tl.constexpr, ROUNDING: tl.constexpr) -> tl.tuple:
+    high, low, _, twin = operand(x, peak, FORMAT, ROUNDING)
+    return high, low, 1.0, twin
+
+
+@triton.jit
 def products(
     left: Vectors,
     rights: tl.tuple,
@@ -68,21 +84,33 @@ def products(
     ROUNDING: tl.constexpr,
     CHUNK: tl.constexpr,
 ) -> tl.tuple:
-    """The K values behind each pointer on the left, times those behind each one in each of `rights`."""
-    totals = ()
+    """The K values behind each pointer on the left, times those behind each one in each of `rights`.
+
+    An fp16 split scales whole vectors, as the streamed plan does, and so has that plan's bits.
+    """
+    scaled: tl.constexpr = FORMAT == "fp16" and ROUNDING == "split"
+    left_peaks = _peaks(left, K, 1, 4 * CHUNK) if scaled else 0
+    totals, right_peaks = (), ()
     for index in tl.static_range(len(rights)):
+        right_peaks += (_peaks(rights[index], K, 0, 2 * CHUNK) if scaled else 0,)
         totals += (tl.zeros([left.start.shape[0], rights[index][0].shape[1]], tl.float32),)
     for first in range(0, K, CHUNK):
         across = first + tl.arange(0, CHUNK)[None, :]
         down = first + tl.arange(0, CHUNK)[:, None]
         rows = tl.load(left.start + across * left.stride, left.live & (across < K), 0.0)
+        data = _unscaled(rows, left_peaks, FORMAT, ROUNDING)
         updated = ()
         for index in tl.static_range(len(rights)):
             start, live, stride = rights[index]  # Inside a tuple, Triton 3.6 forgets their names.
             columns = tl.load(start + down * stride, live & (down < K), 0.0)
-            updated += (add_product(rows, columns, totals[index], FORMAT, ROUNDING),)
+            weights = _unscaled(columns, right_peaks[index], FORMAT, ROUNDING)
+            updated += (multiply(data, weights, totals[index], FORMAT, ROUNDING),)
         totals = updated
-    return totals
+    results = ()
+    for index in tl.static_range(len(rights)):
+        total = totals[index]
+        results += (total * scale_of(right_peaks[index]) * scale_of(left_peaks) if scaled else total,)
+    return results
 
 
 @triton.jit
@@ -109,10 +137,15 @@ def project(
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
     CHUNK: tl.constexpr,
+    TRANSPOSED: tl.constexpr,
 ) -> None:
+    """With TRANSPOSED, `io.w_ih` is [I, WIDTH] in memory, which suits multiply-adds."""
     row, line = _tile(tl.program_id(0), WIDTH, ROWS, COLUMNS)
     x = Vectors(io.x + row * INPUTS, row < N, 1)
-    weights = Vectors(io.w_ih + line.to(tl.int64) * INPUTS, line < WIDTH, 1)
+    if TRANSPOSED:
+        weights = Vectors(io.w_ih + line, line < WIDTH, WIDTH)
+    else:
+        weights = Vectors(io.w_ih + line.to(tl.int64) * INPUTS, line < WIDTH, 1)
     total = products(x, (weights,), INPUTS, FORMAT, ROUNDING, CHUNK)[0]
     tl.store(io.gates + row * WIDTH + line, total, (row < N) & (line < WIDTH))
 

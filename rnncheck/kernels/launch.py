@@ -89,7 +89,9 @@ def _tiles(rows: int, columns: int, tile_rows: int, tile_columns: int) -> int:
 def project(io: direct.Projection, arithmetic: Arithmetic, plan: Plan) -> None:
     width, inputs = io.w_ih.shape
     rows = io.x.numel() // inputs
-    constants = (inputs, width, *_named(arithmetic), plan.rows, plan.units, plan.chunk)
+    if plan.transposes:
+        io = io._replace(w_ih=io.w_ih.T.contiguous())
+    constants = (inputs, width, *_named(arithmetic), plan.rows, plan.units, plan.chunk, plan.transposes)
     _start(
         direct.project, (_tiles(rows, width, plan.rows, plan.units), 1, 1), plan, io, (), (rows,), constants
     )

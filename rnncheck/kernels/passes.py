@@ -66,7 +66,7 @@ def _product(a: Tensor, b: Tensor, shape: tuple[int, ...]) -> Tensor:
 def _input_product(x: Tensor, w_ih: Tensor, problem: Problem, projection: Mode) -> Tensor:
     steps, batch, inputs = x.shape
     shape = (steps, batch, w_ih.shape[0])
-    plan = plans.for_input_product(problem, steps, inputs, plans.limits_of(x.device))
+    plan = plans.for_input_product(problem, steps, inputs, projection.library, plans.limits_of(x.device))
     if plan is None:
         with flags.pinned_cublas(tf32=projection.allows_tf32):
             return _product(_cast(x.flatten(0, 1), projection), _cast(w_ih, projection).T, shape)
@@ -88,7 +88,8 @@ def forward(
     width, hidden = inputs.w_hh.shape
     one_step = steps == 1 and inputs.stored is None
     mixed = projection.library.format != mode.kernel.format
-    problem = Problem(width // hidden, batch, hidden, mode.kernel, False, one_step, invariant, True, mixed)
+    arithmetic = plans.for_any_batch(mode.kernel, hidden) if invariant else mode.kernel
+    problem = Problem(width // hidden, batch, hidden, arithmetic, False, one_step, invariant, True, mixed)
     plan = plans.choose(problem, plans.limits_of(device))
     initial = (_dense(inputs.h),) if inputs.c is None else (_dense(inputs.h), _dense(inputs.c))
     final = tuple([x.new_empty(part.shape) for part in initial])

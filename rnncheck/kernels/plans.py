@@ -16,6 +16,8 @@ Kind = Literal["single", "row", "resident", "stationary", "streamed", "direct"]
 _WIDEST_ROW = 128
 # Shared memory beside the operands: reductions, changes of layout, and the driver's share.
 _SCRATCH = 4096
+FP32_CHUNK = 32
+"""The terms in each partial sum of our own fp32 input product."""
 
 
 class Limits(NamedTuple):
@@ -44,6 +46,8 @@ class Plan:
     """In the streamed plan's backward pass, how many programs share the sums of `splits` tiles."""
     pinned: int = 0
     """In the resident plan, how many gates' weights lie in registers. The rest lie in shared memory."""
+    transposes: bool = False
+    """The input product copies its weight into the other order first."""
 
     def __post_init__(self) -> None:
         # Threads would poll duplicates of a message, and the vote on its arrival counts each word once.
@@ -155,7 +159,7 @@ def _single(problem: Problem, limits: Limits) -> Plan | None:
     if problem.backward:
         return Plan("single", 16, 32, 32, 4, 3)
     if problem.arithmetic.format == FP32:
-        return Plan("single", 16, 16, 32, 4, 4)
+        return Plan("single", 16, 16, FP32_CHUNK, 4, 4)
     if _is_small_step(problem) or problem.mixed or not _can_round_ahead(problem, limits):
         return Plan("single", 16, 16, 64, 4, 4)
     # Only a GRU's sums in TF32 leave four warps enough registers.
@@ -248,11 +252,18 @@ def _wide(problem: Problem, limits: Limits) -> Plan | None:
     return None
 
 
+def for_any_batch(arithmetic: Arithmetic, hidden: int) -> Arithmetic:
+    """Under batch invariance, a split that the row plan may take is multiply-adds in every plan."""
+    return Arithmetic(FP32, "nearest") if arithmetic.products > 1 and hidden <= _WIDEST_ROW else arithmetic
+
+
 def fixed_chunk(problem: Problem) -> int | None:
     """The length of a partial sum, where batch invariance forbids choosing it by the batch."""
     if not problem.invariant or _has_one_sum(problem):
         return None
-    return 32 if problem.arithmetic.format == FP32 else 64
+    if row := _row(problem):
+        return max(row.units // row.chunk, FP32_CHUNK)  # One thread's share of a sum.
+    return FP32_CHUNK if problem.arithmetic.format == FP32 else 64
 
 
 def _streamed(problem: Problem, limits: Limits) -> Plan:
@@ -349,18 +360,17 @@ def _fastest(able: dict[str, Plan], problem: Problem, limits: Limits) -> Plan:
 def _with_equal_bits(able: dict[str, Plan], problem: Problem, limits: Limits) -> dict[str, Plan]:
     """Those plans that sum in one order, which follows from the arithmetic and H alone.
 
-    One running sum is the same whatever the tiles. The row plan has an order of its own.
+    One running sum is the same whatever the tiles, and so are partial sums of one length.
     """
     if _has_one_sum(problem) and not limits.tensor_memory:
         return {name: plan for name, plan in able.items() if name != "row"}
-    if "row" in able:
-        return {"row": able["row"]}
+    if row := able.get("row"):
+        has_its_order = problem.arithmetic.format == FP32 and row.units // row.chunk == fixed_chunk(problem)
+        return {name: able[name] for name in (("row", "streamed") if has_its_order else ("row",))}
     if limits.tensor_memory:
         # Small tiles take other tensor cores there than large ones, so every batch gets the same tile.
         return {"streamed": _streamed(problem._replace(batch=256), limits)}
-    # For a split, the single plan cuts the input product into other lengths, and scales chunk by chunk.
-    names = ("single", "streamed") if problem.arithmetic.format == FP32 else ("streamed",)
-    return {name: able[name] for name in names if name in able}
+    return {name: able[name] for name in ("single", "streamed") if name in able}
 
 
 def _is_small(problem: Problem, steps: int, inputs: int) -> bool:
@@ -369,11 +379,15 @@ def _is_small(problem: Problem, steps: int, inputs: int) -> bool:
     return 0 < rows <= 1024 and rows * problem.gates * problem.hidden * (inputs + problem.hidden) <= 1 << 28
 
 
-def for_input_product(problem: Problem, steps: int, inputs: int, limits: Limits) -> Plan | None:
+def for_input_product(
+    problem: Problem, steps: int, inputs: int, arithmetic: Arithmetic, limits: Limits
+) -> Plan | None:
     """The tile of our own kernel, or None for cuBLAS. Every tile has the same chunk, and so the same bits."""
     if not problem.invariant and (_forced or not _is_small(problem, steps, inputs)):
         return None
     fills_the_card = steps * problem.batch * problem.gates * problem.hidden >= 128 * 128 * limits.processors
+    if fills_the_card and arithmetic.format == FP32:
+        return _LARGE_FP32_PRODUCT
     return _LARGE_PRODUCT if fills_the_card or limits.tensor_memory else _SMALL_PRODUCT
 
 
@@ -382,6 +396,7 @@ def for_gradients(problem: Problem, steps: int, inputs: int) -> Plan | None:
     return GRADIENTS if not _forced and _is_small(problem, steps, inputs) else None
 
 
-_SMALL_PRODUCT = Plan("direct", 32, 64, 32, 4, 4)
+_SMALL_PRODUCT = Plan("direct", 32, 64, FP32_CHUNK, 4, 4)
+_LARGE_FP32_PRODUCT = Plan("direct", 64, 128, FP32_CHUNK, 8, 3, transposes=True)
 _LARGE_PRODUCT = Plan("direct", 128, 128, 32, 8, 3)
 GRADIENTS = Plan("direct", 32, 64, 64, 4, 3)

@@ -1,6 +1,7 @@
 """Each mode's recurrent product, in device code.
 
 FORMAT is "fp32", "tf32", "fp16" or "bf16". ROUNDING is "exact", "truncate", "nearest" or "split".
+With "fp32", "nearest" keeps what a split would, as one number.
 An operand is a tuple (high, low, scale, twin). Only a split uses `low` and `twin`, which equals `high`.
 Only an fp16 split uses `scale`.
 """
@@ -41,7 +42,7 @@ def rounded(x: tl.tensor, FORMAT: tl.constexpr, ROUNDING: tl.constexpr) -> tl.te
     """The value that a product sees in place of x, as fp32. Either split keeps two parts of 11 bits."""
     if ROUNDING == "truncate":
         x = _truncated(x)
-    elif ROUNDING == "split":
+    elif ROUNDING == "split" or (FORMAT == "fp32" and ROUNDING == "nearest"):
         high = _truncated(_nearest_tf32(x))
         x = high + _truncated(_nearest_tf32(x - high))
     elif FORMAT == "tf32":
@@ -89,7 +90,7 @@ def operand(x: tl.tensor, peak: tl.tensor, FORMAT: tl.constexpr, ROUNDING: tl.co
         low = _nearest_tf32(x - high)
     elif FORMAT == "fp16":
         high = x.to(tl.float16)
-    elif INTERPRETED:
+    elif INTERPRETED or FORMAT == "fp32":
         high = rounded(x, FORMAT, ROUNDING)
     elif FORMAT == "bf16":
         high = x.to(tl.bfloat16)

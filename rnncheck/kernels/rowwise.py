@@ -50,6 +50,13 @@ def _spread(vector: tl.tensor, LANES: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
+def _terms(weights: tl.tensor, vector: tl.tensor) -> tl.tensor:
+    """The first product of each sum joins a zero, as in `tl.dot`. Else it might be fused into the second."""
+    is_first = tl.arange(0, weights.shape[2]) == 0
+    return tl.where(is_first, tl.fma(weights, vector, 0.0), weights * vector)
+
+
+@triton.jit
 def _lane_sums(terms: tl.tensor) -> tl.tensor:
     """Sum the last axis in order, so that every product joins by a fused multiply-add.
 
@@ -90,7 +97,7 @@ def forward(
         vector = _spread(rounded(h, FORMAT, ROUNDING), LANES)
         from_state = ()
         for gate in tl.static_range(GATES):
-            from_state += (tl.sum(_lane_sums(weights[gate] * vector), 0),)
+            from_state += (tl.sum(_lane_sums(_terms(weights[gate], vector)), 0),)
         step = advance(from_input, from_state, bias, h, c, GATES)
         steps.put(io.entered + steps.offset(at, t, H), h, at.live & (save != 0))
         steps.record(io, at, t, save, step, H, GATES)

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
-from rnncheck.kernels import steps
+from rnncheck.kernels import plans, steps
 from rnncheck.kernels.cells import advance
 from rnncheck.kernels.direct import Vectors, add_product, corner, products
 from rnncheck.kernels.products import operand, rounding_left
@@ -19,6 +19,7 @@ from rnncheck.kernels.steps import Backward, Forward
 from rnncheck.kernels.tiles import blocks_of
 
 ROUNDED_AT_ONCE = tl.constexpr(4096)
+FP32_CHUNK = tl.constexpr(plans.FP32_CHUNK)
 
 
 class Operands(NamedTuple):
@@ -139,7 +140,8 @@ def forward(
         bias = steps.load_bias(io, at, H, GATES)
     order = steps.load_restart(io, at, 0, H, GATES)
     x, w_ih, state, w_hh = operands
-    of_input = _gate_products(x, w_ih, at, left, INPUTS, H, GATES, INPUT_FORMAT, input_rounding, UNITS, CHUNK)
+    chunk: tl.constexpr = FP32_CHUNK if INPUT_FORMAT == "fp32" else CHUNK
+    of_input = _gate_products(x, w_ih, at, left, INPUTS, H, GATES, INPUT_FORMAT, input_rounding, UNITS, chunk)
     of_state = _gate_products(state, w_hh, at, left, H, H, GATES, FORMAT, rounding, UNITS, CHUNK)
     if ROUNDED:
         h, c = steps.load_state(io.initial, at, H, GATES)

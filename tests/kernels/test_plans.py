@@ -5,7 +5,7 @@ import torch
 
 from rnncheck.kernels import plans
 from rnncheck.kernels.plans import Limits, Plan, Problem
-from rnncheck.precision.modes import FLOAT_MODES, MODES
+from rnncheck.precision.modes import FLOAT_MODES, FP32, MODES
 from tests.kernels import oracle
 
 H100, A10 = Limits(132, 232_448), Limits(72, 101_376)
@@ -36,15 +36,17 @@ def test_plan_follows_the_shape_and_the_card(limits, mode, batch, hidden, kind):
 @pytest.mark.parametrize("mode", FLOAT_MODES)
 @pytest.mark.parametrize("limits", [H100, A10, Limits(148, 232_448, tensor_memory=True)])
 def test_under_batch_invariance_no_batch_changes_the_order_of_a_sum(limits, mode):
-    arithmetic = MODES[mode].kernel
-    has_partial_sums = arithmetic.seen_as[0] == "exact"
+    has_partial_sums = MODES[mode].kernel.seen_as[0] == "exact"
 
     def order(plan):
-        if plan.kind == "row" or limits.tensor_memory:
+        if plan.kind == "row":
+            return plan.units // plan.chunk
+        if limits.tensor_memory and arithmetic.format != FP32:
             return plan
         return plan.chunk if has_partial_sums else "one running sum"
 
     for hidden in (1, 19, 64, 100, 136, 512, 2048):
+        arithmetic = plans.for_any_batch(MODES[mode].kernel, hidden)
         calls = [(3**power, one_step) for power in range(11) for one_step in (False, True)]
         problems = [Problem(4, batch, hidden, arithmetic, False, one_step, True) for batch, one_step in calls]
         assert len({order(plans.choose(problem, limits)) for problem in problems}) == 1

@@ -60,7 +60,16 @@ def test_under_every_plan_that_a_batch_can_get(cell, hidden, mode):
 
 
 @gpu
-@pytest.mark.parametrize(("cell", "hidden", "mode"), [("GRU", 19, "bf16"), ("GRU", 1100, "tf32-rn")])
+@pytest.mark.parametrize(
+    ("cell", "hidden", "mode"),
+    [
+        ("GRU", 19, "bf16"),
+        ("GRU", 50, "ieee"),
+        ("GRU", 200, "fp16x3"),
+        ("GRU", 1100, "tf32-rn"),
+        ("LSTM", 1100, "fp16"),
+    ],
+)
 def test_at_the_ends_of_the_sizes(cell, hidden, mode):
     rnn = getattr(nn, cell)(5, hidden, precision=mode, batch_invariant=True, device="cuda")
     assert differences(rnn, [1, 80, 1300]) == []
