@@ -1,9 +1,10 @@
 """The implementations that speed.py compares, each as a pair of calls, and the clock that times them."""
 
+import os
 import statistics
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import cache
 from typing import NamedTuple
 
@@ -82,6 +83,23 @@ def synchronised(calls: Sequence[Callable[[], object]], seconds: float = 0.1) ->
                     torch.cuda.synchronize()
                 found.append(1e3 * (time.perf_counter() - start))
     return [statistics.median(found[5:]) for found in times]
+
+
+@contextmanager
+def on_one_core() -> Iterator[None]:
+    """Autograd runs backward in another thread. In a virtual machine, waking a core is slow."""
+    threads, cores = [int(name) for name in os.listdir("/proc/self/task")], os.sched_getaffinity(0)
+
+    def allow(allowed: set[int]) -> None:
+        for thread in threads:
+            with suppress(ProcessLookupError):
+                os.sched_setaffinity(thread, allowed)
+
+    allow({max(cores)})
+    try:
+        yield
+    finally:
+        allow(cores)
 
 
 def _data(shape: Shape, dtype: torch.dtype = torch.float32) -> tuple[Tensor, Tensor, Tensor]:

@@ -39,6 +39,9 @@ def measure(shape: Shape, cell: str) -> Times:
         rivals = zip(theirs, mine, ours(cell, shape, "tf32-rn", True), strict=True)
         eager = zip(*map(contenders.synchronised, rivals), strict=True)
         times = dict(zip(("cuDNN tf32", "tf32-rn", "tf32-rn, invariant"), eager, strict=True))
+        with contenders.on_one_core():
+            eager = zip(*map(contenders.synchronised, zip(theirs, mine, strict=True)), strict=True)
+            times |= zip(("cuDNN tf32, one core", "tf32-rn, one core"), eager, strict=True)
         times["cuDNN tf32, graph"] = graphed(theirs)
         times["bytes"] = (contenders.peak_bytes(mine.train), contenders.peak_bytes(theirs.train))
     with contenders.cudnn(cell, shape, tf32=True, dtype=torch.float16) as theirs:
@@ -56,6 +59,7 @@ def _ratio(times: Times, above: str, below: str) -> str:
 def speed_ups(times: Times) -> dict[str, str]:
     return {
         "`tf32-rn`, eager": _ratio(times, "cuDNN tf32", "tf32-rn"),
+        "The same, on one core": _ratio(times, "cuDNN tf32, one core", "tf32-rn, one core"),
         "`tf32-rn`, in graphs": _ratio(times, "cuDNN tf32, graph", "tf32-rn, graph"),
         "`fp16` against half, in graphs": _ratio(times, "cuDNN half, graph", "fp16, graph"),
         "Training memory, of cuDNN's": f"{times['bytes'][0] / times['bytes'][1]:.2f}",

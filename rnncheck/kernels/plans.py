@@ -127,9 +127,13 @@ def _has_one_sum(problem: Problem) -> bool:
     return problem.arithmetic.format != FP32 and problem.arithmetic.products == 1
 
 
+def _is_like_hopper(limits: Limits) -> bool:
+    """The largest tiles were measured there, and need its shared memory."""
+    return limits.shared_bytes >= 200 << 10 and not limits.tensor_memory
+
+
 def _can_round_ahead(problem: Problem, limits: Limits) -> bool:
-    """The tiles that do were measured on Hopper, and need its shared memory."""
-    return _has_one_sum(problem) and limits.shared_bytes >= 200 << 10 and not limits.tensor_memory
+    return _has_one_sum(problem) and _is_like_hopper(limits)
 
 
 def _by_bytes(plan: Plan, problem: Problem) -> Plan:
@@ -276,11 +280,14 @@ def _streamed(problem: Problem, limits: Limits) -> Plan:
     share = problem.batch * problem.hidden / limits.processors
     if share >= 200 and (wide := _wide(problem, limits)):
         return wide
+    fixed = fixed_chunk(problem)
+    if fixed and arithmetic.format == FP32 and share >= 1500 and _is_like_hopper(limits):
+        # The table's tiles are for shorter partial sums, and leave too few registers for these.
+        return Plan("streamed", 64, 32, fixed, 8, 3)
     _, most, *tiles = next(entry for entry in table if share >= entry[0])
     rows, units, chunk, stages = tiles[problem.backward]
     width = max(16, _power_of_two(problem.hidden))
     units, chunk = min(units, width), min(chunk, width * (4 if problem.backward else 1))
-    fixed = fixed_chunk(problem)
     chunk = fixed or chunk
     columns = units * (1 if problem.backward else problem.gates)
 
@@ -397,6 +404,6 @@ def for_gradients(problem: Problem, steps: int, inputs: int) -> Plan | None:
 
 
 _SMALL_PRODUCT = Plan("direct", 32, 64, FP32_CHUNK, 4, 4)
-_LARGE_FP32_PRODUCT = Plan("direct", 64, 128, FP32_CHUNK, 8, 3, transposes=True)
+_LARGE_FP32_PRODUCT = Plan("direct", 64, 64, FP32_CHUNK, 4, 3, transposes=True)
 _LARGE_PRODUCT = Plan("direct", 128, 128, 32, 8, 3)
 GRADIENTS = Plan("direct", 32, 64, 64, 4, 3)
