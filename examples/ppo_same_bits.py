@@ -10,7 +10,7 @@ from sb3_contrib import RecurrentPPO
 from sb3_policy import OneCallLstmPolicy
 from stable_baselines3.common.env_util import make_vec_env
 
-ENVS, STEPS = 8, 32
+STEPS = 32
 
 
 class Witness:
@@ -33,18 +33,18 @@ class Witness:
         self.collected = {}  # The weights are about to change.
 
 
-def train(updates: int, **options: object) -> Witness:
+def train(updates: int, envs: int = 8, **options: object) -> Witness:
     model = RecurrentPPO(
         OneCallLstmPolicy,
-        make_vec_env("CartPole-v1", ENVS, seed=0),
+        make_vec_env("CartPole-v1", envs, seed=0),
         n_steps=STEPS,
-        batch_size=ENVS * STEPS // 2,
+        batch_size=envs * STEPS // 2,
         n_epochs=2,
         policy_kwargs=options,
         seed=0,
     )
     witness = Witness(model.policy.lstm_actor)
-    model.learn(updates * ENVS * STEPS)
+    model.learn(updates * envs * STEPS)
     return witness
 
 
@@ -52,9 +52,10 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--precision", default="tf32-rn")
     parser.add_argument("--updates", type=int, default=3)
+    parser.add_argument("--envs", type=int, default=8)
     options = parser.parse_args()
     for invariant in (False, True):
-        found = train(options.updates, precision=options.precision, batch_invariant=invariant)
+        found = train(options.updates, options.envs, precision=options.precision, batch_invariant=invariant)
         print(f"batch_invariant={invariant}: {found.equal:,} of {found.compared:,} outputs are equal")
 
 

@@ -29,10 +29,18 @@ def test_an_unusual_backend_is_not_accused(number, name):
         pytest.param("the state rounded at random", 237, id="one step that makes most of the error"),
         pytest.param("sums in another order in every call", 237, id="fp32 noise that one step amplifies"),
         pytest.param("fp8 with a dynamic scale", 197, id="rounding that costs a gradient more"),
+        pytest.param("the state rounded at random", 1037, id="a dependence that does not show again"),
     ],
 )
 def test_unlucky_rounding_is_not_accused(name, seed):
     assert false_alarm(name, seed) is None
+
+
+@pytest.mark.parametrize(
+    ("name", "seed"), [("equations: a hard tanh", 1009), ("resets: ignored in a call of one step", 1007)]
+)
+def test_a_noisy_draw_hides_no_fault(name, seed):
+    assert miss(name, "bf16", seed) is None
 
 
 def test_a_baseline_sees_the_step_weights_gradient_behind_a_worse_one():

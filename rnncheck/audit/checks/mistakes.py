@@ -21,7 +21,7 @@ from rnncheck.recurrences.other_activation import OtherActivation
 from rnncheck.recurrences.protocol import Layer
 from rnncheck.recurrences.stack import Form, loop, restart_rows, run_stack, unroll
 
-_BETTER, _FAR_BETTER = 3, 30
+_BETTER, _FAR_BETTER = 2.5, 30
 _RESET = " reset"  # No input has this name.
 
 Mistakes = Iterator[tuple[str, Form]]

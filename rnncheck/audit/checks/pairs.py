@@ -16,6 +16,8 @@ from rnncheck.recurrences.feed import Feed
 
 _MARGIN = 6
 """Less than against float64, since the two results share most of their rounding."""
+_NARROW, _UNMISTAKABLE = 2, 5
+"""Times the allowance. Random rounding can reach the first by chance, and nothing but a fault the second."""
 _WORST_PLACE = 2
 """The noise of the worst row at a step, over that of all the outputs."""
 _ENOUGH_TO_CORRELATE, _OPPOSED = 32, -0.7
@@ -58,15 +60,20 @@ class Pair:
         twins = referee.twins(planted, max(unit, referee.unit) if reshaped else unit)
         rounding = torch.cat([place_errors(twin.y, planted.expected.y) for twin in twins]).amax(0)
         allowed = least + _MARGIN * along_the_steps(planted)(rounding).clamp(min=_WORST_PLACE * noise)
-        if allowed[gaps > least].min() >= TOO_MUCH:
-            raise CannotTell
-        return first_excess(gaps, allowed)
+        if allowed[gaps > least].min() < TOO_MUCH:
+            return first_excess(gaps, allowed)
+        if excess := first_excess(gaps, _UNMISTAKABLE * allowed, _UNMISTAKABLE):
+            return excess
+        raise CannotTell
 
     def dependence(self, found: Tensor, other: Feed, same: Tensor) -> tuple[Excess | None, bool]:
         """How the outputs where `same` [B, T] depend on what `other` changes, and whether the rest do."""
         second = self.referee.run(self.planted, other).y
         shows = bool((place_errors(second, found)[~same] > MARGIN * TF32_UNIT).any())
         excess = self.excess(found, second, same)
+        if excess and excess.error < _NARROW * excess.allowed:  # A leak shows in two more calls too.
+            third, fourth = (self.referee.run(self.planted, feed).y for feed in (self.planted.feed, other))
+            excess = self.excess(third, fourth, same)
         if excess is None and not self.planted.network.bidirectional and not found[same].equal(second[same]):
             # A leak that is lost in rounding shows when what leaks is made larger.
             shares = sorted({1, self.referee.material.furthest})

@@ -1,7 +1,6 @@
 """Checks of episodes' boundaries: resets, and the padding after a row's end."""
 
 from collections.abc import Iterator
-from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -11,7 +10,7 @@ from torch import Tensor
 from rnncheck.audit.cases.blackbox import SHORT
 from rnncheck.audit.checks import mistakes
 from rnncheck.audit.checks.bench import Bench, Usage
-from rnncheck.audit.checks.excess import final_errors, first_excess
+from rnncheck.audit.checks.excess import CannotTell, final_errors, first_excess
 from rnncheck.audit.checks.forward import with_cause
 from rnncheck.audit.checks.material import Planted
 from rnncheck.audit.checks.pairs import Pair
@@ -90,6 +89,16 @@ def _from_a_large_state(bench: Bench, steps: int) -> str | None:
     return None
 
 
+def _in_a_single_step(bench: Bench) -> str | None:
+    """A single step often has a kernel of its own."""
+    try:
+        return _from_a_large_state(bench, 1)
+    except CannotTell:
+        raise
+    except Exception:  # The split check reports that.
+        return None
+
+
 def resets(bench: Bench) -> Verdict:
     """A reset erases the past, in every layer and direction."""
     referee, note = bench.referee, None
@@ -107,9 +116,7 @@ def resets(bench: Bench) -> Verdict:
             break
     if note is None and bench.steps <= SHORT:
         note = _from_a_large_state(bench, bench.steps)
-        # A single step often has a kernel of its own. If it raises, the split check says so.
-        with suppress(Exception):
-            note = note or _from_a_large_state(bench, 1)
+        note = note or _in_a_single_step(bench)
     if (
         note
         and bench.material.network.bidirectional
