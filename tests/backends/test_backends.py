@@ -104,6 +104,14 @@ def test_torchrl_agrees_on_resets_and_stored_states(backend, cell, layout, devic
     assert_matches(run(backend, *inputs, device), expected, tolerance(backend, device))
 
 
+@pytest.mark.parametrize(("backend", "cell"), [("torchrl-pad", "lstm"), ("torchrl-scan", "gru")])
+def test_torchrl_holds_every_check(backend, cell, device):
+    pytest.importorskip("torchrl")
+    modes = "ieee" if str(device) == "cpu" else "ieee,tf32"
+    for row in audit(backends=backend, cells=cell, modes=modes, device=str(device)).rows:
+        assert set(row.checks.values()) == {"held"}, (row.mode, row.check_notes)
+
+
 @cells
 def test_a_users_function_gets_stored_states(cell):
     inputs = case(cell, layers=2, stored=True)
