@@ -42,6 +42,16 @@ def run(backend, network, feed, cotangent, mode="ieee", execution="eager", devic
     )
 
 
+def torch_can_autocast_an_lstm():
+    """torch hands it to oneDNN even on a CPU for which oneDNN has no bf16 kernel."""
+    try:
+        with torch.autocast("cpu", torch.bfloat16):
+            nn.LSTM(X, H)(torch.zeros(1, 1, X))
+    except RuntimeError:
+        return False
+    return True
+
+
 def error(found, truth):
     return float((found - truth).norm() / truth.norm())
 
@@ -95,7 +105,12 @@ def test_each_mode_and_execution_has_the_error_of_its_format(kind):
 
     assert worst("ieee") < 3e-6 and worst("ieee", "func-grad-outside") < 3e-6
     assert (2e-5 < worst("tf32") < 5e-3) == bool(cell.step_products)
+    has_lstm = any(isinstance(module, nn.LSTM) for module in cell.module.modules())
     for execution in ("eager", "autocast", "func-grad-inside"):
+        if has_lstm and execution != "eager" and not torch_can_autocast_an_lstm():
+            with pytest.raises(RuntimeError, match="primitive descriptor"):
+                worst("bf16", execution)
+            continue
         is_narrow = kind != "complex" and (execution == "eager" or bool(cell.step_products))
         assert (1e-3 < worst("bf16", execution) < 1e-1) == is_narrow
 
