@@ -27,7 +27,7 @@ from speed_warm_up import FirstCalls, warm
 from rnncheck.kernels.plans import forced_plan
 from rnncheck.precision import flags
 
-TABLES = ("loops", "long", "frameworks")
+TABLES = ("loops", "around", "long", "frameworks")
 MAIN = [(64, 1024, 64), (64, 1024, 128), (64, 1024, 256), (256, 128, 512), (4096, 64, 256)]
 BETWEEN = [
     (1, 1024, 256),
@@ -225,6 +225,7 @@ def main() -> None:
     shapes = (options.shape or [Shape(*shape) for shape in MAIN]) if "long" in tables else []
     between = [Shape(*shape) for shape in BETWEEN] if shapes and not options.shape else []
     short = (options.shape or loops.SHAPES) if "loops" in tables else []
+    around = loops.AROUND if "around" in tables else []
     with_torchrl = not options.no_torchrl and find_spec("torchrl") is not None
     with tempfile.TemporaryDirectory() as folder:
         first = (
@@ -233,7 +234,7 @@ def main() -> None:
             else warm(
                 Path(folder),
                 long=[*shapes, *between],
-                short=short,
+                short=[*short, *around],
                 with_frameworks="frameworks" in tables,
                 torchrl=shapes if with_torchrl else [],
                 seconds=options.warm_seconds,
@@ -245,6 +246,7 @@ def main() -> None:
             f"cuDNN {torch.backends.cudnn.version()}. Each entry is forward / forward with backward."
         )
         report_loops(short, first)
+        report_loops(around, first)
         if shapes:
             report_long(shapes, between, first, with_torchrl, options.json)
         if "frameworks" in tables:

@@ -14,6 +14,17 @@ SHAPES = [
     Shape(512, 100, 128, inputs=64, bidirectional=True),
     Shape(80, 70, 1152, inputs=400, layers=2),
 ]
+AROUND = [
+    Shape(256, 1, 384, inputs=128),
+    Shape(2000, 1, 256, inputs=256),
+    Shape(8, 64, 64, inputs=256),
+    Shape(1000, 32, 96, inputs=64),
+    Shape(256, 16, 384, inputs=256),
+    Shape(32, 80, 640, inputs=256),
+    Shape(256, 50, 192, inputs=128, bidirectional=True),
+    Shape(64, 35, 650, inputs=650, layers=2),
+]
+"""A neighbour for each of `SHAPES`."""
 MODES = ("tf32-rn", "fp16", "ieee", "fp16x3")
 
 Times = dict[str, tuple[float, ...]]

@@ -27,6 +27,7 @@ class Forward(NamedTuple):
     stored: Any  # [S, T, B, H] or None
     initial: Any  # S tensors of [B, H]
     final: Any  # S tensors of [B, H]
+    units: Any = None  # y's width, where H includes padding. Cutting y down afterwards would cost a copy.
 
 
 class Backward(NamedTuple):
@@ -55,9 +56,9 @@ def locate(row: tl.tensor, unit: tl.tensor, B: tl.tensor, T: tl.tensor, H: tl.co
 
 
 @triton.jit
-def offset(at: Place, t: tl.tensor, WIDTH: tl.constexpr) -> tl.tensor:
-    """Where `at` lies in step t of a [T, B, WIDTH] buffer."""
-    return t * at.B * WIDTH + (at.row * WIDTH + at.unit)
+def offset(at: Place, t: tl.tensor, width: tl.tensor) -> tl.tensor:
+    """Where `at` lies in step t of a [T, B, width] buffer."""
+    return t * at.B * width + (at.row * width + at.unit)
 
 
 @triton.jit
@@ -203,7 +204,10 @@ def record(
     GATES: tl.constexpr,
 ) -> None:
     """Store what `cells.advance` returned."""
-    put(io.y + offset(at, t, H), step[0], at.live)
+    if io.units is None:
+        put(io.y + offset(at, t, H), step[0], at.live)
+    else:
+        put(io.y + offset(at, t, io.units), step[0], at.live & (at.unit < io.units))
     saving = at.live & (save != 0)
     for gate in tl.static_range(GATES):
         put(io.gates + offset(at, t, GATES * H) + gate * H, step[2][gate], saving)
