@@ -73,9 +73,9 @@ def _warm(pointer: tl.tensor) -> None:
 
 
 @triton.jit
-def put(pointer: tl.tensor, value: tl.tensor, live: tl.tensor) -> None:
-    """`tl.store`, but a vector goes out from the threads that hold it, not by way of shared memory."""
-    if INTERPRETED or len(value.shape) > 1:
+def _put_singly(pointer: tl.tensor, value: tl.tensor, live: tl.tensor) -> None:
+    """`tl.store`, but each value goes out from the thread that holds it, not by way of shared memory."""
+    if INTERPRETED:
         tl.store(pointer, value, live)
     else:
         tl.inline_asm_elementwise(
@@ -86,6 +86,15 @@ def put(pointer: tl.tensor, value: tl.tensor, live: tl.tensor) -> None:
             False,
             1,
         )
+
+
+@triton.jit
+def put(pointer: tl.tensor, value: tl.tensor, live: tl.tensor) -> None:
+    """A tile's rows are aligned, and so gain from Triton's wide stores. A vector does not."""
+    if len(value.shape) > 1:
+        tl.store(pointer, value, live)
+    else:
+        _put_singly(pointer, value, live)
 
 
 @triton.jit
@@ -207,7 +216,7 @@ def record(
     if io.units is None:
         put(io.y + offset(at, t, H), step[0], at.live)
     else:
-        put(io.y + offset(at, t, io.units), step[0], at.live & (at.unit < io.units))
+        _put_singly(io.y + offset(at, t, io.units), step[0], at.live & (at.unit < io.units))
     saving = at.live & (save != 0)
     for gate in tl.static_range(GATES):
         put(io.gates + offset(at, t, GATES * H) + gate * H, step[2][gate], saving)
