@@ -56,8 +56,9 @@ def run_time_major(
         state[1] if len(state) > 1 else None,
         torch.stack([part.transpose(0, 1) for part in stored]) if stored else None,
     )
-    y, final = operators.apply(inputs, resets, mode, projection, batch_invariant, extra)
+    y, final = operators.apply(inputs, resets, mode, projection, batch_invariant)
     if extra:
+        y = y[..., :hidden]
         final = tuple(part[..., :hidden].clone(memory_format=torch.contiguous_format) for part in final)
     return y, final
 

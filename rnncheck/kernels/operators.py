@@ -23,12 +23,7 @@ _INPUTS = len(Inputs._fields)
 
 
 def apply(
-    inputs: Inputs,
-    resets: Tensor | None,
-    mode: Mode | str,
-    projection: Mode | str,
-    invariant: bool,
-    padding: int,
+    inputs: Inputs, resets: Tensor | None, mode: Mode | str, projection: Mode | str, invariant: bool
 ) -> tuple[Tensor, State]:
     """`passes.forward`, differentiable."""
     x = inputs.x
@@ -38,12 +33,12 @@ def apply(
     if _is_traced(x):
         names = (m if isinstance(m, str) else m.name for m in (mode, projection))
         resets = x.new_zeros((x.shape[1], x.shape[0]), dtype=torch.bool) if resets is None else resets
-        y, h, c, *_ = forward(*inputs, resets, *names, save, invariant, padding)
+        y, h, c, *_ = forward(*inputs, resets, *names, save, invariant)
         return y, (h,) if inputs.c is None else (h, c)
     modes = _resolved(mode, projection, x.device)
     if not save:
-        return passes.forward(inputs, resets, *modes, False, invariant, padding)[:2]
-    y, *final = _Eager.apply(*inputs, resets, *modes, invariant, padding)
+        return passes.forward(inputs, resets, *modes, False, invariant)[:2]
+    y, *final = _Eager.apply(*inputs, resets, *modes, invariant)
     return y, tuple(final)
 
 
@@ -114,9 +109,9 @@ def _differentiate(ctx: Any, gradients: tuple[Any, ...], run: Callable[..., Inpu
 class _Eager(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, *arguments: Any) -> tuple[Tensor, ...]:
-        *tensors, resets, mode, projection, invariant, padding = arguments
+        *tensors, resets, mode, projection, invariant = arguments
         inputs = Inputs(*tensors)
-        y, final, buffers = passes.forward(inputs, resets, mode, projection, True, invariant, padding)
+        y, final, buffers = passes.forward(inputs, resets, mode, projection, True, invariant)
         _remember(ctx, inputs, resets, (mode, projection), buffers)
         return y, *final
 
@@ -140,12 +135,11 @@ def forward(
     projection: str,
     save: bool,
     invariant: bool = False,
-    padding: int = 0,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor]:
     """y, the final h and c, and the three buffers that backward needs."""
     inputs = Inputs(x, w_ih, w_hh, b_ih, b_hh, h, c, stored)
     y, final, buffers = passes.forward(
-        inputs, resets, *_resolved(mode, projection, x.device), save, invariant, padding
+        inputs, resets, *_resolved(mode, projection, x.device), save, invariant
     )
     gates, extra, entered = buffers or (x.new_empty((0,)) for _ in range(3))
     return y, final[0], x.new_empty((0,)) if c is None else final[1], gates, extra, entered
@@ -153,17 +147,11 @@ def forward(
 
 @forward.register_fake
 def _(*arguments: Any) -> tuple[Tensor, ...]:
-    return _shaped_like_forward(Inputs(*arguments[:_INPUTS]), *arguments[_INPUTS + 3 :])
-
-
-def _shaped_like_forward(
-    inputs: Inputs, save: bool, invariant: bool = False, padding: int = 0
-) -> tuple[Tensor, ...]:
+    inputs, (_, _, _, save, *_) = Inputs(*arguments[:_INPUTS]), arguments[_INPUTS:]
     size = inputs.x.shape[:2]
     width, hidden = inputs.w_hh.shape
     buffers = [(*size, width), (*size, hidden), (*size, hidden)] if save else [(0,)] * 3
-    final = [inputs.h.shape, (0,) if inputs.c is None else inputs.h.shape]
-    shapes = [(*size, hidden - padding), *final, *buffers]
+    shapes = [(*size, hidden), inputs.h.shape, (0,) if inputs.c is None else inputs.h.shape, *buffers]
     return tuple(inputs.x.new_empty(shape) for shape in shapes)
 
 
@@ -181,7 +169,7 @@ def backward(
 def _(dy: Tensor, d_final: list[Tensor], saved: list[Tensor], *rest: Any) -> list[Tensor]:
     x, w_ih, w_hh = (tensor.shape for tensor in saved[:3])
     state = d_final[0].shape
-    shapes = Inputs(x, w_ih, w_hh, w_hh[:1], w_hh[:1], state, state, (len(d_final), *x[:2], w_hh[1]))
+    shapes = Inputs(x, w_ih, w_hh, w_hh[:1], w_hh[:1], state, state, (len(d_final), *dy.shape))
     return [dy.new_empty(shape) for shape, want in zip(shapes, rest[-1], strict=True) if want]
 
 
@@ -193,7 +181,7 @@ def _by_operator(
 
 
 def _setup(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
-    *tensors, resets, mode, projection, _, _, _ = inputs
+    *tensors, resets, mode, projection, _, _ = inputs
     _remember(ctx, Inputs(*tensors), resets, (mode, projection), output[3:])
     ctx.mark_non_differentiable(*output[1 + ctx.parts :])
 

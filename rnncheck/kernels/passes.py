@@ -5,7 +5,6 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn.functional import pad
 
 from rnncheck.kernels import launch, plans
 from rnncheck.kernels.direct import Gradients, Projection
@@ -81,18 +80,9 @@ def _bytes(resets: Tensor | None) -> Tensor | None:
 
 
 def forward(
-    inputs: Inputs,
-    resets: Tensor | None,
-    mode: Mode,
-    projection: Mode,
-    save: bool,
-    invariant: bool,
-    padding: int,
+    inputs: Inputs, resets: Tensor | None, mode: Mode, projection: Mode, save: bool, invariant: bool
 ) -> tuple[Tensor, State, tuple[Tensor, ...]]:
-    """y, the final state, and with `save` the three buffers that `backward` needs.
-
-    `resets` is [B, T]. The last `padding` units are left out of y.
-    """
+    """y, the final state, and with `save` the three buffers that `backward` needs. `resets` is [B, T]."""
     x, device = inputs.x, inputs.x.device
     steps, batch, _ = x.shape
     width, hidden = inputs.w_hh.shape
@@ -103,24 +93,25 @@ def forward(
     plan = plans.choose(problem, plans.limits_of(device))
     initial = (_dense(inputs.h),) if inputs.c is None else (_dense(inputs.h), _dense(inputs.c))
     final = tuple([x.new_empty(part.shape) for part in initial])
-    y, units = x.new_empty((steps, batch, hidden - padding)), hidden - padding if padding else None
     given = (_dense(inputs.b_ih), _dense(inputs.b_hh), _bytes(resets), _dense(inputs.stored), initial, final)
     w_hh, scalars = _dense(inputs.w_hh), (batch, steps, int(save))
     with _on(device):
         if plan.kind == "single":
+            y = x.new_empty((1, batch, hidden))
             # Without `save` the kernel touches none of the three, so y can stand in.
             gates, extra, entered = (
                 [x.new_empty((1, batch, n)) for n in (width, hidden, hidden)] if save else [y] * 3
             )
-            work = Pass(Forward(gates, extra, entered, y, *given, units), w_hh, problem, scalars)
+            work = Pass(Forward(gates, extra, entered, y, *given), w_hh, problem, scalars)
             launch.step(
                 work, plan, Operands(_dense(x), _dense(inputs.w_ih), initial[0], w_hh), projection.library
             )
         else:
             gates = _input_product(x, inputs.w_ih, problem, projection)
+            y = x.new_empty((steps, batch, hidden))
             entered = x.new_empty((steps if save else 2, batch, hidden))
             extra = x.new_empty(entered.shape) if save else entered
-            launch.run(Pass(Forward(gates, extra, entered, y, *given, units), w_hh, problem, scalars), plan)
+            launch.run(Pass(Forward(gates, extra, entered, y, *given), w_hh, problem, scalars), plan)
     return y, final, (gates, extra, entered) if save else ()
 
 
@@ -135,8 +126,6 @@ def backward(
     d_initial = tuple([x.new_empty(part.shape) for part in d_final])
     d_stored = x.new_empty((len(d_final), steps, batch, hidden)) if wanted.stored else None
     entered = _dense(entered)
-    if padding := hidden - dy.shape[2]:
-        dy = pad(dy, (0, padding))
     given = (_dense(gates), _dense(extra), entered, _bytes(resets), _dense(dy), tuple(map(_dense, d_final)))
     one_step = steps == 1 and not wanted.stored
     problem = Problem(

@@ -27,7 +27,6 @@ class Forward(NamedTuple):
     stored: Any  # [S, T, B, H] or None
     initial: Any  # S tensors of [B, H]
     final: Any  # S tensors of [B, H]
-    units: Any = None  # y's width, where H includes padding. Cutting y down afterwards would cost a copy.
 
 
 class Backward(NamedTuple):
@@ -56,9 +55,9 @@ def locate(row: tl.tensor, unit: tl.tensor, B: tl.tensor, T: tl.tensor, H: tl.co
 
 
 @triton.jit
-def offset(at: Place, t: tl.tensor, width: tl.tensor) -> tl.tensor:
-    """Where `at` lies in step t of a [T, B, width] buffer."""
-    return t * at.B * width + (at.row * width + at.unit)
+def offset(at: Place, t: tl.tensor, WIDTH: tl.constexpr) -> tl.tensor:
+    """Where `at` lies in step t of a [T, B, WIDTH] buffer."""
+    return t * at.B * WIDTH + (at.row * WIDTH + at.unit)
 
 
 @triton.jit
@@ -73,9 +72,9 @@ def _warm(pointer: tl.tensor) -> None:
 
 
 @triton.jit
-def _put_singly(pointer: tl.tensor, value: tl.tensor, live: tl.tensor) -> None:
-    """`tl.store`, but each value goes out from the thread that holds it, not by way of shared memory."""
-    if INTERPRETED:
+def put(pointer: tl.tensor, value: tl.tensor, live: tl.tensor) -> None:
+    """`tl.store`, but a vector goes out from the threads that hold it, not by way of shared memory."""
+    if INTERPRETED or len(value.shape) > 1:
         tl.store(pointer, value, live)
     else:
         tl.inline_asm_elementwise(
@@ -86,15 +85,6 @@ def _put_singly(pointer: tl.tensor, value: tl.tensor, live: tl.tensor) -> None:
             False,
             1,
         )
-
-
-@triton.jit
-def put(pointer: tl.tensor, value: tl.tensor, live: tl.tensor) -> None:
-    """A tile's rows are aligned, and so gain from Triton's wide stores. A vector does not."""
-    if len(value.shape) > 1:
-        tl.store(pointer, value, live)
-    else:
-        _put_singly(pointer, value, live)
 
 
 @triton.jit
@@ -213,10 +203,7 @@ def record(
     GATES: tl.constexpr,
 ) -> None:
     """Store what `cells.advance` returned."""
-    if io.units is None:
-        put(io.y + offset(at, t, H), step[0], at.live)
-    else:
-        _put_singly(io.y + offset(at, t, io.units), step[0], at.live & (at.unit < io.units))
+    put(io.y + offset(at, t, H), step[0], at.live)
     saving = at.live & (save != 0)
     for gate in tl.static_range(GATES):
         put(io.gates + offset(at, t, GATES * H) + gate * H, step[2][gate], saving)

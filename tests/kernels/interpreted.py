@@ -67,9 +67,9 @@ def test_fp16x3_scales_into_range(extreme):
         oracle.assert_near_fp32(layer, "fp16x3")
 
 
-@pytest.mark.parametrize(("save", "padding"), [(False, 0), (True, 0), (True, 1)])
-def test_opcheck(save, padding):
-    oracle.opcheck(oracle.draw("gru", 1, 1, 3, stored=True), save, padding)
+@pytest.mark.parametrize("save", [False, True])
+def test_opcheck(save):
+    oracle.opcheck(oracle.draw("gru", 1, 1, 3, stored=True), save)
 
 
 def test_an_export_without_gradients_runs_anywhere_but_has_no_backward(monkeypatch):

@@ -170,7 +170,7 @@ def assert_operand_rounding(layer, mode):
     assert_within({name: found[name] for name in ("y", "d_initial_h")}, truth, 2 * limit("ieee"))
 
 
-def opcheck(layer, save, padding=0):
+def opcheck(layer, save):
     from rnncheck.kernels import operators
 
     leaves = layer.leaves
@@ -178,7 +178,7 @@ def opcheck(layer, save, padding=0):
     tensors = [leaves["x"].transpose(0, 1), *map(leaves.get, (*WEIGHTS, "initial_h", "initial_c"))]
     tensors.append(torch.stack(stored) if stored else None)
     inputs = [None if tensor is None else tensor.clone().requires_grad_(save) for tensor in tensors]
-    arguments = (*inputs, layer.resets, "tf32-rn", "ieee", save, False, padding)
+    arguments = (*inputs, layer.resets, "tf32-rn", "ieee", save)
     torch.library.opcheck(operators.forward, arguments)
     if save:
         with torch.no_grad():
