@@ -29,7 +29,8 @@ _MOST_WORKERS = 16
 _GPU_BYTES_PER_WORKER = 3 << 30
 _LENGTHS = (1, 8, 131)
 """Those of the audit's own calls that get kernels of their own."""
-_MARK = "compiled"
+_RESET_PROBS = (0.0, 0.5)
+"""Calls with and without resets have different kernels, so two processes can share a job."""
 
 
 @dataclass(frozen=True)
@@ -41,7 +42,7 @@ class Job:
 
     @property
     def cache(self) -> Any:
-        """A place in Triton's cache, for a mark that holds the seconds which the job took."""
+        """A place in Triton's cache, for marks that hold the seconds which the job's parts took."""
         import triton
         from triton.runtime.cache import get_cache_manager
 
@@ -51,36 +52,39 @@ class Job:
         facts = versions, self.backend, request.mode, request.projection, request.batch, shapes, self.grad
         return get_cache_manager(hashlib.sha256(repr(facts).encode()).hexdigest())
 
-    def run(self) -> None:
+    def run(self, reset_prob: float) -> None:
         began, request = time.perf_counter(), self.request
         implementation, network = find_backend(self.backend)(request), request.network
         state = network.initial_state(request.batch)
-        for steps, reset_prob in product({min(length, self.steps) for length in _LENGTHS}, (0.0, 0.5)):
+        for steps in {min(length, self.steps) for length in _LENGTHS}:
             feed = RandomInputs(network.recurrence, state, steps, reset_prob, 0, 0).window(0, steps)
             runner = Runner(implementation, request, network, feed)
             y = runner.run().y
             if self.grad and steps > 1:
                 runner.run(Cotangent(y))
-        self.cache.put(str(time.perf_counter() - began), _MARK, binary=False)
+        self.cache.put(str(time.perf_counter() - began), f"compiled-{reset_prob}", binary=False)
 
     @property
     def seconds(self) -> float | None:
-        """None unless it has run."""
-        return float(Path(path).read_text()) if (path := self.cache.get_file(_MARK)) else None
+        """Of the slower part. None unless both have run."""
+        marks = [self.cache.get_file(f"compiled-{reset_prob}") for reset_prob in _RESET_PROBS]
+        return max(float(Path(mark).read_text()) for mark in marks) if all(marks) else None
 
 
 def _workers(jobs: list[Job]) -> int:
-    free_bytes = torch.cuda.mem_get_info(jobs[0].request.device)[0] if jobs else 0
-    return min(len(jobs), _MOST_WORKERS, (os.cpu_count() or 1) - 2, free_bytes // _GPU_BYTES_PER_WORKER)
+    free_bytes = torch.cuda.mem_get_info(jobs[0].request.device)[0] if len(jobs) > 1 else 0
+    parts = len(jobs) * len(_RESET_PROBS)
+    return min(parts, _MOST_WORKERS, (os.cpu_count() or 1) - 2, free_bytes // _GPU_BYTES_PER_WORKER)
 
 
 @contextmanager
-def compiling(jobs: list[Job]) -> Iterator[Callable[[], None]]:
+def compiling(jobs: list[Job], say: Callable[[str], None]) -> Iterator[Callable[[], None]]:
     """Starts `jobs`, and gives the function that waits for them. One alone is left to its row."""
     with ExitStack() as stack:
         folder, workers, count = Path(stack.enter_context(tempfile.TemporaryDirectory())), [], _workers(jobs)
+        parts = list(product(_RESET_PROBS, jobs))
         for number in range(count if count > 1 else 0):
-            torch.save(jobs[number::count], path := folder / f"{number}.pt")
+            torch.save(parts[number::count], path := folder / f"{number}.pt")
             command = [sys.executable, "-c", f"from {__name__} import work; work()", str(path)]
             quiet = subprocess.DEVNULL
             workers.append(
@@ -90,14 +94,16 @@ def compiling(jobs: list[Job]) -> Iterator[Callable[[], None]]:
 
         def wait() -> None:
             for worker in workers:
-                worker.wait()
+                if worker.poll() is None:
+                    say("compiling kernels")
+                    worker.wait()
 
         yield wait
 
 
 def work() -> None:
     torch.set_num_threads(1)
-    for job in torch.load(sys.argv[1], weights_only=False):
+    for reset_prob, job in torch.load(sys.argv[1], weights_only=False):
         with suppress(Exception), torch.cuda.device(job.request.device):
-            job.run()
+            job.run(reset_prob)
     os._exit(0)  # Unloading torch takes seconds, for which the audit would wait.

@@ -89,11 +89,11 @@ def run_layout(
 
     try:
         jobs = _compile_jobs(layout)
-        with compiling(list(jobs.values())) as wait_for_kernels:
+        with compiling(list(jobs.values()), say) as wait_for_compilers:
             for index, (case, entries) in enumerate(layout.cases):
-                audit = CaseAudit(case, layout.config, device, say)
+                audit = CaseAudit(case, layout.config, device, say, wait_for_compilers)
                 with threads_for(device, case.record):
-                    for row in audit.rows(entries, wait_for_kernels):
+                    for row in audit.rows(entries):
                         report.workloads[index] = audit.record
                         report.rows.append(_with_speedups(_with_compile_time(row, jobs), report.rows))
     except KeyboardInterrupt:

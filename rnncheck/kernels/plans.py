@@ -157,6 +157,20 @@ def _row(problem: Problem) -> Plan | None:
     return Plan("row", 1, width, 2, width // 16) if width <= _WIDEST_ROW else None
 
 
+def _steps_at_any_size(problem: Problem, limits: Limits) -> bool:
+    return not problem.backward and not problem.mixed and _can_round_ahead(problem, limits)
+
+
+# From small to large, each with the most programs per SM at which it is the fastest.
+_STEP_TILES = (
+    (Plan("single", 16, 16, 64, 4, 4), 1),
+    (Plan("single", 32, 16, 64, 4, 4), 1),
+    (Plan("single", 32, 32, 32, 4, 4), 2),
+    (Plan("single", 64, 16, 32, 4, 4, rounds_ahead=True), 3),
+    (Plan("single", 64, 32, 32, 4, 4, rounds_ahead=True), 2),
+)
+
+
 def _single(problem: Problem, limits: Limits) -> Plan | None:
     if not problem.one_step:
         return None
@@ -164,12 +178,16 @@ def _single(problem: Problem, limits: Limits) -> Plan | None:
         return Plan("single", 16, 32, 32, 4, 3)
     if problem.arithmetic.format == FP32:
         return Plan("single", 16, 16, FP32_CHUNK, 4, 4)
-    if _is_small_step(problem) or problem.mixed or not _can_round_ahead(problem, limits):
-        return Plan("single", 16, 16, 64, 4, 4)
+    if not _steps_at_any_size(problem, limits):
+        return _STEP_TILES[0][0]
+    for plan, most in _STEP_TILES:
+        # In 16 bits, rounding ahead also halves what is read, and so pays sooner.
+        most = most if plan.rounds_ahead or problem.arithmetic.format == TF32 else 1
+        if problem.batch <= plan.rows or _programs(plan, problem) <= most * limits.processors:
+            return _by_bytes(plan, problem) if plan.rounds_ahead else plan
     # Only a GRU's sums in TF32 leave four warps enough registers.
     warps = 4 if problem.gates == 3 and problem.arithmetic.format == TF32 else 8
-    large, medium = Plan("single", 128, 32, 32, warps, 3), Plan("single", 64, 32, 32, 4, 4)
-    return _by_bytes(medium if _programs(medium, problem) <= limits.processors else large, problem)
+    return _by_bytes(Plan("single", 128, 32, 32, warps, 3), problem)
 
 
 def _resident(problem: Problem, limits: Limits) -> Plan | None:
@@ -204,8 +222,11 @@ def _stationary(problem: Problem, limits: Limits) -> Plan | None:
     fits = (
         held + _SCRATCH <= limits.shared_bytes and ceil_div(problem.hidden, plan.units) <= limits.processors
     )
-    # Backward messages grow as H squared. Without tensor cores, the streamed plan is faster.
-    return plan if fits and problem.hidden <= 512 and problem.arithmetic.format != FP32 else None
+    if not fits or problem.arithmetic.format == FP32:  # Without tensor cores, the streamed plan is faster.
+        return None
+    # Backward messages grow as H squared, and the splits' unrolled products take long to compile.
+    may_be_wider = not problem.backward and _has_one_sum(problem) and _launches(plan, problem, limits) == 1
+    return plan if problem.hidden <= (640 if may_be_wider else 512) else None
 
 
 # Measured on an H100. By how many values of h an SM has to produce per step: the least such number, the
@@ -231,7 +252,8 @@ _NO_TENSOR_CORES = (
 )
 
 
-# For wide layers at a moderate batch, from small to large. The first to give no SM a second program wins.
+# For wide layers, from small to large. The first to give no SM a second program wins.
+_FEW_ROWS_FORWARD = (Plan("streamed", 16, 8, 128, 4, 4), Plan("streamed", 16, 16, 128, 4, 3))
 _WIDE_FORWARD = (
     Plan("streamed", 64, 8, 64, 4, 6),
     Plan("streamed", 32, 16, 128, 4, 3),
@@ -240,16 +262,21 @@ _WIDE_FORWARD = (
     Plan("streamed", 128, 16, 32, 8, 8),
 )
 _WIDE_BACKWARD = (
+    Plan("streamed", 16, 16, 64, 4, 6, splits=4),
     Plan("streamed", 32, 16, 64, 4, 6, splits=4),
     Plan("streamed", 64, 16, 64, 4, 6, splits=4),
     Plan("streamed", 128, 16, 32, 8, 6, splits=8),
 )
 
 
-def _wide(problem: Problem, limits: Limits) -> Plan | None:
-    if problem.hidden <= 512 or not _can_round_ahead(problem, limits):
+_NARROW = (512, 512)
+
+
+def _wide(problem: Problem, limits: Limits, share: float) -> Plan | None:
+    if problem.hidden <= _NARROW[problem.backward] or not _can_round_ahead(problem, limits):
         return None
-    for plan in _WIDE_BACKWARD if problem.backward else _WIDE_FORWARD:
+    forward = _WIDE_FORWARD if share >= 200 else _FEW_ROWS_FORWARD + _WIDE_FORWARD
+    for plan in _WIDE_BACKWARD if problem.backward else forward:
         is_slow = plan.units == 32 and problem.arithmetic.format == TF32
         if _programs(plan, problem) <= limits.processors and not is_slow:
             return _by_bytes(plan, problem)
@@ -278,7 +305,7 @@ def _streamed(problem: Problem, limits: Limits) -> Plan:
         # The largest tile can take all of it. A second program on that SM would then never start.
         table = table[1:]
     share = problem.batch * problem.hidden / limits.processors
-    if share >= 200 and (wide := _wide(problem, limits)):
+    if wide := _wide(problem, limits, share):
         return wide
     fixed = fixed_chunk(problem)
     if fixed and arithmetic.format == FP32 and share >= 1500 and _is_like_hopper(limits):
@@ -344,7 +371,9 @@ def _choose(problem: Problem, limits: Limits, kind: Kind | None) -> Plan:
 def _fastest(able: dict[str, Plan], problem: Problem, limits: Limits) -> Plan:
     """As measured on Hopper."""
     single = able.get("single")
-    if single and (_is_small_step(problem) or single.rounds_ahead or not problem.needs_product):
+    if single and (
+        _is_small_step(problem) or _steps_at_any_size(problem, limits) or not problem.needs_product
+    ):
         return single
     launches = _launches(able["stationary"], problem, limits) if "stationary" in able else math.inf
     widest, resident = _is_widest_row(problem), able.get("resident")
@@ -392,10 +421,10 @@ def for_input_product(
     """The tile of our own kernel, or None for cuBLAS. Every tile has the same chunk, and so the same bits."""
     if not problem.invariant and (_forced or not _is_small(problem, steps, inputs)):
         return None
-    fills_the_card = steps * problem.batch * problem.gates * problem.hidden >= 128 * 128 * limits.processors
-    if fills_the_card and arithmetic.format == FP32:
+    per_sm = steps * problem.batch * problem.gates * problem.hidden / limits.processors
+    if arithmetic.format == FP32 and per_sm >= 2048 and not _is_small(problem, steps, inputs):
         return _LARGE_FP32_PRODUCT
-    return _LARGE_PRODUCT if fills_the_card or limits.tensor_memory else _SMALL_PRODUCT
+    return _LARGE_PRODUCT if per_sm >= 128 * 128 or limits.tensor_memory else _SMALL_PRODUCT
 
 
 def for_gradients(problem: Problem, steps: int, inputs: int) -> Plan | None:

@@ -26,8 +26,16 @@ from rnncheck.text import listing
 
 
 class CaseAudit:
-    def __init__(self, case: Case, config: Config, device: torch.device, say: Callable[[str], None]) -> None:
+    def __init__(
+        self,
+        case: Case,
+        config: Config,
+        device: torch.device,
+        say: Callable[[str], None],
+        wait_for_compilers: Callable[[], None],
+    ) -> None:
         self.case, self.config, self.device, self.say = case, config, device, say
+        self.wait_for_compilers = wait_for_compilers
         self.material = Material(case, device)
         self.long = LongEpisode(case.long_episode, device) if case.long_episode else None
         self.sensitivity = Sensitivity()
@@ -48,7 +56,7 @@ class CaseAudit:
         }
         return self.case.record.model_copy(update=known)
 
-    def rows(self, entries: list[Entry], wait_for_kernels: Callable[[], None]) -> Iterator[Row]:
+    def rows(self, entries: list[Entry]) -> Iterator[Row]:
         planned = [self._plan(entry) for entry in entries]
         try:
             if self.computations:
@@ -57,10 +65,6 @@ class CaseAudit:
             lost = failure(RuntimeError(f"the float64 reference could not run ({summary(error)})"))
             planned = [lost if isinstance(plan, Implementation) else plan for plan in planned]
         for entry, plan in zip(entries, planned, strict=True):
-            # Other rows may run beside the compilers, unless their times are judged.
-            if isinstance(plan, Implementation) and (plan.compiles_kernels or self.config.gate.judges_speed):
-                self.say("compiling kernels")
-                wait_for_kernels()
             row = self._row(entry, plan) if isinstance(plan, Implementation) else Row.of(entry.asked, plan)
             yield row.model_copy(update={"dynamics": self.sensitivity.dynamics})
 
@@ -69,7 +73,7 @@ class CaseAudit:
             implementation = entry.implement()
             if (key := _identity(entry, implementation)) not in self.computations:
                 self.computations[key] = Computation(
-                    entry, implementation, self.config, self.material, self.long
+                    entry, implementation, self.config, self.material, self.long, self.wait_for_compilers
                 )
         except Exception as error:
             return failure(error)

@@ -1,6 +1,6 @@
 """What one or more rows compute, from its rollout to its last stage."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import torch
 
@@ -29,11 +29,13 @@ class Computation:
         config: Config,
         material: Material,
         long: LongEpisode | None,
+        wait_for_compilers: Callable[[], None],
     ) -> None:
         """`entry` is the first of its rows."""
         self.entry, self.config, self.material, self.long = entry, config, material, long
         self.case = material.case
-        self.measurement = Measurement(self.case.box(implementation, entry.request), self.case)
+        box = self.case.box(implementation, entry.request)
+        self.measurement = Measurement(box, self.case, wait_for_compilers)
         self.long_follower = long.follower(entry) if long else None
 
     def finish(

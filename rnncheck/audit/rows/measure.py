@@ -1,6 +1,7 @@
 """One backend on one case's stretches."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
@@ -93,8 +94,12 @@ class Follower:
         return found, errors
 
 
+@dataclass
 class Measurement(Follower):
     """Also takes the gradients, the repeats and reruns, the tallies, and what the checks should look into."""
+
+    wait_for_compilers: Callable[[], None]
+    """Other processes at work slow a step loop by up to 70%, and a baseline would keep that time."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -111,6 +116,7 @@ class Measurement(Follower):
             self.gradients = GradientFigures(reasons={"grad_rel_error": implementation.no_gradients})
         if self.repeats is None and not implementation.emulated:
             self.repeats = Repeats(self.box, stretch, cotangent)
+            self.wait_for_compilers()
         found, errors = self._run(stretch, cotangent)
         self.suspects.watch(stretch, found, errors)
         for tally in self.tallies:

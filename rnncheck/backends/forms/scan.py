@@ -1,6 +1,7 @@
 """torch's scan operator."""
 
 import logging
+import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -22,6 +23,8 @@ from rnncheck.recurrences.linear.min_gru import MinGru
 from rnncheck.recurrences.products import PLAIN, Products
 from rnncheck.recurrences.protocol import Layer, Recurrence
 from rnncheck.recurrences.stack import restart_rows
+
+_NO_DYNAMO = "TORCHDYNAMO_DISABLE"
 
 
 class _Transposed(Products):
@@ -66,6 +69,18 @@ def _as_carry(part: Tensor, old: Tensor, operands: State) -> Tensor:
 _Scan = Callable[[_Body, State, State, State], tuple[Tensor, State]]
 
 
+@contextmanager
+def _without_compiler() -> Iterator[None]:
+    """scan calls `compile()` on a graph that it only takes apart. That imports Inductor, for seconds."""
+    before = os.environ.get(_NO_DYNAMO)
+    os.environ[_NO_DYNAMO] = "1"
+    try:
+        yield
+    finally:
+        del os.environ[_NO_DYNAMO]
+        os.environ.update({} if before is None else {_NO_DYNAMO: before})
+
+
 def _eager_scan(body: _Body, state: State, steps: State, fixed: State) -> tuple[Tensor, State]:
     # The operator itself: the `scan` wrapper would start Dynamo, for seconds, to find these same operands.
     carried, scanned = len(state), len(state) + len(steps)
@@ -74,7 +89,8 @@ def _eager_scan(body: _Body, state: State, steps: State, fixed: State) -> tuple[
         new, y = body.step(flat[:carried], flat[carried:scanned], flat[scanned:])
         return [*new, y]
 
-    *final, y = scan_op(combine, list(state), list(steps), fixed)
+    with _without_compiler():
+        *final, y = scan_op(combine, list(state), list(steps), fixed)
     return y, tuple(final)
 
 

@@ -3,11 +3,9 @@
 import warnings
 from dataclasses import replace
 from functools import cache, partial
-from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from rnncheck.backends.forms.emulated import ArithmeticModel, predicted
 from rnncheck.backends.libraries.episodes import Episodes
@@ -68,31 +66,26 @@ def rollout(network: Network, feed: Feed) -> tuple[Tensor, State]:
         return in_chunks(network, feed)
 
 
-class _Witness(TorchDispatchMode):
-    saw_cudnn = False
-
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        self.saw_cudnn |= func.overloadpacket is torch.ops.aten._cudnn_rnn
-        return func(*args, **(kwargs or {}))
-
-
 @cache
+@torch.inference_mode(False)
 def _why_not(cell: Gates, projects: bool, dtype: torch.dtype, device: torch.device) -> str | None:
-    """torch silently runs its own kernels where cuDNN has none, so watch one small call."""
+    """torch silently runs its own kernels where cuDNN has none, so look at the graph of one small call."""
     if torch.version.hip is not None or not torch.backends.cudnn.is_available():
         return "this torch was built without cuDNN"
     hidden, width = 16, 8 if projects else 16
     rows = len(cell.gates) * hidden
     shapes = [(rows, hidden), (rows, width), *[(width, hidden)] * projects]
-    network = Network((cell.layer(*(torch.ones(shape, device=device, dtype=dtype) for shape in shapes)),))
+    weights = [torch.ones(shape, device=device, dtype=dtype, requires_grad=True) for shape in shapes]
+    network = Network((cell.layer(*weights),))
     feed = network.place(Feed({"x": torch.ones(1, 1, hidden)}, network.initial_state(1)), device, dtype)
     what = f"{dtype} {cell.name.upper()}"
     try:
-        with pinned(tf32=False), warnings.catch_warnings(action="ignore"), _Witness() as witness:
-            _call(network, feed)
+        with pinned(tf32=False), warnings.catch_warnings(action="ignore"), torch.enable_grad():
+            _, (h, *_) = _call(network, feed)
     except RuntimeError as error:
         return f"cuDNN cannot run a {what} here ({summary(error)})"
-    return None if witness.saw_cudnn else f"torch does not use cuDNN for a {what} here"
+    by_cudnn = h.grad_fn is not None and h.grad_fn.name().startswith("CudnnRnn")
+    return None if by_cudnn else f"torch does not use cuDNN for a {what} here"
 
 
 def _model(request: Request, recurrence: Gated) -> ArithmeticModel:

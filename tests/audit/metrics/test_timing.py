@@ -1,13 +1,15 @@
+from contextlib import nullcontext
 from types import SimpleNamespace
 
 import pytest
 import torch
 
+from rnncheck.audit import run
 from rnncheck.audit.metrics import timing
 from rnncheck.backends import stopwatch
 from rnncheck.backends.runner import Result
 from tests.backends import faults
-from tests.support import audit
+from tests.support import SMALL, audit
 
 
 def test_compile_time_stays_out_of_the_samples(monkeypatch):
@@ -30,3 +32,15 @@ def test_a_slow_call_is_repeated_only_for_a_speed_gate_and_one_call_has_no_sprea
     found = timing.topped_up(timing.Timing([2500], None), lambda: Result(None, (), ms=2600), effort)
     assert len(found.samples) == calls
     assert (found.spread is None) == (calls == 1)
+
+
+def test_nothing_is_timed_while_other_processes_compile(monkeypatch):
+    events = []
+
+    def noted(rnn, x, state, resets, mode):
+        events.append(x.shape[1])
+        return faults.right(rnn, x, state, resets, mode)
+
+    monkeypatch.setattr(run, "compiling", lambda jobs, say: nullcontext(lambda: events.append("waited")))
+    audit(backends=[noted], no_timing=False)
+    assert events.index("waited") < events.index(SMALL["steps"])
