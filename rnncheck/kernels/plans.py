@@ -269,11 +269,8 @@ _WIDE_BACKWARD = (
 )
 
 
-_NARROW = (512, 512)
-
-
 def _wide(problem: Problem, limits: Limits, share: float) -> Plan | None:
-    if problem.hidden <= _NARROW[problem.backward] or not _can_round_ahead(problem, limits):
+    if problem.hidden <= 512 or not _can_round_ahead(problem, limits):
         return None
     forward = _WIDE_FORWARD if share >= 200 else _FEW_ROWS_FORWARD + _WIDE_FORWARD
     for plan in _WIDE_BACKWARD if problem.backward else forward:
