@@ -8,6 +8,7 @@ from itertools import permutations
 import torch
 from torch import Tensor
 
+from rnncheck.audit.checks.excess import TOO_MUCH
 from rnncheck.audit.checks.linear_mistakes import of_matrix_state
 from rnncheck.audit.checks.material import Planted
 from rnncheck.audit.differences import relative_error
@@ -142,6 +143,6 @@ def name_mistake(
     ]
     error, words = min(errors, key=lambda pair: pair[0], default=(0.0, None))
     as_the_cell = relative_error(found, planted.expected.y)
-    return (
-        words if _BETTER * error < as_the_cell and error < max(rounding, as_the_cell / _FAR_BETTER) else None
-    )
+    # Outputs that fit nothing are still relatively nearest to the mistake whose own are largest.
+    fits = error < min(max(rounding, as_the_cell / _FAR_BETTER), TOO_MUCH)
+    return words if fits and _BETTER * error < as_the_cell else None

@@ -42,6 +42,21 @@ def test_ignored_resets_are_found_at_step_0_and_behind_stored_states(stored):
     assert ("from each reset" in (row.note or "")) == stored
 
 
+@pytest.mark.parametrize("size", [1e2, 1e30])
+@pytest.mark.parametrize("mode", ["ieee", "bf16"])
+def test_garbage_is_not_taken_for_a_known_mistake(size, mode):
+    """Garbage is relatively nearest to whichever mistake has the largest outputs, and still fits none."""
+
+    def garbage(rnn, x, state, resets, mode):
+        y, final = faults.right(rnn, x, state, resets, mode)
+        return y.index_fill(-1, torch.tensor([3]), size), final
+
+    slow = drawn_module("gru", 8, 32, "long-memory")
+    slow.bias_ih_l0.data[32:64] += 2
+    (row,) = fed(X, weights=slow, backends=[garbage], modes=mode).rows
+    assert row.check_notes["equations"].startswith("wrong from step 1")
+
+
 def test_large_inputs_hide_no_fault_in_silence():
     def zeros(rnn, x, state, resets, mode):
         y, final = faults.right(rnn, x, state, resets, mode)
