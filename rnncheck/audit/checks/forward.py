@@ -10,7 +10,15 @@ from rnncheck.audit.cases.blackbox import SHORT
 from rnncheck.audit.cases.reference import TF32_UNIT
 from rnncheck.audit.checks import mistakes
 from rnncheck.audit.checks.bench import Bench
-from rnncheck.audit.checks.excess import GROSS, MARGIN, TOO_MUCH, Excess, final_errors, first_excess
+from rnncheck.audit.checks.excess import (
+    GROSS,
+    MARGIN,
+    TOO_MUCH,
+    Excess,
+    final_errors,
+    first_excess,
+    output_errors,
+)
 from rnncheck.audit.checks.pairs import Pair
 from rnncheck.audit.checks.verdict import (
     AFTER_WRONG_EQUATIONS,
@@ -50,13 +58,12 @@ def equations(bench: Bench) -> Verdict:
         mistake = mistakes.name_mistake(
             mistakes.of_equations, base.planted, base.found.y, bench.referee.floor
         )
-    if base.excess:
-        return violated(with_cause(f"wrong from step {base.excess.index + 1}: {base.excess}", mistake))
-    return (
-        violated(with_cause(f"wrong from step 1: off by up to {bench.error:.1e}", mistake))
-        if mistake
-        else HELD
-    )
+    if not (base.excess or mistake):
+        return _unless_far_off(output_errors(base.planted, base.found))
+    # A mistake that saturates gives one value everywhere, and so does a buffer that was never written.
+    is_one_value = bool((base.found.y == base.found.y.flatten()[0]).all())
+    how = f"{base.excess.index + 1}: {base.excess}" if base.excess else f"1: off by up to {bench.error:.1e}"
+    return violated(with_cause(f"wrong from step {how}", None if is_one_value else mistake))
 
 
 def initial_state(bench: Bench) -> Verdict:
@@ -73,7 +80,8 @@ def initial_state(bench: Bench) -> Verdict:
     )
     note = f"wrong from step {excess.index + 1} when it is given a state that is not zero: {excess}"
     cause = "the initial state is ignored" if ignored else "the initial state is changed on the way in"
-    return violated(with_cause(note, cause), informs=not bench.usage.carried_state)
+    is_comparable = bool(bench.base.found.y.isfinite().all())
+    return violated(with_cause(note, cause if is_comparable else None), informs=not bench.usage.carried_state)
 
 
 def final_state(bench: Bench) -> Verdict:

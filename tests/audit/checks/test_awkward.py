@@ -42,19 +42,40 @@ def test_ignored_resets_are_found_at_step_0_and_behind_stored_states(stored):
     assert ("from each reset" in (row.note or "")) == stored
 
 
-@pytest.mark.parametrize("size", [1e2, 1e30])
-@pytest.mark.parametrize("mode", ["ieee", "bf16"])
-def test_garbage_is_not_taken_for_a_known_mistake(size, mode):
-    """Garbage is relatively nearest to whichever mistake has the largest outputs, and still fits none."""
+def spoiled_slow_gru(spoil, mode):
+    """Here some mistakes have far larger outputs than the cell, and some saturate at 0 or 1."""
 
-    def garbage(rnn, x, state, resets, mode):
+    def spoiled(rnn, x, state, resets, mode):
         y, final = faults.right(rnn, x, state, resets, mode)
-        return y.index_fill(-1, torch.tensor([3]), size), final
+        return spoil(y), final
 
     slow = drawn_module("gru", 8, 32, "long-memory")
     slow.bias_ih_l0.data[32:64] += 2
-    (row,) = fed(X, weights=slow, backends=[garbage], modes=mode).rows
+    return fed(X, weights=slow, backends=[spoiled], modes=mode).rows[0]
+
+
+GARBAGE = {
+    "a large unit": lambda y: y.index_fill(-1, torch.tensor([3]), 1e2),
+    "a huge unit": lambda y: y.index_fill(-1, torch.tensor([3]), 1e30),
+    "zeros": lambda y: y * 0,
+    "ones": lambda y: y * 0 + 1,
+    "infinity": lambda y: y + math.inf,
+}
+
+
+@pytest.mark.parametrize("kind", GARBAGE)
+@pytest.mark.parametrize("mode", ["ieee", "bf16"])
+def test_garbage_is_not_taken_for_a_known_mistake(kind, mode):
+    row = spoiled_slow_gru(GARBAGE[kind], mode)
     assert row.check_notes["equations"].startswith("wrong from step 1")
+    assert not any("so it is" in note for note in row.check_notes.values())
+
+
+@pytest.mark.parametrize("factor", [-1, 0.3, 2])
+def test_far_off_outputs_never_hold_the_equations(factor):
+    """From a zero state, bf16's rounding of these gates could itself cause such an error."""
+    row = spoiled_slow_gru(lambda y: y * factor, "bf16")
+    assert row.wrong and row.checks["equations"] != "held"
 
 
 def test_large_inputs_hide_no_fault_in_silence():
