@@ -2,6 +2,7 @@
 
 import os
 import re
+import sys
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -117,8 +118,14 @@ def audit(
     deliver: Callable[[Report], None],
     objects: Mapping[str, Any] | None = None,
     progress: Callable[[int, int, str], None] | None = None,
+    workers: int | None = 1,
 ) -> Report:
-    """Audit, judge, and hand the report to `deliver`. After Ctrl-C, that gets the rows that finished."""
+    """Audit, judge, and hand the report to `deliver`. After Ctrl-C, that gets the rows that finished.
+
+    `workers` is the command's `--workers`.
+    """
+    # A fork is safe only on Linux, and only before torch has started threads or CUDA.
+    can_fork = sys.platform == "linux" and "torch" not in sys.modules
     baseline = judge.load_baseline(config.gate)
     config = _with_modes_of(baseline, config)
 
@@ -130,6 +137,7 @@ def audit(
             objects=Objects(**(objects or {})),
             progress=progress,
             before_rows=lambda plan: judge.check_plan(plan, baseline),
+            workers=workers if can_fork else 1,
         )
     except Interrupted as interruption:
         interruption.report = judge.judged(interruption.report, baseline)

@@ -8,6 +8,7 @@ import subprocess
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from importlib import metadata
+from pathlib import Path
 
 import torch
 
@@ -34,6 +35,7 @@ VARIABLES = (
 """Those that change numerics."""
 
 _PARALLEL_STEP = 1 << 21
+_CONTAINER_CORES = Path("/sys/fs/cgroup/cpu.max")
 
 
 def choose_device(name: str) -> torch.device:
@@ -115,12 +117,23 @@ def isolated(device: torch.device) -> Iterator[None]:
         yield
 
 
-@contextmanager
-def threads_for(device: torch.device, workload: Workload) -> Iterator[None]:
+def cores() -> int:
+    """Those that this process may keep busy."""
+    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    quota, period = _CONTAINER_CORES.read_text().split() if _CONTAINER_CORES.exists() else ("max", "1")
+    return allowed if quota == "max" else min(allowed, max(int(quota) // int(period), 1))
+
+
+def takes_one_thread(device: torch.device, workload: Workload) -> bool:
     """One CPU thread for small steps. More gain nothing, and on a busy machine they wait on each other
     at every operation, which makes an audit ten or more times slower."""
+    return device.type != "cpu" or workload.batch * workload.hidden**2 < _PARALLEL_STEP
+
+
+@contextmanager
+def threads_for(device: torch.device, workload: Workload) -> Iterator[None]:
     before = torch.get_num_threads()
-    if device.type != "cpu" or workload.batch * workload.hidden**2 < _PARALLEL_STEP:
+    if takes_one_thread(device, workload):
         torch.set_num_threads(1)
     try:
         yield

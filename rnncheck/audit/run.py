@@ -1,17 +1,21 @@
 """Running every row of an audit."""
 
 import time
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Generator, Iterator
+from contextlib import closing, contextmanager, suppress
 from datetime import UTC, datetime
 
 import torch
 
 from rnncheck.audit.cases.case import Objects
 from rnncheck.audit.cases.matrix import Layout, lay_out
-from rnncheck.audit.environment import choose_device, describe, isolated, threads_for
-from rnncheck.audit.precompile import Job, compiling
+from rnncheck.audit.environment import choose_device, cores, describe, isolated, threads_for
 from rnncheck.audit.rows.case_audit import CaseAudit
+from rnncheck.audit.workers.crew import forked
+from rnncheck.audit.workers.precompile import Job, compiling
+from rnncheck.audit.workers.shares import is_worth_sharing
+from rnncheck.audit.workers.task import Done
+from rnncheck.audit.workers.team import Team
 from rnncheck.config.model import Config
 from rnncheck.report import Report
 from rnncheck.schema.labels import setting
@@ -22,6 +26,7 @@ __all__ = ["Interrupted", "Objects", "run_audit", "run_layout"]
 Progress = Callable[[int, int, str], None]
 """(rows done, rows in all, what is running)"""
 
+_USUAL_WORKERS = 12
 _NO_OBJECTS = Objects()
 _NOT_RUN = Standing(status="error", reason="not run")
 
@@ -66,11 +71,37 @@ def _with_speedups(row: Row, earlier: list[Row]) -> Row:
     return row.model_copy(update=speedups)
 
 
+def _rows(
+    layout: Layout, device: torch.device, team: Team, say: Callable[[str], None], wait: Callable[[], None]
+) -> Generator[Done, None, None]:
+    """The team's, and then all that it has left. `wait` is for the compilers."""
+    left = {(index, place) for index, (_, rows) in enumerate(layout.cases) for place in range(len(rows))}
+    for done in team.rows(say, wait):
+        left.remove((done.case, done.place))
+        yield done
+    for share in team.shares:  # A row may be the same run as an earlier one, so a share is done as a whole.
+        rows = {(share.case, place) for place in share.rows}
+        left |= rows if rows & left else set()
+
+    @contextmanager
+    def alone() -> Iterator[None]:
+        wait()
+        yield
+
+    for index, (case, entries) in enumerate(layout.cases):
+        if places := [place for place in range(len(entries)) if (index, place) in left]:
+            audit = CaseAudit(case, layout.config, device, say, alone)
+            with threads_for(device, case.record):
+                for place, row in zip(places, audit.rows([entries[place] for place in places]), strict=True):
+                    yield Done(index, place, audit.record, row)
+
+
 def run_layout(
     layout: Layout,
     device: torch.device,
     progress: Progress | None = None,
     before_rows: Callable[[Report], None] | None = None,
+    team: Team | None = None,
 ) -> Report:
     began = time.perf_counter()
     planned = [Row.of(entry.asked, _NOT_RUN) for _, entries in layout.cases for entry in entries]
@@ -82,24 +113,27 @@ def run_layout(
     )
     if before_rows is not None:
         before_rows(report.model_copy(update={"rows": planned}))
+    finished: dict[tuple[int, int], Row] = {}
 
     def say(label: str) -> None:
         if progress is not None:
-            progress(len(report.rows), len(planned), label)
+            progress(len(finished), len(planned), label)
 
     try:
         jobs = _compile_jobs(layout)
-        with compiling(list(jobs.values()), say) as wait_for_compilers:
-            for index, (case, entries) in enumerate(layout.cases):
-                audit = CaseAudit(case, layout.config, device, say, wait_for_compilers)
-                with threads_for(device, case.record):
-                    for row in audit.rows(entries):
-                        report.workloads[index] = audit.record
-                        report.rows.append(_with_speedups(_with_compile_time(row, jobs), report.rows))
+        with (
+            compiling(list(jobs.values()), say) as wait_for_compilers,
+            closing(_rows(layout, device, team or Team(), say, wait_for_compilers)) as rows,
+        ):
+            for done in rows:
+                report.workloads[done.case] = done.record
+                finished[done.case, done.place] = _with_compile_time(done.row, jobs)
     except KeyboardInterrupt:
         report.complete = False
         raise Interrupted(report) from None
     finally:
+        for place in sorted(finished):
+            report.rows.append(_with_speedups(finished[place], report.rows))
         report.duration_s = time.perf_counter() - began
     return report
 
@@ -110,8 +144,18 @@ def run_audit(
     objects: Objects = _NO_OBJECTS,
     progress: Progress | None = None,
     before_rows: Callable[[Report], None] | None = None,
+    workers: int | None = 1,
 ) -> Report:
-    """Audit `config`. `before_rows` sees the planned report, and may refuse it, before anything runs."""
-    device = choose_device(config.run.device)
-    with isolated(device):
-        return run_layout(lay_out(config, objects, device), device, progress, before_rows)
+    """Audit `config`. `before_rows` sees the planned report, and may refuse it, before anything runs.
+
+    `workers` is the most processes that may run rows, and None leaves that to the cores and the audit's
+    size. Any but 1 is for a process that has done nothing with torch yet, and has no `objects`.
+    """
+    most = min(cores(), _USUAL_WORKERS) if workers is None else workers
+    with forked(most if most > 1 else 0) as crew:
+        device = choose_device(config.run.device)
+        with isolated(device):
+            layout = lay_out(config, objects, device)
+            if workers is None and not is_worth_sharing(layout):
+                crew.dismiss()
+            return run_layout(layout, device, progress, before_rows, Team.start(crew, config, layout, device))

@@ -39,6 +39,7 @@ def command(
     no_grad: o.NoGrad = False,
     no_timing: o.NoTiming = False,
     no_long_episode: o.NoLongEpisode = False,
+    workers: o.Workers = None,
     config: o.ConfigFile = None,
     max_rel_error: o.MaxRelError = None,
     max_gain: o.MaxGain = None,
@@ -69,7 +70,7 @@ def command(
     options: dict[str, Any] = dict(
         locals(), require_gpu=require_gpu or None, bidirectional=bidirectional or None
     )
-    del options["details"]
+    del options["details"], options["workers"]
 
     from rnncheck.api import audit, files_read
     from rnncheck.config.load import build_config
@@ -88,6 +89,6 @@ def command(
             bar.close()
             terminal.show(report, output.write_outputs(report, outputs), details)
 
-        report = audit(settings, deliver, progress=bar.enter_context(output.progress()))
+        report = audit(settings, deliver, progress=bar.enter_context(output.progress()), workers=workers)
     assert report.gate is not None
     raise typer.Exit(report.gate.exit_code)

@@ -99,6 +99,12 @@ Collect = Annotated[
     str | None,
     _option("--collect", '"BACKEND MODE"', "What collects the rollouts, a step at a time. fp32 unless told."),
 ]
+Workers = Annotated[
+    int | None,
+    typer.Option(
+        "--workers", metavar="N", min=1, max=64, help="The most processes that run rows.", show_default=False
+    ),
+]
 ConfigFile = Annotated[str | None, _option("--config", "FILE", "A TOML config. Flags override it.")]
 
 # Gate

@@ -164,7 +164,8 @@ class Gated(Recurrence):
             device="meta",
             **options,
         )
-        return module.to_empty(device="cpu")
+        # As `to_empty` does, but that imports sympy, for a second or more.
+        return module._apply(lambda tensor: torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu"))
 
     def layers_of(self, module: Any) -> tuple[Layer, ...]:
         return tuple(self.cell.layer(*weights) for weights in module.all_weights)

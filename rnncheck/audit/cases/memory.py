@@ -18,14 +18,14 @@ _GRAPH_BYTES_PER_STEP = 16_000
 _CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")
 
 
-def _host_bytes() -> float:
+def host_bytes() -> float:
     if not hasattr(os, "sysconf"):
         return float("inf")
     limit = _CONTAINER_LIMIT.read_text().strip() if _CONTAINER_LIMIT.exists() else "max"
     return min(os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"), float(limit.replace("max", "inf")))
 
 
-def _device_bytes(device: torch.device) -> int:
+def device_bytes(device: torch.device) -> int:
     cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
     return torch.cuda.mem_get_info(device)[0] + cached
 
@@ -54,19 +54,26 @@ class Footprint:
         return cls(sizes.input_size, sizes.hidden, layers, weights)
 
 
-def check_fits(
+def needed_bytes(
     device: torch.device, size: Footprint, *, batch: int, steps: int, draws: int, grad: bool
-) -> None:
-    """`steps` are those of one call."""
+) -> tuple[float, float]:
+    """On the host and on the GPU. `steps` are those of one call."""
     values = _VALUES_WITH_GRAD * size.layers if grad else _VALUES_WITHOUT
     per_step = size.width * (values + draws) + size.inputs * (4.5 + draws / 2)  # Draws are kept in fp32.
     states = size.state * size.layers * _STATES_PER_STEP * (math.isqrt(steps) if grad else 1)
     working = 8 * (batch * (steps * per_step + states) + 6 * size.weights)
     graph = grad * steps * size.layers * _GRAPH_BYTES_PER_STEP
     host = 4 * draws * size.weights + 8 * batch * steps * size.inputs + graph
-    needs = [("memory", host + working * (device.type == "cpu"), _host_bytes())]
+    return (host, working) if device.type == "cuda" else (host + working, 0.0)
+
+
+def check_fits(
+    device: torch.device, size: Footprint, *, batch: int, steps: int, draws: int, grad: bool
+) -> None:
+    on_host, on_gpu = needed_bytes(device, size, batch=batch, steps=steps, draws=draws, grad=grad)
+    needs = [("memory", on_host, host_bytes())]
     if device.type == "cuda":
-        needs.append(("GPU memory", working, _device_bytes(device)))
+        needs.append(("GPU memory", on_gpu, device_bytes(device)))
     for kind, needed, available in needs:
         if needed > available:
             also = ", or add --no-grad, which runs any length in constant memory" if grad else ""

@@ -44,7 +44,7 @@ class Repeats:
     def __init__(self, box: BlackBox, first: Stretch, cotangent: Cotangent | None) -> None:
         self.box, self.first, self.cotangent = box, first, cotangent
         self.noise = RepeatFigures()
-        self.warm: dict[bool, Timing] = {}  # By whether the call had a backward pass.
+        self.warm = {False: Timing(), True: Timing()}  # By whether the call had a backward pass.
         self.cold: dict[bool, float] = {}
         self.start_up_ms = 0.0
         if box.implementation.stepwise:
@@ -58,8 +58,11 @@ class Repeats:
 
     def _sample(self, result: Result) -> None:
         train = bool(result.grads)
-        before = self.warm[train].samples if train in self.warm else []
-        self.warm[train] = Timing([*before, result.ms], result.peak_bytes)
+        self.warm[train] = self.warm[train].with_sample(result)
+
+    def wants_more_draws(self, effort: Effort) -> bool:
+        """Whether the rollout's next draw would spare `timed` a call."""
+        return self.box.implementation.stepwise and not self.warm[False].suffices(effort)
 
     def watch(self, stretch: Stretch, result: Result) -> None:
         if self.box.implementation.stepwise:
@@ -77,10 +80,7 @@ class Repeats:
         if not self.box.implementation.stepwise and False not in cold:
             cold[False] = runner.run().ms
         calls = {False: runner.run} | ({} if cotangent is None else {True: lambda: runner.run(cotangent)})
-        timings = {
-            train: topped_up(self.warm.get(train, Timing([], None)), call, effort)
-            for train, call in calls.items()
-        }
+        timings = {train: topped_up(self.warm[train], call, effort) for train, call in calls.items()}
         beyond_warm = sum(max(cold.get(train, 0.0) - timing.median, 0.0) for train, timing in timings.items())
         compile_s = (self.start_up_ms + beyond_warm) / 1e3
         return throughput(timings[False], timings.get(True), feed.batch, feed.steps, compile_s)

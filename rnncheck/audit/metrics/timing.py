@@ -22,12 +22,18 @@ def effort_for(gate: Gate) -> Effort:
 
 @dataclass(frozen=True)
 class Timing:
-    samples: list[float]
-    peak_bytes: int | None
+    samples: tuple[float, ...] = ()
+    peak_bytes: int | None = None
+
+    def with_sample(self, call: Result) -> "Timing":
+        return Timing((*self.samples, call.ms), call.peak_bytes)
 
     @property
     def median(self) -> float:
         return statistics.median(self.samples)
+
+    def suffices(self, effort: Effort) -> bool:
+        return any(len(self.samples) >= calls and sum(self.samples) >= ms for calls, ms in effort)
 
     @property
     def spread(self) -> float | None:
@@ -54,8 +60,6 @@ def throughput(forward: Timing, train: Timing | None, batch: int, steps: int, co
 
 def topped_up(warm: Timing, call: Callable[[], Result], effort: Effort) -> Timing:
     """`warm`, with as many more calls as `effort` asks for."""
-    samples, peak_bytes = list(warm.samples), warm.peak_bytes
-    while not any(len(samples) >= calls and sum(samples) >= ms for calls, ms in effort):
-        result = call()
-        samples, peak_bytes = [*samples, result.ms], result.peak_bytes
-    return Timing(samples, peak_bytes)
+    while not warm.suffices(effort):
+        warm = warm.with_sample(call())
+    return warm

@@ -29,7 +29,6 @@ _DISTINCT = 0.2
 """Of what noise in a product does to the outputs, the share that scaling it must do, and nothing else can."""
 _WIDEST_INTERVAL = 4
 """In one-step errors. A shrink that is less certain than this is the noise of the other products."""
-_CPU = torch.device("cpu")
 
 
 @dataclass(frozen=True)
@@ -55,13 +54,15 @@ class _Steps:
     feeds: list[Feed]
     form: TorchForm
     names: tuple[str, ...]
+    device: torch.device
 
     def _in_float64(self, products: Products) -> Tensor:
         feeds = self.feeds
         inputs = {name: torch.cat([feed.inputs[name] for feed in feeds]) for name in feeds[0].inputs}
         state = tuple(torch.cat(parts, 1) for parts in zip(*(feed.state for feed in feeds), strict=True))
         rollout = partial(run_stack, lambda layer, feed: self.form(layer, feed, products))
-        return run_plainly(rollout, self.network, Feed(inputs, state), _CPU, dtype=torch.float64).y.flatten()
+        found = run_plainly(rollout, self.network, Feed(inputs, state), self.device, dtype=torch.float64)
+        return found.y.flatten()
 
     @cached_property
     def expected(self) -> Tensor:
@@ -75,7 +76,7 @@ class _Steps:
         return (up - down) / (2 * _NUDGE)
 
     def _noise_response(self, product: str) -> float:
-        noise = partial(nudged, unit=_NUDGE * 3**0.5, generator=torch.Generator().manual_seed(0))
+        noise = partial(nudged, unit=_NUDGE * 3**0.5, generator=torch.Generator(self.device).manual_seed(0))
         return float((self._in_float64(_Changed(product, noise)) - self.expected).norm()) / _NUDGE
 
     @cached_property
@@ -101,11 +102,11 @@ class _Steps:
     def run(self, box: BlackBox, steps: int) -> Tensor:
         """A single step opens a call of `steps`."""
         if self.feeds[0].steps > 1:
-            outputs = [box.run(self.network, feed).y.to(_CPU, torch.float64) for feed in self.feeds]
+            outputs = [box.run(self.network, feed).y for feed in self.feeds]
         else:
             starts = [({n: x[:, 0] for n, x in feed.inputs.items()}, feed.state) for feed in self.feeds]
             outputs = [box.first_step(self.network, *start, steps) for start in starts]
-        return torch.cat(outputs).flatten()
+        return torch.cat(outputs).flatten().to(self.device, torch.float64)
 
     def shrinks(self, products: Collection[str], found: Tensor) -> dict[str, ProductReading]:
         """Each product's part in the scalings that best explain the error."""
@@ -161,7 +162,7 @@ class OneStep:
     ) -> None:
         network, recurrence = whole.first_layer(), whole.recurrence
         feeds = _sampled(network, replace(feed.layer(0), valid=None, lengths=None), span, device)
-        self._real = _Steps(network, feeds, form, names)
+        self._real = _Steps(network, feeds, form, names, device)
         self._of_inputs = [name for name in names if name in recurrence.input_products]
         self._of_steps = [name for name in names if name not in recurrence.input_products]
 
@@ -170,7 +171,7 @@ class OneStep:
         operands = {recurrence.product_weights.get(name) for name in self._of_inputs}
         quiet = network.with_weights(lambda name, weight: _in_bf16(weight) if name in operands else weight)
         feeds = [replace(f, inputs={name: _in_bf16(x) for name, x in f.inputs.items()}) for f in feeds]
-        self._quiet = _Steps(quiet, feeds, form, names) if self._of_inputs else None
+        self._quiet = _Steps(quiet, feeds, form, names, device) if self._of_inputs else None
 
     def measure(self, box: BlackBox, steps: int) -> tuple[float, dict[str, ProductReading]]:
         """The error and the shrinks. In a call of `steps`, the input product rounds as the rollout's."""

@@ -1,6 +1,7 @@
 """The rows of one case, which share its float64 reference."""
 
 from collections.abc import Callable, Hashable, Iterable, Iterator
+from contextlib import AbstractContextManager, nullcontext
 
 import torch
 
@@ -32,14 +33,15 @@ class CaseAudit:
         config: Config,
         device: torch.device,
         say: Callable[[str], None],
-        wait_for_compilers: Callable[[], None],
+        alone: Callable[[], AbstractContextManager[None]],
     ) -> None:
-        self.case, self.config, self.device, self.say = case, config, device, say
-        self.wait_for_compilers = wait_for_compilers
+        """Within `alone`, no other process of the audit's is at work on the device."""
+        self.case, self.config, self.device, self.say, self.alone = case, config, device, say, alone
         self.material = Material(case, device)
         self.long = LongEpisode(case.long_episode, device) if case.long_episode else None
         self.sensitivity = Sensitivity()
         self.computations: dict[Hashable, Computation] = {}
+        self.started: set[Hashable] = set()
         self.finished: dict[Hashable, list[Section]] = {}
         self.kept: list[Stretch] = []
         self.kept_long: list[Stretch] = []
@@ -56,11 +58,14 @@ class CaseAudit:
         }
         return self.case.record.model_copy(update=known)
 
-    def rows(self, entries: list[Entry]) -> Iterator[Row]:
+    def rows(self, entries: list[Entry], *, timing_first: bool = False) -> Iterator[Row]:
+        """`timing_first` times all rows in one turn alone. The first row then takes longer to come."""
         planned = [self._plan(entry) for entry in entries]
         try:
             if self.computations:
                 self._run_references()
+                if timing_first:
+                    self._start(list(self.computations))
         except RuntimeError as error:  # Out of memory, or an earlier row has left the GPU unusable.
             lost = failure(RuntimeError(f"the float64 reference could not run ({summary(error)})"))
             planned = [lost if isinstance(plan, Implementation) else plan for plan in planned]
@@ -73,7 +78,7 @@ class CaseAudit:
             implementation = entry.implement()
             if (key := _identity(entry, implementation)) not in self.computations:
                 self.computations[key] = Computation(
-                    entry, implementation, self.config, self.material, self.long, self.wait_for_compilers
+                    entry, implementation, self.config, self.material, self.long
                 )
         except Exception as error:
             return failure(error)
@@ -101,15 +106,33 @@ class CaseAudit:
         record = followers[0].case.record
         for stretch in reference:
             self.say(f"{record.cell} draw {stretch.draw + 1}, step {stretch.start:,} of {record.steps:,}")
-            for follower in followers:
-                follower.take(stretch)
+            with nullcontext() if stretch.start else self.alone():  # A draw's first call is timed.
+                for follower in followers:
+                    follower.take(stretch)
         return []
 
-    def _row(self, entry: Entry, implementation: Implementation) -> Row:
+    def _start(self, keys: list[Hashable]) -> None:
+        """Warms these computations up, and times them."""
+        computations = [self.computations[key] for key in keys]
+        self.started.update(keys)
+        for computation in computations:
+            computation.warm_up(self.kept)
+        with self.alone():  # Also with nothing to time: the kernels are compiled by then.
+            for computation in computations:
+                if computation.is_timed:
+                    self._say_row(computation.entry, computation.measurement.box.implementation)
+                    computation.time()
+
+    def _say_row(self, entry: Entry, implementation: Implementation) -> None:
         self.say(entry.label + (" (compiles and tunes for minutes)" if implementation.slow_start else ""))
+
+    def _row(self, entry: Entry, implementation: Implementation) -> Row:
+        self._say_row(entry, implementation)
         computation = self.computations[key := _identity(entry, implementation)]
+        if key not in self.started:
+            self._start([key])
         if key not in self.finished:
-            self.finished[key] = computation.finish(self.kept, self.kept_long, self.sensitivity)
+            self.finished[key] = computation.finish(self.kept_long, self.sensitivity)
         row = Row.of(entry.asked, *self.finished[key])
         first = None if computation.entry is entry else computation.entry.asked
         notes = [*implementation.notes, *self._notes(row, implementation)]

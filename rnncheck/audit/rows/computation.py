@@ -1,6 +1,6 @@
 """What one or more rows compute, from its rollout to its last stage."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 
 import torch
 
@@ -29,20 +29,32 @@ class Computation:
         config: Config,
         material: Material,
         long: LongEpisode | None,
-        wait_for_compilers: Callable[[], None],
     ) -> None:
         """`entry` is the first of its rows."""
         self.entry, self.config, self.material, self.long = entry, config, material, long
         self.case = material.case
         box = self.case.box(implementation, entry.request)
-        self.measurement = Measurement(box, self.case, wait_for_compilers)
+        self.measurement = Measurement(box, self.case)
         self.long_follower = long.follower(entry) if long else None
+        self.untaken: Iterator[Stretch] = iter(())
+        """The stretches of the rollout that are left."""
 
-    def finish(
-        self, main: Sequence[Stretch], long: Sequence[Stretch], sensitivity: Sensitivity
-    ) -> list[Section]:
-        """`main` and `long` are the stretches that it has yet to take."""
-        for stretch in main:
+    def warm_up(self, main: Sequence[Stretch]) -> None:
+        """`main` are the stretches that it has yet to take."""
+        self.untaken = iter(main)
+        if main:
+            self.measurement.warm_up(main[0])
+
+    @property
+    def is_timed(self) -> bool:
+        return self.config.run.timing and not self.measurement.box.implementation.emulated
+
+    def time(self) -> None:
+        self.measurement.time(self.untaken, effort_for(self.config.gate))
+
+    def finish(self, long: Sequence[Stretch], sensitivity: Sensitivity) -> list[Section]:
+        """`long` are the long episode's stretches that it has yet to take."""
+        for stretch in self.untaken:
             self.measurement.take(stretch)
         try:
             sections = list(self._of_the_rollout())
@@ -74,8 +86,7 @@ class Computation:
         if measurement.repeats is not None:
             yield measurement.repeats.noise
             yield measurement.rerun_figures()
-            if self.config.run.timing:
-                yield measurement.repeats.timed(effort_for(self.config.gate))
+            yield measurement.throughput
         yield measurement.drift.figures(self.case.record.interval_over)
         yield measurement.gradients
         yield from (tally.figures() for tally in measurement.tallies)

@@ -1,7 +1,8 @@
 """One backend on one case's stretches."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 import torch
@@ -14,6 +15,7 @@ from rnncheck.audit.checks.suspects import Suspects
 from rnncheck.audit.differences import gradient_errors, worst
 from rnncheck.audit.metrics.drift import Drift
 from rnncheck.audit.metrics.repeats import RERUNS, Repeats, moves_the_error
+from rnncheck.audit.metrics.timing import Effort
 from rnncheck.audit.rows.extras import TALLIES
 from rnncheck.backends.protocol import Unsupported
 from rnncheck.backends.runner import Cotangent, Result
@@ -22,6 +24,7 @@ from rnncheck.recurrences.feed import State
 from rnncheck.recurrences.network import Network
 from rnncheck.schema.drift import GradientFigures, RepeatFigures
 from rnncheck.schema.row import Standing, error_figures
+from rnncheck.schema.throughput import Throughput
 
 
 def failure(error: BaseException) -> Standing:
@@ -70,12 +73,17 @@ class Follower:
         self.error: BaseException | None = None
         """What the backend raised. That costs this row alone."""
 
+    @contextmanager
+    def _keeping_errors(self) -> Iterator[None]:
+        try:
+            yield
+        except (Exception, SystemExit) as error:
+            self.error = error.with_traceback(None)
+
     def take(self, stretch: Stretch) -> None:
         if self.error is None:
-            try:
+            with self._keeping_errors():
                 self._take(stretch)
-            except (Exception, SystemExit) as error:
-                self.error = error.with_traceback(None)
 
     def _take(self, stretch: Stretch) -> None:
         self._run(stretch, None)
@@ -98,9 +106,6 @@ class Follower:
 class Measurement(Follower):
     """Also takes the gradients, the repeats and reruns, the tallies, and what the checks should look into."""
 
-    wait_for_compilers: Callable[[], None]
-    """Other processes at work slow a step loop by up to 70%, and a baseline would keep that time."""
-
     def __post_init__(self) -> None:
         super().__post_init__()
         self.suspects = Suspects()
@@ -108,15 +113,35 @@ class Measurement(Follower):
         self.reruns: list[Follower] = []
         self.output_dtype: str | None = None
         self.repeats: Repeats | None = None
+        self.throughput = Throughput()
+
+    def _cotangent(self, stretch: Stretch) -> Cotangent | None:
+        return None if self.box.implementation.no_gradients else stretch.cotangent
+
+    def _warm_up(self, first: Stretch) -> None:
+        if self.repeats is None and not self.box.implementation.emulated:
+            self.repeats = Repeats(self.box, first, self._cotangent(first))
+
+    def warm_up(self, first: Stretch) -> None:
+        """Ahead of the first `take`, which would do it too."""
+        with self._keeping_errors():
+            self._warm_up(first)
+
+    def time(self, stretches: Iterator[Stretch], effort: Effort) -> None:
+        """Takes as many of `stretches` as serve for timing, and makes the calls that it lacks then."""
+        for stretch in stretches:
+            self.take(stretch)
+            if self.repeats is None or not self.repeats.wants_more_draws(effort):
+                break
+        if self.repeats is not None and self.error is None:
+            with self._keeping_errors():
+                self.throughput = self.repeats.timed(effort)
 
     def _take(self, stretch: Stretch) -> None:
-        implementation, cotangent = self.box.implementation, stretch.cotangent
-        if cotangent is not None and implementation.no_gradients:
-            cotangent = None
-            self.gradients = GradientFigures(reasons={"grad_rel_error": implementation.no_gradients})
-        if self.repeats is None and not implementation.emulated:
-            self.repeats = Repeats(self.box, stretch, cotangent)
-            self.wait_for_compilers()
+        self._warm_up(stretch)
+        cotangent = self._cotangent(stretch)
+        if stretch.cotangent is not None and (why := self.box.implementation.no_gradients):
+            self.gradients = GradientFigures(reasons={"grad_rel_error": why})
         found, errors = self._run(stretch, cotangent)
         self.suspects.watch(stretch, found, errors)
         for tally in self.tallies:

@@ -101,7 +101,7 @@ def test_an_option_that_cannot_apply_is_refused(options, message):
 
 
 def test_a_long_sequence_of_large_states_is_accepted_in_16_gib(monkeypatch):
-    monkeypatch.setattr(memory, "_host_bytes", lambda: 15.5 * 2**30)
+    monkeypatch.setattr(memory, "host_bytes", lambda: 15.5 * 2**30)
     network, _ = drawn("kda", 1, 1, Sizes(1, hidden=128, heads=8, key_size=128))
     check = partial(memory.check_fits, CPU, memory.Footprint.of(network), steps=32_768, draws=3, grad=True)
     check(batch=1)

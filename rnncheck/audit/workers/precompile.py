@@ -19,6 +19,7 @@ from typing import Any
 
 import torch
 
+from rnncheck.audit.environment import cores
 from rnncheck.backends.protocol import Request
 from rnncheck.backends.registry import find_backend
 from rnncheck.backends.runner import Cotangent, Runner
@@ -29,6 +30,8 @@ _MOST_WORKERS = 16
 _GPU_BYTES_PER_WORKER = 3 << 30
 _LENGTHS = (1, 8, 131)
 """Those of the audit's own calls that get kernels of their own."""
+_MOST_ROWS = 4096
+"""Steps times the batch. Longer calls get the same kernels, and would only take more memory."""
 _RESET_PROBS = (0.0, 0.5)
 """Calls with and without resets have different kernels, so two processes can share a job."""
 
@@ -56,7 +59,8 @@ class Job:
         began, request = time.perf_counter(), self.request
         implementation, network = find_backend(self.backend)(request), request.network
         state = network.initial_state(request.batch)
-        for steps in {min(length, self.steps) for length in _LENGTHS}:
+        longest = min(self.steps, max(_MOST_ROWS // request.batch, 2))
+        for steps in {min(length, longest) for length in _LENGTHS}:
             feed = RandomInputs(network.recurrence, state, steps, reset_prob, 0, 0).window(0, steps)
             runner = Runner(implementation, request, network, feed)
             y = runner.run().y
@@ -74,7 +78,7 @@ class Job:
 def _workers(jobs: list[Job]) -> int:
     free_bytes = torch.cuda.mem_get_info(jobs[0].request.device)[0] if len(jobs) > 1 else 0
     parts = len(jobs) * len(_RESET_PROBS)
-    return min(parts, _MOST_WORKERS, (os.cpu_count() or 1) - 2, free_bytes // _GPU_BYTES_PER_WORKER)
+    return min(parts, _MOST_WORKERS, cores() - 2, free_bytes // _GPU_BYTES_PER_WORKER)
 
 
 @contextmanager

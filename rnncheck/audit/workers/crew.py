@@ -1,0 +1,137 @@
+"""Forked processes that are handed tasks, and take turns on the device.
+
+A process can use CUDA only if it was forked before its parent did. So the crew is forked first of all, and
+sleeps until the audit knows whether it has work for it. It inherits torch, which saves seconds of imports.
+"""
+
+import multiprocessing
+import os
+import signal
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from multiprocessing.connection import Connection, wait
+from multiprocessing.process import BaseProcess
+from typing import Any
+
+from rnncheck.audit.workers.turns import Turn, Turns
+
+_DONE = "done"
+
+
+class Line:
+    """A worker's end of its pipe."""
+
+    def __init__(self, connection: Connection) -> None:
+        self._connection = connection
+
+    def tell(self, news: Any) -> None:
+        self._connection.send(news)
+
+    def wait_for(self, turn: Turn) -> None:
+        """Ends the turn that this worker has. It has none when a task begins."""
+        self._connection.send(turn)
+        self._connection.recv()
+
+
+Task = Callable[[Line], None]
+"""It is pickled. If it raises, its worker ends without a word, and the news that it owes never comes."""
+
+
+def _work(connection: Connection, parents_ends: Sequence[Connection]) -> None:
+    for end in parents_ends:  # Or this process would not notice when its parent is killed.
+        end.close()
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C reaches all processes, and is the parent's affair.
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    # The progress bar's thread may have held the locks of the inherited streams.
+    sys.stdout = sys.stderr = open(2, "w", buffering=1, closefd=False)  # noqa: SIM115
+    try:
+        while True:
+            connection.recv()(Line(connection))
+            connection.send(_DONE)
+    finally:
+        os._exit(1)
+
+
+class Crew:
+    def __init__(self) -> None:
+        self._workers: dict[Connection, BaseProcess] = {}
+
+    def __len__(self) -> int:
+        return len(self._workers)
+
+    def fork(self) -> None:
+        context = multiprocessing.get_context("fork")
+        ours, theirs = context.Pipe()
+        with theirs:
+            process = context.Process(target=_work, args=(theirs, [ours, *self._workers]), daemon=True)
+            process.start()
+        self._workers[ours] = process
+
+    def dismiss(self, keep: int = 0) -> None:
+        """Returns once the dismissed have given their memory back."""
+        dismissed = [self._workers.popitem() for _ in range(len(self) - keep)]
+        for connection, process in dismissed:
+            process.kill()
+            connection.close()
+        for _, process in dismissed:
+            process.join()
+
+    def start(self, tasks: Sequence[Task]) -> "Shift":
+        return Shift(list(self._workers), tasks)
+
+
+class Shift:
+    """Tasks that are under way. Each goes to the first worker that is free."""
+
+    def __init__(self, workers: Sequence[Connection], tasks: Sequence[Task]) -> None:
+        self._tasks, self._busy, self._turns = list(tasks), list(workers), Turns[Connection]()
+        for worker in workers:
+            self._hand_out(worker)
+
+    def _hand_out(self, worker: Connection) -> None:
+        self._turns.end(worker)
+        if self._tasks:
+            _send(worker, self._tasks.pop(0))
+        else:
+            self._busy.remove(worker)
+
+    def news(self, before_alone: Callable[[], None]) -> Iterator[Any]:
+        """What the tasks tell, until all have ended. Turns are granted only while this runs."""
+        while self._busy:
+            ready: Any = wait(self._busy)
+            for worker in ready:
+                try:
+                    message = worker.recv()
+                except (EOFError, OSError):
+                    self._turns.end(worker)
+                    self._busy.remove(worker)
+                    continue
+                if isinstance(message, Turn):
+                    self._turns.ask(worker, message)
+                elif message == _DONE:
+                    self._hand_out(worker)
+                else:
+                    yield message
+            for worker, turn in self._turns.grant().items():
+                if turn is Turn.ALONE:
+                    before_alone()
+                _send(worker, turn)
+
+
+def _send(worker: Connection, message: Any) -> None:
+    with suppress(OSError):  # That it has died shows when its pipe is read.
+        worker.send(message)
+
+
+@contextmanager
+def forked(size: int) -> Iterator[Crew]:
+    """Up to `size` workers. Nothing in this process may have used CUDA or torch's threads yet."""
+    crew = Crew()
+    try:
+        with suppress(OSError):  # A limit on processes leaves a smaller crew.
+            for _ in range(size):
+                crew.fork()
+        yield crew
+    finally:
+        crew.dismiss()

@@ -1,0 +1,97 @@
+"""Dividing an audit's rows among workers."""
+
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass
+
+import torch
+
+from rnncheck import catalog
+from rnncheck.audit.cases.case import Case
+from rnncheck.audit.cases.matrix import Entry, Layout
+from rnncheck.audit.cases.memory import Footprint, device_bytes, host_bytes, needed_bytes
+from rnncheck.audit.environment import takes_one_thread
+from rnncheck.precision.executions import EAGER
+
+_STEP_LOOPS = ("scan", "loop")
+_BACKENDS = (*_STEP_LOOPS, "cudnn", "triton", "chunk", "log-scan")
+"""All ours. Other people's code runs in the process where they can see it, and runs once."""
+_FEWEST_STEPS = 20_000
+"""Over all rows and draws. A smaller audit is over before workers would pay for their start."""
+_CONTEXT_BYTES = 1 << 30
+_MARGIN = 1.25
+
+
+@dataclass(frozen=True)
+class Share:
+    """Rows of one case. The worker that takes them computes the case's reference for itself."""
+
+    case: int
+    rows: tuple[int, ...]
+    """Places among the case's entries."""
+
+
+def _can_be_shared(layout: Layout, device: torch.device) -> bool:
+    config = layout.config
+    return (
+        set(config.matrix.backends or ()) <= set(_BACKENDS)
+        and set(config.matrix.cells or ()) <= set(catalog.CELLS)
+        and config.matrix.executions == [EAGER.name]
+        and config.run.collect is None
+        and all(takes_one_thread(device, case.record) for case, _ in layout.cases)
+    )
+
+
+def is_worth_sharing(layout: Layout) -> bool:
+    steps = sum(len(entries) * case.record.draws * case.record.steps for case, entries in layout.cases)
+    return steps >= _FEWEST_STEPS
+
+
+def _step_loop(entry: Entry) -> Hashable:
+    """What tells this row's step loop from the case's others. None if it is no step loop."""
+    if entry.asked.backend not in _STEP_LOOPS or entry.asked.state_dtype:
+        return None
+    try:
+        implementation = entry.implement()
+    except Exception:  # Its row will say why.
+        return None
+    return implementation.same_as if implementation.stepwise and not implementation.emulated else None
+
+
+def _with_step_loops_apart(layout: Layout) -> list[Share]:
+    """A step loop takes as long as all of its case's other rows together."""
+    groups: dict[tuple[int, Hashable], list[int]] = {}
+    for index, (_, entries) in enumerate(layout.cases):
+        for place, entry in enumerate(entries):
+            groups.setdefault((index, _step_loop(entry)), []).append(place)
+    return [Share(index, tuple(places)) for (index, _), places in groups.items()]
+
+
+def _needs(case: Case, device: torch.device, grad: bool) -> tuple[float, float]:
+    """A worker's bytes on the host and on the GPU. It loads what this process has loaded."""
+    import resource  # Windows has none, and no workers.
+
+    record, loaded = case.record, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+    sizes = {"batch": record.batch, "steps": case.call_steps, "draws": record.draws}
+    on_host, on_gpu = needed_bytes(device, Footprint.of(case.network), **sizes, grad=grad)
+    return _MARGIN * on_host + loaded, _MARGIN * on_gpu + _CONTEXT_BYTES
+
+
+def _how_many_fit(shares: Sequence[Share], layout: Layout, device: torch.device) -> int:
+    """At once, even if they are the largest."""
+    needs = [_needs(layout.cases[share.case][0], device, layout.config.run.grad) for share in shares]
+    on_host, on_gpu = (sorted(each, reverse=True) for each in zip(*needs, strict=True))
+    host_room = host_bytes() / 2  # That is all of the host's memory, and others need some.
+    gpu_room = device_bytes(device) if device.type == "cuda" else float("inf")
+    counts = range(len(shares) + 1)
+    return max(n for n in counts if sum(on_host[:n]) <= host_room and sum(on_gpu[:n]) <= gpu_room)
+
+
+def divide(layout: Layout, device: torch.device, most: int) -> tuple[list[Share], int]:
+    """The shares, and how many workers are to take them. There are none if fewer than two could work."""
+    if most < 2 or not _can_be_shared(layout, device):
+        return [], 0
+    shares = _with_step_loops_apart(layout)
+    if min(most, _how_many_fit(shares, layout, device)) < len(shares):
+        shares = [Share(index, tuple(range(len(rows)))) for index, (_, rows) in enumerate(layout.cases)]
+    workers = min(most, _how_many_fit(shares, layout, device))
+    return (shares, workers) if workers > 1 else ([], 0)

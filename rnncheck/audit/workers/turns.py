@@ -1,0 +1,42 @@
+"""Whose turn it is on the device.
+
+Two processes that both launch kernels slow a step loop by 30% to 80%, and a baseline would keep that time.
+So a timed call has the device to itself, and only work that is not timed runs side by side.
+"""
+
+from collections.abc import Hashable
+from enum import Enum
+from typing import Generic, TypeVar
+
+_Worker = TypeVar("_Worker", bound=Hashable)
+
+
+class Turn(Enum):
+    SHARED = "shared"
+    ALONE = "alone"
+
+
+class Turns(Generic[_Worker]):
+    """Those who wait to be alone go first, so that all the others then work at the same time."""
+
+    def __init__(self) -> None:
+        self._held: dict[_Worker, Turn] = {}
+        self._asked: dict[_Worker, Turn] = {}
+
+    def end(self, worker: _Worker) -> None:
+        self._held.pop(worker, None)
+        self._asked.pop(worker, None)
+
+    def ask(self, worker: _Worker, turn: Turn) -> None:
+        """Ends the turn that `worker` has."""
+        self.end(worker)
+        self._asked[worker] = turn
+
+    def grant(self) -> dict[_Worker, Turn]:
+        """The turns that begin now."""
+        to_be_alone = [worker for worker, turn in self._asked.items() if turn is Turn.ALONE]
+        if Turn.ALONE in self._held.values() or (to_be_alone and self._held):
+            return {}
+        granted = {worker: self._asked.pop(worker) for worker in to_be_alone[:1] or list(self._asked)}
+        self._held |= granted
+        return granted
