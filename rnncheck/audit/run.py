@@ -4,6 +4,7 @@ import time
 from collections.abc import Callable, Generator, Iterator
 from contextlib import closing, contextmanager, suppress
 from datetime import UTC, datetime
+from functools import partial
 
 import torch
 
@@ -14,7 +15,7 @@ from rnncheck.audit.rows.case_audit import CaseAudit
 from rnncheck.audit.workers.crew import forked
 from rnncheck.audit.workers.precompile import Job, compiling
 from rnncheck.audit.workers.shares import is_worth_sharing
-from rnncheck.audit.workers.task import Done
+from rnncheck.audit.workers.task import Done, get_ready
 from rnncheck.audit.workers.team import Team
 from rnncheck.config.model import Config
 from rnncheck.report import Report
@@ -92,7 +93,8 @@ def _rows(
         if places := [place for place in range(len(entries)) if (index, place) in left]:
             audit = CaseAudit(case, layout.config, device, say, alone)
             with threads_for(device, case.record):
-                for place, row in zip(places, audit.rows([entries[place] for place in places]), strict=True):
+                audit.prepare([entries[place] for place in places])
+                for place, row in zip(places, audit.rows(), strict=True):
                     yield Done(index, place, audit.record, row)
 
 
@@ -152,7 +154,7 @@ def run_audit(
     size. Any but 1 is for a process that has done nothing with torch yet, and has no `objects`.
     """
     most = min(cores(), _USUAL_WORKERS) if workers is None else workers
-    with forked(most if most > 1 else 0) as crew:
+    with forked(most if most > 1 else 0, partial(get_ready, config)) as crew:
         device = choose_device(config.run.device)
         with isolated(device):
             layout = lay_out(config, objects, device)

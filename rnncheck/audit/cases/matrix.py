@@ -1,7 +1,9 @@
 """From a config to the rows that are to be run."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from itertools import chain, islice
+from typing import Any
 
 import torch
 
@@ -9,7 +11,7 @@ from rnncheck import catalog
 from rnncheck.audit.cases.case import Case, Objects
 from rnncheck.audit.cases.collection import find_collector
 from rnncheck.audit.cases.preparation import prepare
-from rnncheck.audit.cases.sources import find_sources, for_each_module
+from rnncheck.audit.cases.sources import Source, find_sources, for_each_module
 from rnncheck.backends.decoding import decoding
 from rnncheck.backends.protocol import Backend, Implementation, Request, Unsupported
 from rnncheck.backends.registry import find_backend
@@ -19,6 +21,7 @@ from rnncheck.precision.executions import EAGER, EXECUTIONS
 from rnncheck.precision.modes import MODES
 from rnncheck.precision.resolve import resolve
 from rnncheck.schema.labels import setting
+from rnncheck.schema.report import Workload
 from rnncheck.schema.row import Asked
 
 
@@ -124,6 +127,15 @@ def _with_axes(case: Case, own: tuple[list[str], list[str]], matrix: Matrix) -> 
     return replace(case, record=case.record.model_copy(update=differing))
 
 
+def _sources(config: Config, objects: Objects, device: torch.device) -> Iterator[list[tuple[Source, Any]]]:
+    """For each workload, its cells' sources, each with the workload as its defaults fill it in."""
+    cells = config.matrix.cells
+    asked = [each for given in config.workloads for each in for_each_module(given, cells, objects)]
+    for workload in _named(asked):
+        sources = find_sources(workload, cells, objects)
+        yield [(source, source.with_defaults(workload, device)) for source in sources]
+
+
 def lay_out(config: Config, objects: Objects, device: torch.device) -> Layout:
     """Load and check everything that the audit needs, and run nothing."""
     matrix = config.matrix
@@ -132,12 +144,9 @@ def lay_out(config: Config, objects: Objects, device: torch.device) -> Layout:
         update={"executions": matrix.executions or [EAGER.name], "projection": projection}
     )
     workloads, cases = [], []
-    asked = [each for given in config.workloads for each in for_each_module(given, matrix.cells, objects)]
-    for workload in _named(asked):
-        sources = find_sources(workload, matrix.cells, objects)
-        configs = [source.with_defaults(workload, device) for source in sources]
-        workloads.append(_shared(configs))
-        cases += [prepare(*each, config.run, objects, device) for each in zip(sources, configs, strict=True)]
+    for sources in _sources(config, objects, device):
+        workloads.append(_shared([workload for _, workload in sources]))
+        cases += [prepare(*each, config.run, objects, device) for each in sources]
 
     axes = [_axes(case, matrix, device) for case in cases]
     resolved = {
@@ -155,3 +164,15 @@ def lay_out(config: Config, objects: Objects, device: torch.device) -> Layout:
             case = replace(case, collector=collector)
         planned.append((case, entries))
     return Layout(config.model_copy(update={"workloads": workloads, "matrix": matrix}), planned)
+
+
+def lay_out_again(
+    config: Config, index: int, record: Workload, matrix: Matrix, device: torch.device
+) -> tuple[Case, list[Entry]]:
+    """One case, in another process. `record` and `matrix` are what `lay_out` has made of `config`."""
+    source, workload = next(islice(chain.from_iterable(_sources(config, Objects(), device)), index, None))
+    case = prepare(source, workload, config.run, Objects(), device)
+    if (case.record.weights_hash, case.record.inputs_hash) != (record.weights_hash, record.inputs_hash):
+        raise InputError("a file has changed since the audit began.")
+    case = replace(case, record=record)
+    return case, _entries(case, matrix, Objects(), device)

@@ -47,11 +47,9 @@ def _shares_scales(bench: Bench) -> bool:
 
 def _leaked_share(planted: Planted, found: Result, watched: Tensor) -> float:
     """Gradient that reaches inputs outside `watched` [B, T], or an initial state that should get none."""
-    inputs = [wide(found.grads[name]).cpu() for name in planted.feed.inputs if name in found.grads]
+    inputs = [wide(found.grads[name]) for name in planted.feed.inputs if name in found.grads]
     leaked = [grad[~watched] for grad in inputs]
-    leaked += [
-        wide(found.grads[n])[wide(planted.expected.grads[n]) == 0].cpu() for n in _initial_leaves(planted)
-    ]
+    leaked += [wide(found.grads[n])[wide(planted.expected.grads[n]) == 0] for n in _initial_leaves(planted)]
     sizes = (sum(float(part.square().sum()) for part in parts) ** 0.5 for parts in (leaked, inputs))
     return ratio(*sizes) if inputs and all(grad.isfinite().all() for grad in inputs) else 0.0
 

@@ -158,7 +158,8 @@ class Material(_Keeper):
 
     def direction(self, steps: int) -> Tensor:
         """A cotangent for the outputs."""
-        return _normal((self.case.record.batch, steps, self.network.output_size), 0)
+        shape = self.case.record.batch, steps, self.network.output_size
+        return self.keep(("direction", steps), lambda: _normal(shape, 0))
 
     def state_direction(self) -> tuple[Tensor | None, ...]:
         parts = enumerate(self.initial_state, 1)

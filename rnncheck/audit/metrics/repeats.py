@@ -60,6 +60,9 @@ class Repeats:
         train = bool(result.grads)
         self.warm[train] = self.warm[train].with_sample(result)
 
+    def forget_samples(self) -> None:
+        self.warm = {False: Timing(), True: Timing()}
+
     def wants_more_draws(self, effort: Effort) -> bool:
         """Whether the rollout's next draw would spare `timed` a call."""
         return self.box.implementation.stepwise and not self.warm[False].suffices(effort)

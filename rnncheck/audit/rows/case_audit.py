@@ -40,6 +40,7 @@ class CaseAudit:
         self.material = Material(case, device)
         self.long = LongEpisode(case.long_episode, device) if case.long_episode else None
         self.sensitivity = Sensitivity()
+        self.planned: list[tuple[Entry, Implementation | Standing]] = []
         self.computations: dict[Hashable, Computation] = {}
         self.started: set[Hashable] = set()
         self.finished: dict[Hashable, list[Section]] = {}
@@ -58,18 +59,23 @@ class CaseAudit:
         }
         return self.case.record.model_copy(update=known)
 
-    def rows(self, entries: list[Entry], *, timing_first: bool = False) -> Iterator[Row]:
-        """`timing_first` times all rows in one turn alone. The first row then takes longer to come."""
+    def prepare(self, entries: list[Entry]) -> None:
+        """Plans the rows, and runs their references."""
         planned = [self._plan(entry) for entry in entries]
         try:
             if self.computations:
                 self._run_references()
-                if timing_first:
-                    self._start(list(self.computations))
         except RuntimeError as error:  # Out of memory, or an earlier row has left the GPU unusable.
             lost = failure(RuntimeError(f"the float64 reference could not run ({summary(error)})"))
             planned = [lost if isinstance(plan, Implementation) else plan for plan in planned]
-        for entry, plan in zip(entries, planned, strict=True):
+        self.planned = list(zip(entries, planned, strict=True))
+
+    def time_all(self) -> None:
+        """In one turn alone, for a process that has company. Otherwise each row is timed when it comes."""
+        self._start(list(self.computations), in_company=True)
+
+    def rows(self) -> Iterator[Row]:
+        for entry, plan in self.planned:
             row = self._row(entry, plan) if isinstance(plan, Implementation) else Row.of(entry.asked, plan)
             yield row.model_copy(update={"dynamics": self.sensitivity.dynamics})
 
@@ -111,12 +117,12 @@ class CaseAudit:
                     follower.take(stretch)
         return []
 
-    def _start(self, keys: list[Hashable]) -> None:
+    def _start(self, keys: list[Hashable], *, in_company: bool = False) -> None:
         """Warms these computations up, and times them."""
         computations = [self.computations[key] for key in keys]
         self.started.update(keys)
         for computation in computations:
-            computation.warm_up(self.kept)
+            computation.warm_up(self.kept, in_company=in_company)
         with self.alone():  # Also with nothing to time: the kernels are compiled by then.
             for computation in computations:
                 if computation.is_timed:

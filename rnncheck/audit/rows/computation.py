@@ -39,11 +39,19 @@ class Computation:
         self.untaken: Iterator[Stretch] = iter(())
         """The stretches of the rollout that are left."""
 
-    def warm_up(self, main: Sequence[Stretch]) -> None:
-        """`main` are the stretches that it has yet to take."""
-        self.untaken = iter(main)
+    def warm_up(self, main: Sequence[Stretch], *, in_company: bool) -> None:
+        """`main` are the stretches that it has yet to take.
+
+        `in_company`, other processes share the device now and will stand still for `time`. So all that can be
+        done beforehand is done, and none of it counts as a sample. A step loop's calls are too slow to spare.
+        """
+        measurement, self.untaken = self.measurement, iter(main)
         if main:
-            self.measurement.warm_up(main[0])
+            measurement.warm_up(main[0])
+        if main and in_company and measurement.repeats and not measurement.box.implementation.stepwise:
+            for stretch in self.untaken:
+                measurement.take(stretch)
+            measurement.repeats.forget_samples()
 
     @property
     def is_timed(self) -> bool:

@@ -1,7 +1,7 @@
 """Forked processes that are handed tasks, and take turns on the device.
 
 A process can use CUDA only if it was forked before its parent did. So the crew is forked first of all, and
-sleeps until the audit knows whether it has work for it. It inherits torch, which saves seconds of imports.
+gets ready while the audit finds out whether it has work for it. It inherits torch, and need not import it.
 """
 
 import multiprocessing
@@ -16,7 +16,7 @@ from typing import Any
 
 from rnncheck.audit.workers.turns import Turn, Turns
 
-_DONE = "done"
+_DONE, _ASIDE = "done", "aside"
 
 
 class Line:
@@ -33,12 +33,16 @@ class Line:
         self._connection.send(turn)
         self._connection.recv()
 
+    def step_aside(self) -> None:
+        """Ends the turn that this worker has, and asks for none."""
+        self._connection.send(_ASIDE)
+
 
 Task = Callable[[Line], None]
 """It is pickled. If it raises, its worker ends without a word, and the news that it owes never comes."""
 
 
-def _work(connection: Connection, parents_ends: Sequence[Connection]) -> None:
+def _work(connection: Connection, parents_ends: Sequence[Connection], get_ready: Callable[[], None]) -> None:
     for end in parents_ends:  # Or this process would not notice when its parent is killed.
         end.close()
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C reaches all processes, and is the parent's affair.
@@ -46,6 +50,7 @@ def _work(connection: Connection, parents_ends: Sequence[Connection]) -> None:
     # The progress bar's thread may have held the locks of the inherited streams.
     sys.stdout = sys.stderr = open(2, "w", buffering=1, closefd=False)  # noqa: SIM115
     try:
+        get_ready()
         while True:
             connection.recv()(Line(connection))
             connection.send(_DONE)
@@ -60,11 +65,12 @@ class Crew:
     def __len__(self) -> int:
         return len(self._workers)
 
-    def fork(self) -> None:
+    def fork(self, get_ready: Callable[[], None]) -> None:
         context = multiprocessing.get_context("fork")
         ours, theirs = context.Pipe()
         with theirs:
-            process = context.Process(target=_work, args=(theirs, [ours, *self._workers]), daemon=True)
+            arguments = theirs, [ours, *self._workers], get_ready
+            process = context.Process(target=_work, args=arguments, daemon=True)
             process.start()
         self._workers[ours] = process
 
@@ -96,7 +102,7 @@ class Shift:
         else:
             self._busy.remove(worker)
 
-    def news(self, before_alone: Callable[[], None]) -> Iterator[Any]:
+    def news(self) -> Iterator[Any]:
         """What the tasks tell, until all have ended. Turns are granted only while this runs."""
         while self._busy:
             ready: Any = wait(self._busy)
@@ -109,13 +115,13 @@ class Shift:
                     continue
                 if isinstance(message, Turn):
                     self._turns.ask(worker, message)
+                elif message == _ASIDE:
+                    self._turns.end(worker)
                 elif message == _DONE:
                     self._hand_out(worker)
                 else:
                     yield message
             for worker, turn in self._turns.grant().items():
-                if turn is Turn.ALONE:
-                    before_alone()
                 _send(worker, turn)
 
 
@@ -125,13 +131,13 @@ def _send(worker: Connection, message: Any) -> None:
 
 
 @contextmanager
-def forked(size: int) -> Iterator[Crew]:
-    """Up to `size` workers. Nothing in this process may have used CUDA or torch's threads yet."""
+def forked(size: int, get_ready: Callable[[], None]) -> Iterator[Crew]:
+    """Up to `size` workers, which begin with `get_ready`. This process must not have used torch yet."""
     crew = Crew()
     try:
         with suppress(OSError):  # A limit on processes leaves a smaller crew.
             for _ in range(size):
-                crew.fork()
+                crew.fork(get_ready)
         yield crew
     finally:
         crew.dismiss()

@@ -1,15 +1,15 @@
 """What a worker does with its share."""
 
 import gc
+import importlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
 import torch
 
-from rnncheck.audit.cases.case import Objects
-from rnncheck.audit.cases.matrix import lay_out
-from rnncheck.audit.environment import isolated, threads_for
+from rnncheck.audit.cases.matrix import lay_out_again
+from rnncheck.audit.environment import isolated
 from rnncheck.audit.rows.case_audit import CaseAudit
 from rnncheck.audit.workers.crew import Line
 from rnncheck.audit.workers.shares import Share
@@ -25,6 +25,10 @@ class Running:
     label: str
 
 
+class AwaitsKernels:
+    """The parent is to grant no more turns until the kernels are compiled."""
+
+
 @dataclass(frozen=True)
 class Done:
     """A row, with what the reference has shown of its case."""
@@ -35,28 +39,37 @@ class Done:
     row: Row
 
 
+@contextmanager
+def _importing() -> Iterator[None]:
+    """Imports make objects that stay, and looking through them for garbage takes much of their time."""
+    gc.disable()
+    yield
+    gc.freeze()
+    gc.enable()
+
+
+def get_ready(config: Config) -> None:
+    """What any share will need. The first backward pass of a process imports for seconds."""
+    torch.set_num_threads(1)
+    if config.run.grad:
+        with _importing():
+            importlib.import_module("torch.fx.experimental.symbolic_shapes")
+
+
 @dataclass(frozen=True)
 class Task:
-    """The worker lays the audit out for itself. Rows that it does not send are left to its parent."""
+    """The worker lays its case out for itself. Rows that it does not send are left to its parent."""
 
-    config: Config
-    """As it was asked for."""
+    asked: Config
+    resolved: Config
     device: torch.device
     share: Share
     record: Workload
-    """The parent's, whose hashes show that the worker has the same weights and inputs."""
     traces: bool
     """A row differentiates torch's scan."""
     has_idle_cores: bool
 
     def __call__(self, line: Line) -> None:
-        if not self.has_idle_cores:
-            line.wait_for(Turn.SHARED)
-        if self.traces:  # Imports, for seconds. They need no turn if they slow nobody.
-            gc.disable()
-            load_tracer()
-            gc.freeze()
-            gc.enable()
         line.wait_for(Turn.SHARED)
         with isolated(self.device):
             self._audit(line)
@@ -64,30 +77,46 @@ class Task:
             torch.cuda.empty_cache()
 
     def _audit(self, line: Line) -> None:
-        layout = lay_out(self.config, Objects(), self.device)
-        case, entries = layout.cases[self.share.case]
-        if case.record != self.record:
-            return
+        device, share = self.device, self.share
+        case, entries = lay_out_again(self.asked, share.case, self.record, self.resolved.matrix, device)
 
         def wait_for(turn: Turn) -> None:
-            if self.device.type == "cuda":
-                torch.cuda.synchronize(self.device)
+            self._finish_launches()
             line.wait_for(turn)
 
         @contextmanager
         def alone() -> Iterator[None]:
+            line.tell(AwaitsKernels())
             wait_for(Turn.ALONE)
             yield
             wait_for(Turn.SHARED)
 
-        audit = CaseAudit(case, layout.config, self.device, lambda label: line.tell(Running(label)), alone)
-        with threads_for(self.device, case.record):
-            rows = audit.rows([entries[place] for place in self.share.rows], timing_first=True)
-            for place, row in zip(self.share.rows, rows, strict=True):
-                if row.status == "error" or self._ran_out_of_memory():
-                    return  # The other workers may be to blame.
-                line.tell(Done(self.share.case, place, audit.record, row))
-                wait_for(Turn.SHARED)  # Lets in whoever waits to be alone.
+        audit = CaseAudit(case, self.resolved, device, lambda label: line.tell(Running(label)), alone)
+        audit.prepare([entries[place] for place in share.rows])
+        torch.cuda.empty_cache()  # The references take more memory than anything after them.
+        if self.traces:
+            self._load_tracer(line)
+        line.tell(AwaitsKernels())
+        wait_for(Turn.SHARED)
+        audit.time_all()
+        torch.cuda.empty_cache()
+        for place, row in zip(share.rows, audit.rows(), strict=True):
+            if row.status == "error" or self._ran_out_of_memory():
+                return  # The other workers may be to blame.
+            line.tell(Done(share.case, place, audit.record, row))
+            wait_for(Turn.SHARED)  # Lets in whoever waits to be alone.
+
+    def _load_tracer(self, line: Line) -> None:
+        """For seconds, in which others may be timed if this slows none of them."""
+        if self.has_idle_cores:
+            self._finish_launches()
+            line.step_aside()
+        with _importing():
+            load_tracer()
+
+    def _finish_launches(self) -> None:
+        if self.device.type == "cuda":
+            torch.cuda.synchronize(self.device)
 
     def _ran_out_of_memory(self) -> bool:
         """Also where a check or the long episode has caught that, and gone on without its figure."""

@@ -9,7 +9,7 @@ from rnncheck.audit.cases.matrix import Layout
 from rnncheck.audit.environment import cores
 from rnncheck.audit.workers.crew import Crew, Shift
 from rnncheck.audit.workers.shares import Share, divide
-from rnncheck.audit.workers.task import Done, Running, Task
+from rnncheck.audit.workers.task import AwaitsKernels, Done, Running, Task
 from rnncheck.config.model import Config
 
 
@@ -31,14 +31,17 @@ class Team:
             case, entries = layout.cases[share.case]
             scans = any(entries[place].asked.backend == "scan" for place in share.rows)
             traces = scans and config.run.grad
-            tasks.append(Task(config, device, share, case.record, traces, cores() >= 2 * workers))
+            idle_cores = cores() >= 2 * workers
+            tasks.append(Task(config, layout.config, device, share, case.record, traces, idle_cores))
         return cls(crew, shares, crew.start(tasks))
 
-    def rows(self, say: Callable[[str], None], before_alone: Callable[[], None]) -> Iterator[Done]:
+    def rows(self, say: Callable[[str], None], wait_for_compilers: Callable[[], None]) -> Iterator[Done]:
         """As they come. The workers are gone after the last."""
-        for news in self.shift.news(before_alone):
+        for news in self.shift.news():
             if isinstance(news, Running):
                 say(news.label)
+            elif isinstance(news, AwaitsKernels):
+                wait_for_compilers()
             else:
                 yield news
         self.crew.dismiss()

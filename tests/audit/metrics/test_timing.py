@@ -29,7 +29,7 @@ def test_compile_time_stays_out_of_the_samples(monkeypatch):
 
 @pytest.mark.parametrize(("effort", "calls"), [(timing.QUICK, 1), (timing.THOROUGH, 5)])
 def test_a_slow_call_is_repeated_only_for_a_speed_gate_and_one_call_has_no_spread(effort, calls):
-    found = timing.topped_up(timing.Timing([2500], None), lambda: Result(None, (), ms=2600), effort)
+    found = timing.topped_up(timing.Timing((2500,)), lambda: Result(None, (), ms=2600), effort)
     assert len(found.samples) == calls
     assert (found.spread is None) == (calls == 1)
 
