@@ -6,7 +6,7 @@ import re
 import shutil
 import subprocess
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from importlib import metadata
 from pathlib import Path
 
@@ -131,11 +131,15 @@ def takes_one_thread(device: torch.device, workload: Workload) -> bool:
 
 
 @contextmanager
-def threads_for(device: torch.device, workload: Workload) -> Iterator[None]:
+def one_thread(wanted: bool) -> Iterator[None]:
     before = torch.get_num_threads()
-    if takes_one_thread(device, workload):
+    if wanted:
         torch.set_num_threads(1)
     try:
         yield
     finally:
         torch.set_num_threads(before)
+
+
+def threads_for(device: torch.device, workload: Workload) -> AbstractContextManager[None]:
+    return one_thread(takes_one_thread(device, workload))

@@ -4,19 +4,17 @@ import time
 from collections.abc import Callable, Generator, Iterator
 from contextlib import closing, contextmanager, suppress
 from datetime import UTC, datetime
-from functools import partial
 
 import torch
 
 from rnncheck.audit.cases.case import Objects
 from rnncheck.audit.cases.matrix import Layout, lay_out
-from rnncheck.audit.environment import choose_device, cores, describe, isolated, threads_for
+from rnncheck.audit.environment import choose_device, describe, isolated, one_thread, threads_for
 from rnncheck.audit.rows.case_audit import CaseAudit
-from rnncheck.audit.workers.crew import forked
 from rnncheck.audit.workers.precompile import Job, compiling
 from rnncheck.audit.workers.shares import is_worth_sharing
-from rnncheck.audit.workers.task import Done, get_ready
-from rnncheck.audit.workers.team import Team
+from rnncheck.audit.workers.task import Done
+from rnncheck.audit.workers.team import Team, crew_for
 from rnncheck.config.model import Config
 from rnncheck.report import Report
 from rnncheck.schema.labels import setting
@@ -27,7 +25,6 @@ __all__ = ["Interrupted", "Objects", "run_audit", "run_layout"]
 Progress = Callable[[int, int, str], None]
 """(rows done, rows in all, what is running)"""
 
-_USUAL_WORKERS = 12
 _NO_OBJECTS = Objects()
 _NOT_RUN = Standing(status="error", reason="not run")
 
@@ -77,11 +74,11 @@ def _rows(
 ) -> Generator[Done, None, None]:
     """The team's, and then all that it has left. `wait` is for the compilers."""
     left = {(index, place) for index, (_, rows) in enumerate(layout.cases) for place in range(len(rows))}
-    for done in team.rows(say, wait):
+    for done in team.rows(say):
         left.remove((done.case, done.place))
         yield done
-    for share in team.shares:  # A row may be the same run as an earlier one, so a share is done as a whole.
-        rows = {(share.case, place) for place in share.rows}
+    for task in team.tasks:  # A row may be the same run as an earlier one, so a share is done as a whole.
+        rows = {(task.share.case, place) for place in task.share.rows}
         left |= rows if rows & left else set()
 
     @contextmanager
@@ -122,10 +119,10 @@ def run_layout(
             progress(len(finished), len(planned), label)
 
     try:
-        jobs = _compile_jobs(layout)
+        jobs, team = _compile_jobs(layout), team or Team()
         with (
-            compiling(list(jobs.values()), say) as wait_for_compilers,
-            closing(_rows(layout, device, team or Team(), say, wait_for_compilers)) as rows,
+            compiling(team.compile(list(jobs.values()), say), say) as wait_for_compilers,
+            closing(_rows(layout, device, team, say, wait_for_compilers)) as rows,
         ):
             for done in rows:
                 report.workloads[done.case] = done.record
@@ -153,11 +150,11 @@ def run_audit(
     `workers` is the most processes that may run rows, and None leaves that to the cores and the audit's
     size. Any but 1 is for a process that has done nothing with torch yet, and has no `objects`.
     """
-    most = min(cores(), _USUAL_WORKERS) if workers is None else workers
-    with forked(most if most > 1 else 0, partial(get_ready, config)) as crew:
+    with crew_for(config, workers) as crew:
         device = choose_device(config.run.device)
         with isolated(device):
-            layout = lay_out(config, objects, device)
-            if workers is None and not is_worth_sharing(layout):
-                crew.dismiss()
-            return run_layout(layout, device, progress, before_rows, Team.start(crew, config, layout, device))
+            with one_thread(len(crew) > 0):  # The workers are busy, and threads would wait for each other.
+                layout = lay_out(config, objects, device)
+            shared = workers is not None or is_worth_sharing(layout)
+            team = Team.of(crew, config, layout, device) if shared else Team(crew)
+            return run_layout(layout, device, progress, before_rows, team)

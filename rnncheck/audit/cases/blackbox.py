@@ -7,7 +7,7 @@ from torch import Tensor
 
 from rnncheck.backends.protocol import Implementation, Request
 from rnncheck.backends.runner import Cotangent, Result, Runner
-from rnncheck.recurrences.feed import Feed, State, Tensors
+from rnncheck.recurrences.feed import Feed, State, Stored, Tensors
 from rnncheck.recurrences.network import Network
 
 SHORT = 8
@@ -69,3 +69,30 @@ class BlackBox:
         moved = {name: values.to(self.request.device).unsqueeze(1) for name, values in now.items()}
         repeated = {name: values.expand(-1, steps, *values.shape[2:]) for name, values in moved.items()}
         return self.outputs(network, repeated, state)[:, 0].to("cpu", torch.float64)
+
+    def first_steps(self, network: Network, starts: list[Feed], steps: int) -> list[Tensor]:
+        """`first_step` for each of these feeds of one step.
+
+        In a step loop of ours, a step is the same wherever it stands, and a long call is slow. So there they
+        share one call, in which resets put their states in.
+        """
+        is_our_loop = self.implementation.stepwise and not (
+            self.implementation.foreign or self.request.state_dtype
+        )
+        if not is_our_loop or steps <= max(len(starts), SHORT):
+            nows = [{name: values[:, 0] for name, values in feed.inputs.items()} for feed in starts]
+            return [
+                self.first_step(network, now, feed.state, steps)
+                for now, feed in zip(nows, starts, strict=True)
+            ]
+        first, device = starts[0], self.request.device
+        start_at = torch.arange(steps) % len(starts)
+        inputs = {
+            name: torch.cat([feed.inputs[name] for feed in starts], 1).to(device)[:, start_at]
+            for name in first.inputs
+        }
+        states = tuple(torch.cat(parts, 1) for parts in zip(*(feed.state for feed in starts), strict=True))
+        entries = start_at * first.batch + torch.arange(first.batch)[:, None]
+        resets = torch.ones(first.batch, steps, dtype=torch.bool)
+        y = self.run(network, Feed(inputs, first.state, resets, Stored(states, entries))).y
+        return list(y[:, : len(starts)].to("cpu", torch.float64).unbind(1))

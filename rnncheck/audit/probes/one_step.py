@@ -46,6 +46,11 @@ class _Changed(Products):
         return self.change(function(data, weight)) if name == self.product else function(data, weight)
 
 
+def _pseudo_inverse(basis: Tensor, rtol: float | None = None) -> Tensor:
+    """On the CPU, because cuSOLVER refuses a matrix of millions of rows."""
+    return torch.linalg.pinv(basis.cpu(), rtol=rtol).to(basis.device)
+
+
 @dataclass(eq=False)
 class _Steps:
     """Short calls to a network of one layer, with float64's answer."""
@@ -87,7 +92,7 @@ class _Steps:
         responses = {name: self._noise_response(name) for name in self.names}
         basis = torch.stack([slope / slope.norm() for slope in live.values()] or [self.expected * 0], 1)
         # With a tolerance, slopes that cancel each other exactly would be split between them unseen.
-        solve = torch.linalg.pinv(basis, rtol=0) if live else basis.T
+        solve = _pseudo_inverse(basis, rtol=0) if live else basis.T
         weights = {name: row / slope.norm() for (name, slope), row in zip(live.items(), solve, strict=False)}
         weights = {name: row for name, row in weights.items() if 1 / row.norm() > _DISTINCT * responses[name]}
         reasons = {
@@ -99,13 +104,16 @@ class _Steps:
         }
         return basis, weights, reasons
 
+    @cached_property
+    def _onto_the_basis(self) -> Tensor:
+        return _pseudo_inverse(self._fit[0])
+
     def run(self, box: BlackBox, steps: int) -> Tensor:
         """A single step opens a call of `steps`."""
         if self.feeds[0].steps > 1:
             outputs = [box.run(self.network, feed).y for feed in self.feeds]
         else:
-            starts = [({n: x[:, 0] for n, x in feed.inputs.items()}, feed.state) for feed in self.feeds]
-            outputs = [box.first_step(self.network, *start, steps) for start in starts]
+            outputs = box.first_steps(self.network, self.feeds, steps)
         return torch.cat(outputs).flatten().to(self.device, torch.float64)
 
     def shrinks(self, products: Collection[str], found: Tensor) -> dict[str, ProductReading]:
@@ -116,7 +124,7 @@ class _Steps:
             return dict.fromkeys(products, ProductReading(reason="single steps are not finite"))
         basis, weights, reasons = self._fit
         error = found - self.expected
-        residual = error - basis @ (torch.linalg.pinv(basis) @ error)
+        residual = error - basis @ (self._onto_the_basis @ error)
         # The shrinks of a plain GRU or LSTM are always given, since baselines hold them.
         is_plain = plain_cell(self.network.recurrence) is not None
         widest = torch.inf if is_plain else _WIDEST_INTERVAL * relative_error(found, self.expected)

@@ -6,6 +6,7 @@ gets ready while the audit finds out whether it has work for it. It inherits tor
 
 import multiprocessing
 import os
+import pickle
 import signal
 import sys
 from collections.abc import Callable, Iterator, Sequence
@@ -75,7 +76,7 @@ class Crew:
         self._workers[ours] = process
 
     def dismiss(self, keep: int = 0) -> None:
-        """Returns once the dismissed have given their memory back."""
+        """Keeps those that were forked first. Returns once the dismissed have given their memory back."""
         dismissed = [self._workers.popitem() for _ in range(len(self) - keep)]
         for connection, process in dismissed:
             process.kill()
@@ -83,11 +84,12 @@ class Crew:
         for _, process in dismissed:
             process.join()
 
-    def start(self, tasks: Sequence[Task]) -> "Shift":
-        return Shift(list(self._workers), tasks)
+    def run(self, tasks: Sequence[Task], at_once: int) -> Iterator[Any]:
+        """What the tasks tell, until all have ended."""
+        return _Shift(list(self._workers)[:at_once], tasks).news()
 
 
-class Shift:
+class _Shift:
     """Tasks that are under way. Each goes to the first worker that is free."""
 
     def __init__(self, workers: Sequence[Connection], tasks: Sequence[Task]) -> None:
@@ -103,7 +105,7 @@ class Shift:
             self._busy.remove(worker)
 
     def news(self) -> Iterator[Any]:
-        """What the tasks tell, until all have ended. Turns are granted only while this runs."""
+        """Turns are granted only while this runs."""
         while self._busy:
             ready: Any = wait(self._busy)
             for worker in ready:
@@ -127,16 +129,16 @@ class Shift:
 
 def _send(worker: Connection, message: Any) -> None:
     with suppress(OSError):  # That it has died shows when its pipe is read.
-        worker.send(message)
+        worker.send_bytes(pickle.dumps(message))  # `send` would move tensors into shared memory.
 
 
 @contextmanager
-def forked(size: int, get_ready: Callable[[], None]) -> Iterator[Crew]:
-    """Up to `size` workers, which begin with `get_ready`. This process must not have used torch yet."""
+def forked(beginnings: Sequence[Callable[[], None]]) -> Iterator[Crew]:
+    """A worker for each function, which it calls at once. This process must not have used torch yet."""
     crew = Crew()
     try:
         with suppress(OSError):  # A limit on processes leaves a smaller crew.
-            for _ in range(size):
+            for get_ready in beginnings:
                 crew.fork(get_ready)
         yield crew
     finally:

@@ -1,7 +1,8 @@
 """Compiling the rows' GPU kernels side by side, into Triton's cache.
 
-Triton's compiler holds the interpreter's lock for much of its time, so the work goes to processes. Each is
-this module, run on a file of jobs. Whatever fails in one of them, its row compiles for itself.
+Triton's compiler holds the interpreter's lock for much of its time, so the work goes to processes: the crew,
+or where there is none, new interpreters that each run a file of jobs. Whatever fails in one of them, its row
+compiles for itself.
 """
 
 import hashlib
@@ -13,6 +14,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
+from functools import partial
 from itertools import product
 from pathlib import Path
 from typing import Any
@@ -20,6 +22,7 @@ from typing import Any
 import torch
 
 from rnncheck.audit.environment import cores
+from rnncheck.audit.workers.crew import Crew, Line
 from rnncheck.backends.protocol import Request
 from rnncheck.backends.registry import find_backend
 from rnncheck.backends.runner import Cotangent, Runner
@@ -81,6 +84,19 @@ def _workers(jobs: list[Job]) -> int:
     return min(parts, _MOST_WORKERS, cores() - 2, free_bytes // _GPU_BYTES_PER_WORKER)
 
 
+def _compile(reset_prob: float, job: Job, line: Line | None = None) -> None:
+    with suppress(Exception), torch.cuda.device(job.request.device):
+        job.run(reset_prob)
+        torch.cuda.empty_cache()
+
+
+def compile_with(crew: Crew, jobs: list[Job], say: Callable[[str], None]) -> None:
+    """Returns when they are done. One alone is left to its row."""
+    if (count := _workers(jobs)) > 1:
+        say("compiling kernels")
+        list(crew.run([partial(_compile, *part) for part in product(_RESET_PROBS, jobs)], at_once=count))
+
+
 @contextmanager
 def compiling(jobs: list[Job], say: Callable[[str], None]) -> Iterator[Callable[[], None]]:
     """Starts `jobs`, and gives the function that waits for them. One alone is left to its row."""
@@ -107,7 +123,6 @@ def compiling(jobs: list[Job], say: Callable[[str], None]) -> Iterator[Callable[
 
 def work() -> None:
     torch.set_num_threads(1)
-    for reset_prob, job in torch.load(sys.argv[1], weights_only=False):
-        with suppress(Exception), torch.cuda.device(job.request.device):
-            job.run(reset_prob)
+    for part in torch.load(sys.argv[1], weights_only=False):
+        _compile(*part)
     os._exit(0)  # Unloading torch takes seconds, for which the audit would wait.

@@ -25,10 +25,6 @@ class Running:
     label: str
 
 
-class AwaitsKernels:
-    """The parent is to grant no more turns until the kernels are compiled."""
-
-
 @dataclass(frozen=True)
 class Done:
     """A row, with what the reference has shown of its case."""
@@ -48,10 +44,10 @@ def _importing() -> Iterator[None]:
     gc.enable()
 
 
-def get_ready(config: Config) -> None:
-    """What any share will need. The first backward pass of a process imports for seconds."""
+def get_ready(for_gradients: bool) -> None:
+    """The first backward pass of a process imports for seconds, which can begin before it has a task."""
     torch.set_num_threads(1)
-    if config.run.grad:
+    if for_gradients:
         with _importing():
             importlib.import_module("torch.fx.experimental.symbolic_shapes")
 
@@ -86,18 +82,16 @@ class Task:
 
         @contextmanager
         def alone() -> Iterator[None]:
-            line.tell(AwaitsKernels())
             wait_for(Turn.ALONE)
             yield
             wait_for(Turn.SHARED)
 
+        if self.traces:
+            self._load_tracer(line)
+            wait_for(Turn.SHARED)
         audit = CaseAudit(case, self.resolved, device, lambda label: line.tell(Running(label)), alone)
         audit.prepare([entries[place] for place in share.rows])
         torch.cuda.empty_cache()  # The references take more memory than anything after them.
-        if self.traces:
-            self._load_tracer(line)
-        line.tell(AwaitsKernels())
-        wait_for(Turn.SHARED)
         audit.time_all()
         torch.cuda.empty_cache()
         for place, row in zip(share.rows, audit.rows(), strict=True):

@@ -1,47 +1,64 @@
-"""Handing an audit's rows to a crew."""
+"""Handing an audit's kernels and rows to a crew."""
 
 from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
+from functools import partial
 
 import torch
 
 from rnncheck.audit.cases.matrix import Layout
 from rnncheck.audit.environment import cores
-from rnncheck.audit.workers.crew import Crew, Shift
-from rnncheck.audit.workers.shares import Share, divide
-from rnncheck.audit.workers.task import AwaitsKernels, Done, Running, Task
+from rnncheck.audit.workers.crew import Crew, forked
+from rnncheck.audit.workers.precompile import Job, compile_with
+from rnncheck.audit.workers.shares import divide
+from rnncheck.audit.workers.task import Done, Running, Task, get_ready
 from rnncheck.config.model import Config
+
+_USUAL_WORKERS = 14
+_LIKELY_TO_RUN_ROWS = 8
+"""The others are there to compile, and are mostly dismissed unused."""
+
+
+def crew_for(config: Config, workers: int | None) -> AbstractContextManager[Crew]:
+    size = min(cores(), _USUAL_WORKERS) if workers is None else workers
+    numbers = range(size if size > 1 else 0)
+    return forked([partial(get_ready, config.run.grad and n < _LIKELY_TO_RUN_ROWS) for n in numbers])
 
 
 @dataclass
 class Team:
-    """Workers at work on their shares. With no arguments there are none."""
+    """A crew and its tasks. With no arguments there is none."""
 
     crew: Crew = field(default_factory=Crew)
-    shares: list[Share] = field(default_factory=list)
-    shift: Shift = field(default_factory=lambda: Shift([], []))
+    tasks: list[Task] = field(default_factory=list)
+    at_once: int = 0
 
     @classmethod
-    def start(cls, crew: Crew, config: Config, layout: Layout, device: torch.device) -> "Team":
+    def of(cls, crew: Crew, config: Config, layout: Layout, device: torch.device) -> "Team":
         """`config` is what `layout` was made from."""
-        shares, workers = divide(layout, device, len(crew))
-        crew.dismiss(keep=workers)
-        tasks = []
+        shares, at_once = divide(layout, device, len(crew))
+        tasks, has_idle_cores = [], cores() >= 2 * at_once
         for share in shares:
             case, entries = layout.cases[share.case]
             scans = any(entries[place].asked.backend == "scan" for place in share.rows)
             traces = scans and config.run.grad
-            idle_cores = cores() >= 2 * workers
-            tasks.append(Task(config, layout.config, device, share, case.record, traces, idle_cores))
-        return cls(crew, shares, crew.start(tasks))
+            tasks.append(Task(config, layout.config, device, share, case.record, traces, has_idle_cores))
+        return cls(crew, tasks, at_once)
 
-    def rows(self, say: Callable[[str], None], wait_for_compilers: Callable[[], None]) -> Iterator[Done]:
+    def compile(self, jobs: list[Job], say: Callable[[str], None]) -> list[Job]:
+        """Gives back the jobs that it has no workers for."""
+        if len(self.crew) < 2:
+            return jobs
+        compile_with(self.crew, jobs, say)
+        return []
+
+    def rows(self, say: Callable[[str], None]) -> Iterator[Done]:
         """As they come. The workers are gone after the last."""
-        for news in self.shift.news():
+        self.crew.dismiss(keep=self.at_once)
+        for news in self.crew.run(self.tasks, self.at_once):
             if isinstance(news, Running):
                 say(news.label)
-            elif isinstance(news, AwaitsKernels):
-                wait_for_compilers()
             else:
                 yield news
         self.crew.dismiss()

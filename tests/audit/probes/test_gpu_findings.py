@@ -149,3 +149,9 @@ def test_emulation_predicts_the_block_grus_tf32_error_within_a_tenth():
     )
     assert (measured.emulated, predicted.emulated) == (False, True)
     assert predicted.rel_error == pytest.approx(measured.rel_error, rel=0.1)
+
+
+def test_single_steps_are_measured_in_a_batch_of_thousands():
+    sizes = {"batch": 4096, "steps": 8, "input_size": 32}
+    (row,) = on_gpu(cells="gru", backends="triton", modes="tf32", no_grad=True, **sizes).rows
+    assert -7.4e-4 < row.shrink_hh < -6.2e-4

@@ -1,0 +1,35 @@
+"""Runs the command line, and says on stderr what its workers did.
+
+python watched.py EVENT ARGUMENTS, where EVENT happens when the first row arrives.
+"""
+
+import multiprocessing
+import os
+import runpy
+import signal
+import sys
+
+from rnncheck.audit.workers.crew import Crew
+
+EVENTS = {
+    "nothing": lambda: None,
+    "workers-die": lambda: [child.kill() for child in multiprocessing.active_children()],
+    "sigterm": lambda: os.kill(os.getpid(), signal.SIGTERM),
+    "sigkill": lambda: os.kill(os.getpid(), signal.SIGKILL),
+}
+event, unwatched = EVENTS[sys.argv.pop(1)], Crew.run
+
+
+def run(crew, tasks, at_once):
+    global event
+    print("workers", *(child.pid for child in multiprocessing.active_children()), file=sys.stderr, flush=True)
+    for news in unwatched(crew, tasks, at_once):
+        yield news
+        if hasattr(news, "row"):
+            print("a worker's row", file=sys.stderr, flush=True)
+            event, happening = EVENTS["nothing"], event
+            happening()
+
+
+Crew.run = run
+runpy.run_module("rnncheck", run_name="__main__")
