@@ -36,7 +36,7 @@ def test_whoever_is_alone_has_no_company_and_everyone_gets_a_turn(seed):
 
 
 def laid_out(**options):
-    config = build_config({**SMALL, "modes": "ieee,tf32", **options})
+    config = build_config(None, **{**SMALL, "modes": "ieee,tf32", **options})
     return config, lay_out(config, Objects(), CPU)
 
 
