@@ -53,10 +53,8 @@ def main() -> None:
     if not (options.old / "rnncheck").is_dir():
         parser.error(f"{options.old} holds no rnncheck folder")
     sources = {"old": options.old.resolve(), "new": ROOT}
-    for source in sources.values():  # Or the first to run would pay for reading torch from the disk.
-        subprocess.run(
-            [sys.executable, "-m", "rnncheck", "device-info"], cwd=source, capture_output=True, check=True
-        )
+    # Or the first to run would pay for reading torch from the disk.
+    subprocess.run([sys.executable, "-c", "import torch._dynamo"], check=True)
 
     with tempfile.TemporaryDirectory() as scratch:
         reports, filled = (options.keep or Path(scratch)).resolve(), dict[str, Path]()

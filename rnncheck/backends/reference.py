@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from rnncheck.backends.forms.frugal import frugal_loop
+from rnncheck.backends.forms.replay import replayed
 from rnncheck.backends.libraries import cudnn
 from rnncheck.backends.protocol import Implementation, Request
 from rnncheck.backends.runner import Cotangent, Result, Runner
@@ -100,7 +101,17 @@ def _stepping_form(layer: Layer, feed: Feed) -> tuple[Tensor, State]:
         prepared = recurrence.prepare(params, {name: values.contiguous() for name, values in now.items()})
         return recurrence.step(params, prepared, state)
 
-    return unroll(step, feed.inputs, feed, look_ahead=True)
+    if not (feed.x.is_cuda and torch_operator(recurrence) and feed.stored is None):
+        return unroll(step, feed.inputs, feed, look_ahead=True)
+
+    def loop(state: State, sequences: State) -> tuple[Tensor, State]:
+        x, *resets = (sequence.transpose(0, 1) for sequence in sequences)
+        y, final = unroll(step, {"x": x}, Feed({"x": x}, state, resets[0] if resets else None))
+        return y.transpose(0, 1), final
+
+    sequences = [feed.x] if feed.resets is None else [feed.x, feed.resets]
+    y, final = replayed(loop, feed.state, tuple(each.transpose(0, 1) for each in sequences))
+    return y.transpose(0, 1).contiguous(), final
 
 
 def stepping(network: Network, feed: Feed, device: torch.device) -> Result:

@@ -43,6 +43,12 @@ class BlackBox:
         return self.runner(network, feed).run(cotangent)
 
     @property
+    def is_our_step_loop(self) -> bool:
+        """Its steps depend on nothing but their inputs and their state."""
+        implementation = self.implementation
+        return implementation.stepwise and not (implementation.foreign or self.request.state_dtype)
+
+    @property
     def short_steps(self) -> int:
         return min(self.steps, SHORT)
 
@@ -76,10 +82,7 @@ class BlackBox:
         In a step loop of ours, a step is the same wherever it stands, and a long call is slow. So there they
         share one call, in which resets put their states in.
         """
-        is_our_loop = self.implementation.stepwise and not (
-            self.implementation.foreign or self.request.state_dtype
-        )
-        if not is_our_loop or steps <= max(len(starts), SHORT):
+        if not self.is_our_step_loop or steps <= max(len(starts), SHORT):
             nows = [{name: values[:, 0] for name, values in feed.inputs.items()} for feed in starts]
             return [
                 self.first_step(network, now, feed.state, steps)

@@ -1,6 +1,7 @@
 """The float64 answer to a case, and how sensitive the case is to rounding."""
 
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 
 import torch
@@ -109,9 +110,14 @@ def stretches(case: Case, device: torch.device, *, grad: bool, stepped: bool = T
         for start in range(0, steps, case.call_steps):
             feed = draw.inputs.window(start, start + case.call_steps).copy(device)
             cotangent = collected = None
-            if grad and not index:
+            with ThreadPoolExecutor(1) as pool:  # Drawing takes as long as stepping, and needs no lock.
                 shape = (feed.batch, feed.steps, network.output_size)
-                cotangent = Cotangent(feed.judged(draw_cotangent(shape, case.seed).to(device)))
+                drawing = pool.submit(draw_cotangent, shape, case.seed) if grad and not index else None
+                if stepped and not index and not network.bidirectional:
+                    result = case.collector.run(network, feed.starting_from(stepped_state), device)
+                    collected, stepped_state = result.y, result.state
+            if drawing is not None:
+                cotangent, drawing = Cotangent(feed.judged(drawing.result().to(device))), None
             expected = reference(network, feed.starting_from(state), device, cotangent)
             outputs = feed.judged(expected.y)
             sensitivity = sensitivity.with_outputs(outputs)
@@ -121,9 +127,6 @@ def stretches(case: Case, device: torch.device, *, grad: bool, stepped: bool = T
                 sensitivity = sensitivity.with_twin(start, unit, outputs, feed.judged(perturbed.y))
             if cotangent is not None and (sensitivity := sensitivity.with_gradients(expected)).exploded:
                 cotangent = None
-            if stepped and not index and not network.bidirectional:
-                result = case.collector.run(network, feed.starting_from(stepped_state), device)
-                collected, stepped_state = result.y, result.state
             last = start + feed.steps == steps
             yield Stretch(
                 index, start, last, network, feed, state, expected, cotangent, collected, sensitivity

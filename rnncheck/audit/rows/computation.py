@@ -62,16 +62,18 @@ class Computation:
 
     def finish(self, long: Sequence[Stretch], sensitivity: Sensitivity) -> list[Section]:
         """`long` are the long episode's stretches that it has yet to take."""
-        for stretch in self.untaken:
-            self.measurement.take(stretch)
         try:
+            # Nothing is timed from here on, and a step loop that knows it has a quicker way to the same bits.
+            box = self.case.box(self.entry.implement(self.case), self.entry.request_for(self.case))
+            if box.is_our_step_loop:
+                self.measurement.box = box
+            for stretch in self.untaken:
+                self.measurement.take(stretch)
             sections = list(self._of_the_rollout())
         except (Exception, SystemExit) as error:
             torch.cuda.empty_cache()
             return [failure(error)]
         try:
-            # Nothing is timed from here on.
-            box = self.case.box(self.entry.implement(self.case), self.entry.request_for(self.case))
             for section in diagnose(box, self.measurement, self.material, self.config):
                 sections.append(section)  # One by one, so that those before a failure are kept.
             sections.append(self._standing(sensitivity))

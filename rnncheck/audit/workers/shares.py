@@ -46,23 +46,24 @@ def is_worth_sharing(layout: Layout) -> bool:
     return steps >= _FEWEST_STEPS
 
 
-def _step_loop(entry: Entry) -> Hashable:
-    """What tells this row's step loop from the case's others. None if it is no step loop."""
-    if entry.asked.backend not in _STEP_LOOPS or entry.asked.state_dtype:
-        return None
+def _group(entry: Entry) -> Hashable:
+    """Each step loop is a group, and so are the kernels. Rows that are one computation stay together."""
     try:
         implementation = entry.implement()
     except Exception:  # Its row will say why.
         return None
-    return implementation.same_as if implementation.stepwise and not implementation.emulated else None
+    if entry.asked.state_dtype or implementation.emulated:
+        return None
+    if entry.asked.backend in _STEP_LOOPS and implementation.stepwise:
+        return implementation.same_as
+    return "kernels" if implementation.compiles_kernels and entry.request.on_gpu else None
 
 
-def _with_step_loops_apart(layout: Layout) -> list[Share]:
-    """A step loop takes as long as all of its case's other rows together."""
+def _in_groups(layout: Layout) -> list[Share]:
     groups: dict[tuple[int, Hashable], list[int]] = {}
     for index, (_, entries) in enumerate(layout.cases):
         for place, entry in enumerate(entries):
-            groups.setdefault((index, _step_loop(entry)), []).append(place)
+            groups.setdefault((index, _group(entry)), []).append(place)
     return [Share(index, tuple(places)) for (index, _), places in groups.items()]
 
 
@@ -90,7 +91,7 @@ def divide(layout: Layout, device: torch.device, most: int) -> tuple[list[Share]
     """The shares, and how many workers are to take them. There are none if fewer than two could work."""
     if most < 2 or not _can_be_shared(layout, device):
         return [], 0
-    shares = _with_step_loops_apart(layout)
+    shares = _in_groups(layout)
     if min(most, _how_many_fit(shares, layout, device)) < len(shares):
         shares = [Share(index, tuple(range(len(rows)))) for index, (_, rows) in enumerate(layout.cases)]
     workers = min(most, _how_many_fit(shares, layout, device))

@@ -86,12 +86,12 @@ class Task:
             yield
             wait_for(Turn.SHARED)
 
-        if self.traces:
-            self._load_tracer(line)
-            wait_for(Turn.SHARED)
         audit = CaseAudit(case, self.resolved, device, lambda label: line.tell(Running(label)), alone)
         audit.prepare([entries[place] for place in share.rows])
         torch.cuda.empty_cache()  # The references take more memory than anything after them.
+        if self.traces:
+            self._load_tracer(line)
+            wait_for(Turn.SHARED)
         audit.time_all()
         torch.cuda.empty_cache()
         for place, row in zip(share.rows, audit.rows(), strict=True):
