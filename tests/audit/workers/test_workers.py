@@ -27,9 +27,11 @@ def with_workers(line, event="nothing", workers=2):
 
 
 def findings(text):
-    report, of_time = json.loads(text), set(Throughput.model_fields) | {"forward_speedup", "train_speedup"}
+    """All but the times, of which it says only whether there are any."""
+    report, of_time = json.loads(text), {*Throughput.model_fields, "forward_speedup", "train_speedup"}
     rows = [
-        {name: value is None if name in of_time - {"reasons"} else value for name, value in row.items()}
+        {name: value for name, value in row.items() if name not in of_time}
+        | {"timed": (bool(row["forward_ms"]), bool(row["train_ms"])), "reasons": row["reasons"]}
         for row in report["rows"]
     ]
     return report["workloads"], report["config"], rows
