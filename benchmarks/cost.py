@@ -14,6 +14,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from itertools import product
 from pathlib import Path
 
 ROOT = Path(__file__).parents[1].resolve()
@@ -68,10 +69,12 @@ def main() -> None:
             return seconds(sources[version], AUDITS[audit], caches, reports / f"{audit}-{version}")
 
         for audit in options.audits:
-            pairs = [(run(audit, "old"), run(audit, "new")) for _ in range(options.repeats)]
-            old, new = (statistics.median(times) for times in zip(*pairs, strict=True))
-            each = " ".join(f"{a:.1f}/{b:.1f}" for a, b in pairs)
-            print(f"{audit}: old {old:.1f} s, new {new:.1f} s, ratio {new / old:.2f} ({each})", flush=True)
+            times: dict[str, list[float]] = {"new": [], "old": []}
+            for _, version in product(range(options.repeats), times):
+                times[version].append(run(audit, version))
+                print(f"  {audit}, {version}: {times[version][-1]:.1f} s", flush=True)
+            new, old = map(statistics.median, times.values())
+            print(f"{audit}: new {new:.1f} s, old {old:.1f} s, ratio {new / old:.2f}", flush=True)
 
 
 if __name__ == "__main__":
