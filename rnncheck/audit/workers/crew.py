@@ -4,16 +4,15 @@ A process can use CUDA only if it was forked before its parent did. So the crew 
 gets ready while the audit finds out whether it has work for it. It inherits torch, and need not import it.
 """
 
-import multiprocessing
 import os
 import pickle
 import signal
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from multiprocessing.connection import Connection, wait
-from multiprocessing.process import BaseProcess
-from typing import Any
+from multiprocessing.connection import Connection, Pipe, wait
+from threading import Thread
+from typing import Any, NoReturn
 
 from rnncheck.audit.workers.turns import Turn, Turns
 
@@ -23,8 +22,12 @@ _DONE, _ASIDE = "done", "aside"
 class Line:
     """A worker's end of its pipe."""
 
-    def __init__(self, connection: Connection) -> None:
-        self._connection = connection
+    def __init__(self, connection: Connection, getting_ready: Thread) -> None:
+        self._connection, self._getting_ready = connection, getting_ready
+
+    def wait_until_ready(self) -> None:
+        """A task may import nothing before this, since the worker's own imports may be under way."""
+        self._getting_ready.join()
 
     def tell(self, news: Any) -> None:
         self._connection.send(news)
@@ -43,17 +46,22 @@ Task = Callable[[Line], None]
 """It is pickled. If it raises, its worker ends without a word, and the news that it owes never comes."""
 
 
-def _work(connection: Connection, parents_ends: Sequence[Connection], get_ready: Callable[[], None]) -> None:
-    for end in parents_ends:  # Or this process would not notice when its parent is killed.
-        end.close()
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C reaches all processes, and is the parent's affair.
-    signal.signal(signal.SIGTERM, signal.SIG_DFL)
-    # The progress bar's thread may have held the locks of the inherited streams.
-    sys.stdout = sys.stderr = open(2, "w", buffering=1, closefd=False)  # noqa: SIM115
+def _work(
+    connection: Connection, parents_ends: Sequence[Connection], get_ready: Callable[[], None]
+) -> NoReturn:
     try:
-        get_ready()
+        signal.signal(
+            signal.SIGINT, signal.SIG_IGN
+        )  # Ctrl-C reaches all processes, and is the parent's affair.
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
+        for end in parents_ends:  # Or this process would not notice when its parent is killed.
+            end.close()
+        # The progress bar's thread may have held the locks of the inherited streams.
+        sys.stdout = sys.stderr = open(2, "w", buffering=1, closefd=False)  # noqa: SIM115
+        getting_ready = Thread(target=get_ready)
+        getting_ready.start()
         while True:
-            connection.recv()(Line(connection))
+            connection.recv()(Line(connection, getting_ready))
             connection.send(_DONE)
     finally:
         os._exit(1)
@@ -61,28 +69,34 @@ def _work(connection: Connection, parents_ends: Sequence[Connection], get_ready:
 
 class Crew:
     def __init__(self) -> None:
-        self._workers: dict[Connection, BaseProcess] = {}
+        self._workers: dict[Connection, int] = {}
+        """Each one's process number, by our end of its pipe."""
+        self._dying: list[int] = []
 
     def __len__(self) -> int:
         return len(self._workers)
 
     def fork(self, get_ready: Callable[[], None]) -> None:
-        context = multiprocessing.get_context("fork")
-        ours, theirs = context.Pipe()
+        ours, theirs = Pipe()
         with theirs:
-            arguments = theirs, [ours, *self._workers], get_ready
-            process = context.Process(target=_work, args=arguments, daemon=True)
-            process.start()
+            if not (process := os.fork()):
+                _work(theirs, [ours, *self._workers], get_ready)
         self._workers[ours] = process
 
     def dismiss(self, keep: int = 0) -> None:
-        """Keeps those that were forked first. Returns once the dismissed have given their memory back."""
-        dismissed = [self._workers.popitem() for _ in range(len(self) - keep)]
-        for connection, process in dismissed:
-            process.kill()
+        """Keeps those that were forked first."""
+        while len(self) > keep:
+            connection, process = self._workers.popitem()
+            with suppress(ProcessLookupError):
+                os.kill(process, signal.SIGKILL)
             connection.close()
-        for _, process in dismissed:
-            process.join()
+            self._dying.append(process)
+
+    def wait_for_the_dismissed(self) -> None:
+        """Until they have given their memory back, which takes a GPU's driver a while."""
+        while self._dying:
+            with suppress(ChildProcessError):  # As where SIGCHLD is ignored.
+                os.waitpid(self._dying.pop(), 0)
 
     def run(self, tasks: Sequence[Task], at_once: int) -> Iterator[Any]:
         """What the tasks tell, until all have ended."""

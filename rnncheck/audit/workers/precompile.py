@@ -84,17 +84,23 @@ def _workers(jobs: list[Job]) -> int:
     return min(parts, _MOST_WORKERS, cores() - 2, free_bytes // _GPU_BYTES_PER_WORKER)
 
 
-def _compile(reset_prob: float, job: Job, line: Line | None = None) -> None:
+def _compile(reset_prob: float, job: Job) -> None:
+    torch.set_num_threads(1)
     with suppress(Exception), torch.cuda.device(job.request.device):
         job.run(reset_prob)
         torch.cuda.empty_cache()
+
+
+def _task(reset_prob: float, job: Job, line: Line) -> None:
+    line.wait_until_ready()
+    _compile(reset_prob, job)
 
 
 def compile_with(crew: Crew, jobs: list[Job], say: Callable[[str], None]) -> None:
     """Returns when they are done. One alone is left to its row."""
     if (count := _workers(jobs)) > 1:
         say("compiling kernels")
-        list(crew.run([partial(_compile, *part) for part in product(_RESET_PROBS, jobs)], at_once=count))
+        list(crew.run([partial(_task, *part) for part in product(_RESET_PROBS, jobs)], at_once=count))
 
 
 @contextmanager
@@ -122,7 +128,6 @@ def compiling(jobs: list[Job], say: Callable[[str], None]) -> Iterator[Callable[
 
 
 def work() -> None:
-    torch.set_num_threads(1)
     for part in torch.load(sys.argv[1], weights_only=False):
         _compile(*part)
     os._exit(0)  # Unloading torch takes seconds, for which the audit would wait.

@@ -46,7 +46,6 @@ def _importing() -> Iterator[None]:
 
 def get_ready(for_gradients: bool) -> None:
     """The first backward pass of a process imports for seconds, which can begin before it has a task."""
-    torch.set_num_threads(1)
     if for_gradients:
         with _importing():
             importlib.import_module("torch.fx.experimental.symbolic_shapes")
@@ -67,6 +66,9 @@ class Task:
 
     def __call__(self, line: Line) -> None:
         line.wait_for(Turn.SHARED)
+        self._finish_launches()  # There are none, but this starts CUDA, which takes a second.
+        line.wait_until_ready()
+        torch.set_num_threads(1)
         with isolated(self.device):
             self._audit(line)
             gc.collect()
@@ -93,7 +95,8 @@ class Task:
             self._load_tracer(line)
             wait_for(Turn.SHARED)
         audit.time_all()
-        torch.cuda.empty_cache()
+        if not self.traces:  # scan leaves thousands of small blocks, which are slow to free.
+            torch.cuda.empty_cache()
         for place, row in zip(share.rows, audit.rows(), strict=True):
             if row.status == "error" or self._ran_out_of_memory():
                 return  # The other workers may be to blame.

@@ -54,11 +54,15 @@ class Team:
         return []
 
     def rows(self, say: Callable[[str], None]) -> Iterator[Done]:
-        """As they come. The workers are gone after the last."""
+        """As they come. If any are missing, the workers are gone by the end, and have left their memory."""
         self.crew.dismiss(keep=self.at_once)
+        missing = sum(len(task.share.rows) for task in self.tasks)
         for news in self.crew.run(self.tasks, self.at_once):
             if isinstance(news, Running):
                 say(news.label)
             else:
                 yield news
+                if not (missing := missing - 1):
+                    return
         self.crew.dismiss()
+        self.crew.wait_for_the_dismissed()

@@ -3,7 +3,6 @@
 python watched.py EVENT ARGUMENTS, where EVENT happens when the first row arrives.
 """
 
-import multiprocessing
 import os
 import runpy
 import signal
@@ -11,9 +10,10 @@ import sys
 
 from rnncheck.audit.workers.crew import Crew
 
+workers = []
 EVENTS = {
     "nothing": lambda: None,
-    "workers-die": lambda: [child.kill() for child in multiprocessing.active_children()],
+    "workers-die": lambda: [os.kill(worker, signal.SIGKILL) for worker in workers],
     "sigterm": lambda: os.kill(os.getpid(), signal.SIGTERM),
     "sigkill": lambda: os.kill(os.getpid(), signal.SIGKILL),
 }
@@ -22,11 +22,13 @@ event, unwatched = EVENTS[sys.argv.pop(1)], Crew.run
 
 def run(crew, tasks, at_once):
     global event
-    print("workers", *(child.pid for child in multiprocessing.active_children()), file=sys.stderr, flush=True)
+    workers[:] = crew._workers.values()
+    print("workers", *workers, file=sys.stderr, flush=True)
     for news in unwatched(crew, tasks, at_once):
-        yield news
-        if hasattr(news, "row"):
+        if is_row := hasattr(news, "row"):
             print("a worker's row", file=sys.stderr, flush=True)
+        yield news
+        if is_row:
             event, happening = EVENTS["nothing"], event
             happening()
 
