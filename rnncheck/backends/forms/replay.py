@@ -1,6 +1,7 @@
 """A step loop on a GPU with its launches replayed from a CUDA graph: the same kernels, ten times sooner."""
 
 from collections.abc import Callable
+from functools import cache
 
 import torch
 from torch import Tensor
@@ -14,6 +15,12 @@ Loop = Callable[[State, State], tuple[Tensor, State]]
 the GPU."""
 
 
+@cache
+def _capture_stream(device: int) -> torch.cuda.Stream:
+    """One for all calls, because torch 2.11 keeps a cuBLAS workspace for each stream that it has seen."""
+    return torch.cuda.Stream(device)
+
+
 def replayed(loop: Loop, state: State, sequences: State) -> tuple[Tensor, State]:
     whole_windows = len(sequences[0]) // _WINDOW
     if whole_windows < 4:
@@ -21,7 +28,7 @@ def replayed(loop: Loop, state: State, sequences: State) -> tuple[Tensor, State]
     state, window = (
         tuple(part.clone() for part in parts) for parts in (state, [s[:_WINDOW] for s in sequences])
     )
-    graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
+    graph, stream = torch.cuda.CUDAGraph(), _capture_stream(torch.cuda.current_device())
     stream.wait_stream(torch.cuda.current_stream())
     with torch.cuda.stream(stream):
         loop(state, tuple(part[:1] for part in window))  # cuBLAS sets up a stream on first use.
