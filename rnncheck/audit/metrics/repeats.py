@@ -64,8 +64,9 @@ class Repeats:
         self.warm = {False: Timing(), True: Timing()}
 
     def wants_more_draws(self, effort: Effort) -> bool:
-        """Whether the rollout's next draw would spare `timed` a call."""
-        return self.box.implementation.stepwise and not self.warm[False].suffices(effort)
+        """Whether the rollout's next draw would spare `timed` a call, or give the time a spread."""
+        forward = self.warm[False]
+        return self.box.implementation.stepwise and (forward.spread is None or not forward.suffices(effort))
 
     def watch(self, stretch: Stretch, result: Result) -> None:
         if self.box.implementation.stepwise:

@@ -1,4 +1,5 @@
 from contextlib import nullcontext
+from itertools import count
 from types import SimpleNamespace
 
 import pytest
@@ -32,6 +33,13 @@ def test_a_slow_call_is_repeated_only_for_a_speed_gate_and_one_call_has_no_sprea
     found = timing.topped_up(timing.Timing((2500,)), lambda: Result(None, (), ms=2600), effort)
     assert len(found.samples) == calls
     assert (found.spread is None) == (calls == 1)
+
+
+def test_a_slow_step_loop_takes_a_second_draw_for_its_spread(monkeypatch):
+    clock = count(step=3.0)
+    monkeypatch.setattr(stopwatch, "time", SimpleNamespace(perf_counter=lambda: next(clock)))
+    (row,) = audit(backends="loop", no_timing=False, no_grad=True, draws=2).rows
+    assert (row.forward_ms, row.forward_spread) == (3000, 0)
 
 
 def test_nothing_is_timed_while_other_processes_compile(monkeypatch):
