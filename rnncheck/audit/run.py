@@ -125,14 +125,17 @@ def run_layout(
             closing(_rows(layout, device, team, say, wait_for_compilers)) as rows,
         ):
             for done in rows:
-                report.workloads[done.case] = done.record
+                case, _ = layout.cases[done.case]
+                if done.record != case.record:  # A share of unsupported rows has run no reference.
+                    report.workloads[done.case] = done.record
                 finished[done.case, done.place] = _with_compile_time(done.row, jobs)
     except KeyboardInterrupt:
         report.complete = False
         raise Interrupted(report) from None
     finally:
-        for place in sorted(finished):
-            report.rows.append(_with_speedups(finished[place], report.rows))
+        for index, place in sorted(finished):
+            row = finished[index, place].model_copy(update={"dynamics": report.workloads[index].dynamics})
+            report.rows.append(_with_speedups(row, report.rows))
         report.duration_s = time.perf_counter() - began
     return report
 

@@ -76,8 +76,7 @@ class CaseAudit:
 
     def rows(self) -> Iterator[Row]:
         for entry, plan in self.planned:
-            row = self._row(entry, plan) if isinstance(plan, Implementation) else Row.of(entry.asked, plan)
-            yield row.model_copy(update={"dynamics": self.sensitivity.dynamics})
+            yield self._row(entry, plan) if isinstance(plan, Implementation) else Row.of(entry.asked, plan)
 
     def _plan(self, entry: Entry) -> Implementation | Standing:
         try:

@@ -59,8 +59,9 @@ def policy(tmp_path):
         f"{SIZES} --cells mamba2,gru --backends loop --modes ieee,bf16 --state-dtypes fp32,bf16-sr",
         "--weights {policy} --head actor --batch 4 --steps 48 --backends loop,cudnn --modes ieee",
         "--batch 2 --steps 1100 --hidden 8 --draws 2 --no-grad --backends cudnn --modes ieee,tf32",
+        f"{SIZES} --cells gru --backends loop,chunk --modes ieee",
     ],
-    ids=["usual", "linear", "file", "streamed"],
+    ids=["usual", "linear", "file", "streamed", "unsupported"],
 )
 def test_workers_find_what_one_process_finds(cli, policy, line):
     line = "--device cpu " + line.format(policy=policy)
@@ -89,6 +90,14 @@ def test_the_rows_of_workers_that_die_are_run_all_the_same(cli):
     assert done.returncode == 0, done.stderr
     assert 0 < sent < 12
     assert findings(done.stdout) == alone(cli, SMALL)
+
+
+def test_a_share_that_needs_no_reference_does_not_erase_what_another_has_found(cli):
+    line = "--device cpu --steps 200 --cells gru --backends loop,chunk --modes ieee --regime chaotic"
+    done, sent = with_workers(line, "last-share-is-lost")
+    assert (done.returncode, sent) == (0, 1), done.stderr
+    assert findings(done.stdout) == alone(cli, line)
+    assert findings(done.stdout)[0][0]["dynamics"] == "chaotic"
 
 
 def test_a_backend_of_the_user_s_runs_in_the_user_s_process():

@@ -14,6 +14,7 @@ workers = []
 EVENTS = {
     "nothing": lambda: None,
     "workers-die": lambda: [os.kill(worker, signal.SIGKILL) for worker in workers],
+    "last-share-is-lost": lambda: None,
     "sigterm": lambda: os.kill(os.getpid(), signal.SIGTERM),
     "sigkill": lambda: os.kill(os.getpid(), signal.SIGKILL),
 }
@@ -24,6 +25,8 @@ def run(crew, tasks, at_once):
     global event
     workers[:] = crew._workers.values()
     print("workers", *workers, file=sys.stderr, flush=True)
+    if event is EVENTS["last-share-is-lost"]:
+        tasks = tasks[:-1]
     for news in unwatched(crew, tasks, at_once):
         if is_row := hasattr(news, "row"):
             print("a worker's row", file=sys.stderr, flush=True)
