@@ -114,6 +114,8 @@ class CaseAudit:
             with nullcontext() if stretch.start else self.alone():  # A draw's first call is timed.
                 for follower in followers:
                     follower.take(stretch)
+            if not stretch.last:  # Each replayed loop leaves a pool of memory that nothing else can use.
+                torch.cuda.empty_cache()
         return []
 
     def _start(self, keys: list[Hashable], *, in_company: bool = False) -> None:

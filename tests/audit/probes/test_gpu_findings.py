@@ -130,6 +130,15 @@ def test_memory_does_not_grow_with_the_rollout_without_gradients(monkeypatch):
     assert peak(3 * 2048) * 1.05 > peak(10 * 2048)
 
 
+def test_replayed_steps_give_their_memory_back_along_a_rollout():
+    def segments_of_graphs(steps):
+        torch.cuda.empty_cache()
+        on_gpu(backends="cudnn", cells="gru", no_grad=True, steps=steps, batch=16, hidden=64, draws=1)
+        return sum(any(segment["segment_pool_id"]) for segment in torch.cuda.memory_snapshot())
+
+    assert segments_of_graphs(10 * 2048) <= segments_of_graphs(3 * 2048)
+
+
 @pytest.mark.parametrize("cell", ["gru", "lstm"])
 @pytest.mark.parametrize("backend", ["scan", "loop", "cudnn", "triton"])
 def test_every_backend_holds_every_check_in_every_mode(backend, cell):
