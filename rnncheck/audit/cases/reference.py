@@ -98,6 +98,14 @@ def _twin_units(case: Case, network: Network, feed: Feed) -> tuple[float, ...]:
     return (FP32_UNIT,) if size is not None and size <= _SATURATING else (FP32_UNIT, TF32_UNIT)
 
 
+def _collected(case: Case, network: Network, feed: Feed, device: torch.device) -> Result:
+    try:
+        return case.collector.run(network, feed, device)
+    except Exception:
+        reference(network, feed, device)  # If the inputs are to blame, this fails too, and says so.
+        raise
+
+
 def stretches(case: Case, device: torch.device, *, grad: bool, stepped: bool = True) -> Iterator[Stretch]:
     """Runs the reference a call at a time, and keeps nothing but its states."""
     sensitivity = Sensitivity()
@@ -114,7 +122,7 @@ def stretches(case: Case, device: torch.device, *, grad: bool, stepped: bool = T
                 shape = (feed.batch, feed.steps, network.output_size)
                 drawing = pool.submit(draw_cotangent, shape, case.seed) if grad and not index else None
                 if stepped and not index and not network.bidirectional:
-                    result = case.collector.run(network, feed.starting_from(stepped_state), device)
+                    result = _collected(case, network, feed.starting_from(stepped_state), device)
                     collected, stepped_state = result.y, result.state
             if drawing is not None:
                 cotangent, drawing = Cotangent(feed.judged(drawing.result().to(device))), None
