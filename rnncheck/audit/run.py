@@ -79,7 +79,8 @@ def _rows(
         yield done
     for task in team.tasks:  # A row may be the same run as an earlier one, so a share is done as a whole.
         rows = {(task.share.case, place) for place in task.share.rows}
-        left |= rows if rows & left else set()
+        if rows & left:
+            left |= rows
 
     @contextmanager
     def alone() -> Iterator[None]:

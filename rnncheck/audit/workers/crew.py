@@ -50,9 +50,8 @@ def _work(
     connection: Connection, parents_ends: Sequence[Connection], get_ready: Callable[[], None]
 ) -> NoReturn:
     try:
-        signal.signal(
-            signal.SIGINT, signal.SIG_IGN
-        )  # Ctrl-C reaches all processes, and is the parent's affair.
+        # Ctrl-C reaches all processes, and is the parent's affair.
+        signal.signal(signal.SIGINT, signal.SIG_IGN)
         signal.signal(signal.SIGTERM, signal.SIG_DFL)
         for end in parents_ends:  # Or this process would not notice when its parent is killed.
             end.close()
