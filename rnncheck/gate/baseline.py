@@ -74,6 +74,8 @@ def differences(baseline: Report, report: Report) -> list[str]:
         )
 
     old, new = facts(baseline), facts(report)
+    if "onnxruntime" not in baseline.environment.model_fields_set:  # The first reports did not record it.
+        del old["onnxruntime"], new["onnxruntime"]
     return [
         f"{name}: {old.get(name) or 'none'} -> {new.get(name) or 'none'}"
         for name in old | new

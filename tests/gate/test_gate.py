@@ -276,6 +276,13 @@ def test_what_changed_between_the_environments_is_listed():
     ]
 
 
+def test_a_version_that_a_baseline_never_recorded_is_not_listed_as_a_change():
+    new = report(row(), environment={"onnxruntime": "1.24.0"})
+    recorded_as_absent = report(row(), environment={"onnxruntime": None})
+    assert judge(new, report(row())).gate.differences == []
+    assert judge(new, recorded_as_absent).gate.differences == ["onnxruntime: none -> 1.24.0"]
+
+
 def test_the_throughput_gate_is_opt_in_and_ignores_a_slower_host():
     def run(scan, triton, spread=0.01):
         over = ("scan ieee", scan)
