@@ -2,7 +2,7 @@
 
 import hashlib
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -10,10 +10,11 @@ from torch import Tensor
 
 from rnncheck.audit.cases.case import Draw
 from rnncheck.recurrences.feed import Feed, as_real
-from rnncheck.recurrences.synthetic import BLOCK
+from rnncheck.recurrences.synthetic import BLOCK, RandomInputs
 
 _DENSE_BYTES = 1 << 30
 """Stored states are hashed as one for every step, unless a block of them would be larger than this."""
+_DRAWN_TOGETHER = 8 * BLOCK
 
 
 @dataclass(frozen=True)
@@ -86,13 +87,20 @@ class _Episodes:
         return length, lengths[-1]
 
 
+def _blocks(inputs: RandomInputs | Feed) -> Iterator[tuple[int, Feed]]:
+    """Each with its first step. Those of one window are drawn side by side."""
+    for start in range(0, inputs.steps, _DRAWN_TOGETHER):
+        window = inputs.window(start, start + _DRAWN_TOGETHER)
+        for offset in range(0, window.steps, BLOCK):
+            yield start + offset, window.window(offset, offset + BLOCK)
+
+
 def take_census(draws: Sequence[Draw]) -> Census:
     inputs, episodes = _Digest(), _Episodes(draws[0].inputs.batch)
     resets, has_resets = 0, False
     for index, draw in enumerate(draws):
         inputs.add(draw.inputs.state)
-        for start in range(0, draw.inputs.steps, BLOCK):
-            block = draw.inputs.window(start, start + BLOCK)
+        for start, block in _blocks(draw.inputs):
             inputs.add([*block.inputs.values(), block.resets, block.valid, *_stored_states(block)])
             if not index:
                 episodes.add(block)
