@@ -123,7 +123,7 @@ class CaseAudit:
         computations = [self.computations[key] for key in keys]
         self.started.update(keys)
         for computation in computations:
-            computation.warm_up(self.kept, in_company=in_company)
+            computation.warm_up(self.kept, self.kept_long, in_company=in_company)
         with self.alone():  # Also with nothing to time: the kernels are compiled by then.
             for computation in computations:
                 if computation.is_timed:
@@ -139,7 +139,7 @@ class CaseAudit:
         if key not in self.started:
             self._start([key])
         if key not in self.finished:
-            self.finished[key] = computation.finish(self.kept_long, self.sensitivity)
+            self.finished[key] = computation.finish(self.sensitivity)
         row = Row.of(entry.asked, *self.finished[key])
         first = None if computation.entry is entry else computation.entry.asked
         notes = [*implementation.notes, *self._notes(row, implementation)]

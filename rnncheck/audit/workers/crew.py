@@ -70,6 +70,7 @@ class Crew:
     def __init__(self) -> None:
         self._workers: dict[Connection, int] = {}
         """Each one's process number, by our end of its pipe."""
+        self._begun: set[Connection] = set()
         self._dying: list[int] = []
 
     def __len__(self) -> int:
@@ -97,17 +98,28 @@ class Crew:
             with suppress(ChildProcessError):  # As where SIGCHLD is ignored.
                 os.waitpid(self._dying.pop(), 0)
 
+    def begin(self, task: Task, count: int) -> None:
+        """Gives `task` to each of the first workers, and does not wait. It must tell no news."""
+        for worker in list(self._workers)[:count]:
+            _send(worker, task)
+            self._begun.add(worker)
+
     def run(self, tasks: Sequence[Task], at_once: int) -> Iterator[Any]:
         """What the tasks tell, until all have ended."""
-        return _Shift(list(self._workers)[:at_once], tasks).news()
+        workers = list(self._workers)[:at_once]
+        free = [worker for worker in workers if worker not in self._begun]
+        self._begun -= set(workers)
+        return _Shift(workers, free, tasks).news()
 
 
 class _Shift:
     """Tasks that are under way. Each goes to the first worker that is free."""
 
-    def __init__(self, workers: Sequence[Connection], tasks: Sequence[Task]) -> None:
+    def __init__(
+        self, workers: Sequence[Connection], free: Sequence[Connection], tasks: Sequence[Task]
+    ) -> None:
         self._tasks, self._busy, self._turns = list(tasks), list(workers), Turns[Connection]()
-        for worker in workers:
+        for worker in free:
             self._hand_out(worker)
 
     def _hand_out(self, worker: Connection) -> None:

@@ -1,6 +1,7 @@
 """Dividing an audit's rows among workers."""
 
 from collections.abc import Hashable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 
 import torch
@@ -10,6 +11,7 @@ from rnncheck.audit.cases.case import Case
 from rnncheck.audit.cases.matrix import Entry, Layout
 from rnncheck.audit.cases.memory import Footprint, device_bytes, host_bytes, needed_bytes
 from rnncheck.audit.environment import takes_one_thread
+from rnncheck.config.model import Config
 from rnncheck.precision.executions import EAGER
 
 _STEP_LOOPS = ("scan", "loop")
@@ -30,14 +32,13 @@ class Share:
     """Places among the case's entries."""
 
 
-def _can_be_shared(layout: Layout, device: torch.device) -> bool:
-    config = layout.config
+def allows_sharing(config: Config) -> bool:
+    """Before it is resolved, a config may leave out what would forbid that."""
     return (
         set(config.matrix.backends or ()) <= set(_BACKENDS)
         and set(config.matrix.cells or ()) <= set(catalog.CELLS)
-        and config.matrix.executions == [EAGER.name]
+        and set(config.matrix.executions or ()) <= {EAGER.name}
         and config.run.collect is None
-        and all(takes_one_thread(device, case.record) for case, _ in layout.cases)
     )
 
 
@@ -48,15 +49,16 @@ def is_worth_sharing(layout: Layout) -> bool:
 
 def _group(entry: Entry) -> Hashable:
     """Each step loop is a group, and so are the kernels. Rows that are one computation stay together."""
-    try:
-        implementation = entry.implement()
-    except Exception:  # Its row will say why.
+    backend = entry.asked.backend
+    if entry.asked.state_dtype:
         return None
-    if entry.asked.state_dtype or implementation.emulated:
-        return None
-    if entry.asked.backend in _STEP_LOOPS and implementation.stepwise:
-        return implementation.same_as
-    return "kernels" if implementation.compiles_kernels and entry.request.on_gpu else None
+    if backend == "triton" and entry.request.on_gpu:  # Implementing it would import Triton, which is slow.
+        return "kernels"
+    if backend in _STEP_LOOPS:
+        with suppress(Exception):  # Its row will say why.
+            if (implementation := entry.implement()).stepwise and not implementation.emulated:
+                return implementation.same_as
+    return None
 
 
 def _in_groups(layout: Layout) -> list[Share]:
@@ -89,7 +91,8 @@ def _how_many_fit(shares: Sequence[Share], layout: Layout, device: torch.device)
 
 def divide(layout: Layout, device: torch.device, most: int) -> tuple[list[Share], int]:
     """The shares, and how many workers are to take them. There are none if fewer than two could work."""
-    if most < 2 or not _can_be_shared(layout, device):
+    one_thread_each = all(takes_one_thread(device, case.record) for case, _ in layout.cases)
+    if most < 2 or not (allows_sharing(layout.config) and one_thread_each):
         return [], 0
     shares = _in_groups(layout)
     if min(most, _how_many_fit(shares, layout, device)) < len(shares):

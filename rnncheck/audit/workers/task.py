@@ -51,6 +51,11 @@ def get_ready(for_gradients: bool) -> None:
             importlib.import_module("torch.fx.experimental.symbolic_shapes")
 
 
+def start_cuda(device: torch.device, line: Line) -> None:
+    """A task. For several workers this takes a second, in which their parent has other things to do."""
+    torch.cuda.synchronize(device)
+
+
 @dataclass(frozen=True)
 class Task:
     """The worker lays its case out for itself. Rows that it does not send are left to its parent."""
@@ -66,9 +71,10 @@ class Task:
 
     def __call__(self, line: Line) -> None:
         line.wait_for(Turn.SHARED)
-        self._finish_launches()  # There are none, but this starts CUDA, which takes a second.
         line.wait_until_ready()
         torch.set_num_threads(1)
+        if self.device.type == "cuda":  # An earlier task may have run out of memory.
+            torch.cuda.reset_accumulated_memory_stats(self.device)
         with isolated(self.device):
             self._audit(line)
             gc.collect()
@@ -93,7 +99,7 @@ class Task:
         torch.cuda.empty_cache()  # The references take more memory than anything after them.
         if self.traces:
             self._load_tracer(line)
-            wait_for(Turn.SHARED)
+            wait_for(Turn.BRIEF)
         audit.time_all()
         if not self.traces:  # scan leaves thousands of small blocks, which are slow to free.
             torch.cuda.empty_cache()

@@ -11,8 +11,8 @@ from rnncheck.audit.cases.matrix import Layout
 from rnncheck.audit.environment import cores
 from rnncheck.audit.workers.crew import Crew, forked
 from rnncheck.audit.workers.precompile import Job, compile_with
-from rnncheck.audit.workers.shares import divide
-from rnncheck.audit.workers.task import Done, Running, Task, get_ready
+from rnncheck.audit.workers.shares import allows_sharing, divide
+from rnncheck.audit.workers.task import Done, Running, Task, get_ready, start_cuda
 from rnncheck.config.model import Config
 
 _USUAL_WORKERS = 14
@@ -23,7 +23,8 @@ _LIKELY_TO_RUN_ROWS = 8
 def crew_for(config: Config, workers: int | None) -> AbstractContextManager[Crew]:
     size = min(cores(), _USUAL_WORKERS) if workers is None else workers
     numbers = range(size if size > 1 else 0)
-    return forked([partial(get_ready, config.run.grad and n < _LIKELY_TO_RUN_ROWS) for n in numbers])
+    for_gradients = config.run.grad and allows_sharing(config)
+    return forked([partial(get_ready, for_gradients and n < _LIKELY_TO_RUN_ROWS) for n in numbers])
 
 
 @dataclass
@@ -44,6 +45,8 @@ class Team:
             scans = any(entries[place].asked.backend == "scan" for place in share.rows)
             traces = scans and config.run.grad
             tasks.append(Task(config, layout.config, device, share, case.record, traces, has_idle_cores))
+        if device.type == "cuda":
+            crew.begin(partial(start_cuda, device), at_once)
         return cls(crew, tasks, at_once)
 
     def compile(self, jobs: list[Job], say: Callable[[str], None]) -> list[Job]:

@@ -13,6 +13,8 @@ _Worker = TypeVar("_Worker", bound=Hashable)
 
 class Turn(Enum):
     SHARED = "shared"
+    BRIEF = "brief"
+    """Shared, by a worker that is about to ask to be alone. No longer work begins meanwhile."""
     ALONE = "alone"
 
 
@@ -34,9 +36,16 @@ class Turns(Generic[_Worker]):
 
     def grant(self) -> dict[_Worker, Turn]:
         """The turns that begin now."""
-        to_be_alone = [worker for worker, turn in self._asked.items() if turn is Turn.ALONE]
-        if Turn.ALONE in self._held.values() or (to_be_alone and self._held):
-            return {}
-        granted = {worker: self._asked.pop(worker) for worker in to_be_alone[:1] or list(self._asked)}
+        granted = {worker: self._asked.pop(worker) for worker in self._next()}
         self._held |= granted
         return granted
+
+    def _next(self) -> list[_Worker]:
+        if Turn.ALONE in self._held.values():
+            return []
+        if to_be_alone := self._asking_for(Turn.ALONE):
+            return [] if self._held else to_be_alone[:1]
+        return self._asking_for(Turn.BRIEF) if Turn.BRIEF in self._held.values() else list(self._asked)
+
+    def _asking_for(self, wanted: Turn) -> list[_Worker]:
+        return [worker for worker, turn in self._asked.items() if turn is wanted]

@@ -35,6 +35,20 @@ def test_whoever_is_alone_has_no_company_and_everyone_gets_a_turn(seed):
         assert len(held) == 1 or Turn.ALONE not in held.values()
 
 
+def test_no_long_work_begins_while_a_worker_is_about_to_be_timed():
+    turns = Turns()
+    turns.ask("warming up", Turn.BRIEF)
+    assert set(turns.grant()) == {"warming up"}
+    turns.ask("checking", Turn.SHARED)
+    turns.ask("warming up too", Turn.BRIEF)
+    assert set(turns.grant()) == {"warming up too"}
+    turns.end("warming up too")
+    turns.ask("warming up", Turn.ALONE)
+    assert turns.grant() == {"warming up": Turn.ALONE}
+    turns.end("warming up")
+    assert set(turns.grant()) == {"checking"}
+
+
 def laid_out(**options):
     config = build_config(None, **{**SMALL, "modes": "ieee,tf32", **options})
     return config, lay_out(config, Objects(), CPU)

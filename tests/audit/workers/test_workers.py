@@ -85,6 +85,30 @@ def test_on_a_gpu_workers_compile_and_run_every_row(cli, tmp_path, monkeypatch):
             assert found[name] == pytest.approx(expected[name], rel=1e-6), name
 
 
+BEGUN_AND_RUN = """
+import os
+from functools import partial
+from rnncheck.audit.workers.crew import forked
+
+def begin(line):
+    os.environ["STARTED"] = "started"
+
+def ask(number, line):
+    line.tell((number, os.environ.get("STARTED", "spare")))
+
+with forked([lambda: None] * 3) as crew:
+    crew.begin(begin, 2)
+    for at_once in (1, 3, 3):
+        numbers, workers = zip(*crew.run([partial(ask, n) for n in range(5)], at_once))
+        print(sorted(numbers), workers.count("started") if at_once == 1 else "spare" in workers)
+"""
+
+
+def test_workers_that_have_begun_a_task_take_the_next_when_it_ends():
+    done = python("-c", BEGUN_AND_RUN)
+    assert done.stdout.splitlines() == ["[0, 1, 2, 3, 4] 5", *["[0, 1, 2, 3, 4] True"] * 2], done.stderr
+
+
 def test_the_rows_of_workers_that_die_are_run_all_the_same(cli):
     done, sent = with_workers(SMALL, "workers-die")
     assert done.returncode == 0, done.stderr
