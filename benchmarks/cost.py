@@ -25,6 +25,12 @@ AUDITS = {
     "sweep": ["--config", str(ROOT / "configs/rl-sweep.toml")],
 }
 """All but `warm` begin with empty caches."""
+READ_THE_LIBRARIES = """
+import torch._dynamo
+if torch.cuda.is_available():
+    torch.nn.GRU(8, 8).cuda()(torch.ones(2, 8).cuda())
+"""
+"""Or the first version to run would pay for reading torch, cuBLAS and cuDNN from the disk."""
 
 
 def seconds(source: Path, arguments: list[str], caches: Path, stem: Path) -> float:
@@ -54,8 +60,7 @@ def main() -> None:
     if not (options.old / "rnncheck").is_dir():
         parser.error(f"{options.old} holds no rnncheck folder")
     sources = {"old": options.old.resolve(), "new": ROOT}
-    # Or the first to run would pay for reading torch from the disk.
-    subprocess.run([sys.executable, "-c", "import torch._dynamo"], check=True)
+    subprocess.run([sys.executable, "-c", READ_THE_LIBRARIES], check=True)
 
     with tempfile.TemporaryDirectory() as scratch:
         reports, filled = (options.keep or Path(scratch)).resolve(), dict[str, Path]()

@@ -12,8 +12,8 @@ from rnncheck.audit.cases.matrix import Layout, lay_out
 from rnncheck.audit.environment import choose_device, describe, isolated, one_thread, threads_for
 from rnncheck.audit.rows.case_audit import CaseAudit
 from rnncheck.audit.workers.precompile import Job, compiling
+from rnncheck.audit.workers.rows_task import Done
 from rnncheck.audit.workers.shares import is_worth_sharing
-from rnncheck.audit.workers.task import Done
 from rnncheck.audit.workers.team import Team, crew_for
 from rnncheck.config.model import Config
 from rnncheck.report import Report
@@ -126,9 +126,9 @@ def run_layout(
             closing(_rows(layout, device, team, say, wait_for_compilers)) as rows,
         ):
             for done in rows:
-                case, _ = layout.cases[done.case]
-                if done.record != case.record:  # A share of unsupported rows has run no reference.
-                    report.workloads[done.case] = done.record
+                # An unsupported row's share may have run no reference, and must not erase what others found.
+                known = {name: value for name, value in done.record if value is not None}
+                report.workloads[done.case] = report.workloads[done.case].model_copy(update=known)
                 finished[done.case, done.place] = _with_compile_time(done.row, jobs)
     except KeyboardInterrupt:
         report.complete = False

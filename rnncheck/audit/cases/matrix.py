@@ -1,6 +1,6 @@
 """From a config to the rows that are to be run."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import chain, islice
 from typing import Any
@@ -46,6 +46,11 @@ class Entry:
         return (
             decoding(implementation, request, request.state_dtype) if request.state_dtype else implementation
         )
+
+    def identity(self, implementation: Implementation) -> Hashable:
+        """Rows that agree in this are one computation."""
+        same_as = implementation.same_as
+        return self.label if same_as is None else (same_as, self.asked.execution)
 
     def request_for(self, case: Case) -> Request:
         return replace(

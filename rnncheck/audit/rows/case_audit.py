@@ -81,7 +81,7 @@ class CaseAudit:
     def _plan(self, entry: Entry) -> Implementation | Standing:
         try:
             implementation = entry.implement()
-            if (key := _identity(entry, implementation)) not in self.computations:
+            if (key := entry.identity(implementation)) not in self.computations:
                 self.computations[key] = Computation(
                     entry, implementation, self.config, self.material, self.long
                 )
@@ -123,7 +123,7 @@ class CaseAudit:
         computations = [self.computations[key] for key in keys]
         self.started.update(keys)
         for computation in computations:
-            computation.warm_up(self.kept, self.kept_long, in_company=in_company)
+            computation.warm_up(self.kept, in_company=in_company)
         with self.alone():  # Also with nothing to time: the kernels are compiled by then.
             for computation in computations:
                 if computation.is_timed:
@@ -135,11 +135,11 @@ class CaseAudit:
 
     def _row(self, entry: Entry, implementation: Implementation) -> Row:
         self._say_row(entry, implementation)
-        computation = self.computations[key := _identity(entry, implementation)]
+        computation = self.computations[key := entry.identity(implementation)]
         if key not in self.started:
             self._start([key])
         if key not in self.finished:
-            self.finished[key] = computation.finish(self.sensitivity)
+            self.finished[key] = computation.finish(self.kept_long, self.sensitivity)
         row = Row.of(entry.asked, *self.finished[key])
         first = None if computation.entry is entry else computation.entry.asked
         notes = [*implementation.notes, *self._notes(row, implementation)]
@@ -170,8 +170,3 @@ class CaseAudit:
             titles = listing(map(product_title, unmeasured), 2)
             verb, why = "has" if len(unmeasured) == 1 else "have", next(iter(unmeasured.values()))
             yield f"the {titles} {verb} no shrink: {why}"
-
-
-def _identity(entry: Entry, implementation: Implementation) -> Hashable:
-    """Rows that agree in this are one computation."""
-    return entry.label if implementation.same_as is None else (implementation.same_as, entry.asked.execution)

@@ -38,22 +38,17 @@ class Computation:
         self.long_follower = long.follower(entry) if long else None
         self.untaken: Iterator[Stretch] = iter(())
         """The stretches of the rollout that are left."""
-        self.untaken_long: Iterator[Stretch] = iter(())
 
-    def warm_up(self, main: Sequence[Stretch], long: Sequence[Stretch], *, in_company: bool) -> None:
-        """`main` and `long` are the stretches of the rollout and the long episode that it has yet to take.
+    def warm_up(self, main: Sequence[Stretch], *, in_company: bool) -> None:
+        """`main` are the stretches that it has yet to take.
 
         `in_company`, other processes share the device now and will stand still for `time`. So all that can be
         done beforehand is done, and none of it counts as a sample. A step loop's calls are too slow to spare.
         """
-        measurement, self.untaken, self.untaken_long = self.measurement, iter(main), iter(long)
+        measurement, self.untaken = self.measurement, iter(main)
         if main:
             measurement.warm_up(main[0])
-        if not (main and in_company and measurement.repeats):
-            return
-        if measurement.box.implementation.stepwise:
-            self._follow_the_long_episode()
-        else:
+        if main and in_company and measurement.repeats and not measurement.box.implementation.stepwise:
             for stretch in self.untaken:
                 measurement.take(stretch)
             measurement.repeats.forget_samples()
@@ -65,7 +60,8 @@ class Computation:
     def time(self) -> None:
         self.measurement.time(self.untaken, effort_for(self.config.gate))
 
-    def finish(self, sensitivity: Sensitivity) -> list[Section]:
+    def finish(self, long: Sequence[Stretch], sensitivity: Sensitivity) -> list[Section]:
+        """`long` are the long episode's stretches that it has yet to take."""
         try:
             # Nothing is timed from here on, and a step loop that knows it has a quicker way to the same bits.
             box = self.case.box(self.entry.implement(self.case), self.entry.request_for(self.case))
@@ -82,7 +78,7 @@ class Computation:
                 sections.append(section)  # One by one, so that those before a failure are kept.
             sections.append(self._standing(sensitivity))
             row = Row.of(self.entry.asked, *sections)
-            sections += self._of_the_long_episode(row)
+            sections += self._of_the_long_episode(row, long)
             if row.status == "ok" and (opening := self.measurement.suspects.opening):
                 backends = self.entry.backend, self.config.matrix.backends or ()
                 finished = Finished(row, self.case, box, opening[0], self.material, *backends)
@@ -105,17 +101,13 @@ class Computation:
         yield measurement.gradients
         yield from (tally.figures() for tally in measurement.tallies)
 
-    def _follow_the_long_episode(self) -> None:
-        if self.long_follower is not None:
-            for stretch in self.untaken_long:
-                self.long_follower.take(stretch)
-
-    def _of_the_long_episode(self, row: Row) -> list[Section]:
+    def _of_the_long_episode(self, row: Row, stretches: Sequence[Stretch]) -> list[Section]:
         if self.long is None or self.long_follower is None:
             return []
         if ignores_its_state(row):
             return [without_figures(f"the long episode takes several calls, and {STATE_IGNORED}")]
-        self._follow_the_long_episode()
+        for stretch in stretches:
+            self.long_follower.take(stretch)
         return [self.long.figures(self.long_follower)]
 
     def _standing(self, sensitivity: Sensitivity) -> Standing:

@@ -10,6 +10,7 @@ import signal
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from dataclasses import dataclass
 from multiprocessing.connection import Connection, Pipe, wait
 from threading import Thread
 from typing import Any, NoReturn
@@ -46,6 +47,13 @@ Task = Callable[[Line], None]
 """It is pickled. If it raises, its worker ends without a word, and the news that it owes never comes."""
 
 
+@dataclass(frozen=True)
+class _Errand:
+    """Work that needs no turn, and that nobody waits for."""
+
+    run: Callable[[], None]
+
+
 def _work(
     connection: Connection, parents_ends: Sequence[Connection], get_ready: Callable[[], None]
 ) -> NoReturn:
@@ -60,8 +68,11 @@ def _work(
         getting_ready = Thread(target=get_ready)
         getting_ready.start()
         while True:
-            connection.recv()(Line(connection, getting_ready))
-            connection.send(_DONE)
+            if isinstance(task := connection.recv(), _Errand):
+                task.run()
+            else:
+                task(Line(connection, getting_ready))
+                connection.send(_DONE)
     finally:
         os._exit(1)
 
@@ -70,7 +81,6 @@ class Crew:
     def __init__(self) -> None:
         self._workers: dict[Connection, int] = {}
         """Each one's process number, by our end of its pipe."""
-        self._begun: set[Connection] = set()
         self._dying: list[int] = []
 
     def __len__(self) -> int:
@@ -98,28 +108,22 @@ class Crew:
             with suppress(ChildProcessError):  # As where SIGCHLD is ignored.
                 os.waitpid(self._dying.pop(), 0)
 
-    def begin(self, task: Task, count: int) -> None:
-        """Gives `task` to each of the first workers, and does not wait. It must tell no news."""
+    def begin(self, errand: Callable[[], None], count: int) -> None:
+        """The first `count` workers each run `errand` now, ahead of any task."""
         for worker in list(self._workers)[:count]:
-            _send(worker, task)
-            self._begun.add(worker)
+            _send(worker, _Errand(errand))
 
     def run(self, tasks: Sequence[Task], at_once: int) -> Iterator[Any]:
         """What the tasks tell, until all have ended."""
-        workers = list(self._workers)[:at_once]
-        free = [worker for worker in workers if worker not in self._begun]
-        self._begun -= set(workers)
-        return _Shift(workers, free, tasks).news()
+        return _Shift(list(self._workers)[:at_once], tasks).news()
 
 
 class _Shift:
     """Tasks that are under way. Each goes to the first worker that is free."""
 
-    def __init__(
-        self, workers: Sequence[Connection], free: Sequence[Connection], tasks: Sequence[Task]
-    ) -> None:
+    def __init__(self, workers: Sequence[Connection], tasks: Sequence[Task]) -> None:
         self._tasks, self._busy, self._turns = list(tasks), list(workers), Turns[Connection]()
-        for worker in free:
+        for worker in workers:
             self._hand_out(worker)
 
     def _hand_out(self, worker: Connection) -> None:

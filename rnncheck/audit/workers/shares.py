@@ -1,8 +1,9 @@
 """Dividing an audit's rows among workers."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Literal
 
 import torch
 
@@ -30,6 +31,10 @@ class Share:
     case: int
     rows: tuple[int, ...]
     """Places among the case's entries."""
+    traces: bool = False
+    """A row differentiates torch's scan."""
+    part: Literal["all", "rollouts", "long episodes"] = "all"
+    """`rollouts` is all but the long episodes."""
 
 
 def allows_sharing(config: Config) -> bool:
@@ -61,12 +66,27 @@ def _group(entry: Entry) -> Hashable:
     return None
 
 
-def _in_groups(layout: Layout) -> list[Share]:
-    groups: dict[tuple[int, Hashable], list[int]] = {}
+def _in_groups(layout: Layout, group_of: Callable[[Entry], Hashable]) -> list[Share]:
+    shares = []
     for index, (_, entries) in enumerate(layout.cases):
+        groups: dict[Hashable, list[int]] = {}
         for place, entry in enumerate(entries):
-            groups.setdefault((index, _group(entry)), []).append(place)
-    return [Share(index, tuple(places)) for (index, _), places in groups.items()]
+            groups.setdefault(group_of(entry), []).append(place)
+        for places in groups.values():
+            scans = any(entries[place].asked.backend == "scan" for place in places)
+            shares.append(Share(index, tuple(places), traces=scans and layout.config.run.grad))
+    return shares
+
+
+def _with_long_episodes_apart(shares: list[Share], layout: Layout) -> list[Share]:
+    long = {
+        index: Share(index, tuple(range(len(entries))), part="long episodes")
+        for index, (case, entries) in enumerate(layout.cases)
+        if case.long_episode
+    }
+    return [replace(each, part="rollouts") if each.case in long else each for each in shares] + [
+        *long.values()
+    ]
 
 
 def _needs(case: Case, device: torch.device, grad: bool) -> tuple[float, float]:
@@ -94,8 +114,9 @@ def divide(layout: Layout, device: torch.device, most: int) -> tuple[list[Share]
     one_thread_each = all(takes_one_thread(device, case.record) for case, _ in layout.cases)
     if most < 2 or not (allows_sharing(layout.config) and one_thread_each):
         return [], 0
-    shares = _in_groups(layout)
-    if min(most, _how_many_fit(shares, layout, device)) < len(shares):
-        shares = [Share(index, tuple(range(len(rows)))) for index, (_, rows) in enumerate(layout.cases)]
-    workers = min(most, _how_many_fit(shares, layout, device))
+    groups, whole_cases = _in_groups(layout, _group), _in_groups(layout, lambda _: None)
+    for shares in (_with_long_episodes_apart(groups, layout), groups, whole_cases):
+        # Parts of a case each repeat its reference, which pays only if they all run at once.
+        if (workers := min(most, _how_many_fit(shares, layout, device))) == len(shares):
+            break
     return (shares, workers) if workers > 1 else ([], 0)

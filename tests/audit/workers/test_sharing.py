@@ -54,21 +54,23 @@ def laid_out(**options):
     return config, lay_out(config, Objects(), CPU)
 
 
-@pytest.mark.parametrize(("most", "count"), [(8, 4), (3, 2)])
-def test_every_row_is_in_one_share(most, count):
+@pytest.mark.parametrize(("most", "count"), [(8, 6), (5, 4), (3, 2)])
+def test_every_part_of_every_row_is_in_one_share(most, count):
     _, layout = laid_out()
     found, workers = shares.divide(layout, CPU, most)
     assert len(found) == workers == count
     rows = [(case, place) for case, (_, entries) in enumerate(layout.cases) for place in range(len(entries))]
-    assert sorted((share.case, place) for share in found for place in share.rows) == rows
+    for part in ("rollouts", "long episodes"):
+        with_part = [share for share in found if share.part in (part, "all")]
+        assert sorted((share.case, place) for share in with_part for place in share.rows) == rows
 
 
 def test_there_are_no_more_workers_than_memory_holds(monkeypatch):
     _, layout = laid_out(cells="gru,lstm,rnn")
     monkeypatch.setattr(shares, "_needs", lambda *_: (100, 0))
-    for host_bytes, workers in [(1200, 6), (1000, 3), (400, 2), (399, 0)]:
+    for host_bytes, workers in [(1800, 9), (1200, 6), (1000, 3), (400, 2), (399, 0)]:
         monkeypatch.setattr(shares, "host_bytes", lambda host_bytes=host_bytes: host_bytes)
-        assert shares.divide(layout, CPU, 8)[1] == workers
+        assert shares.divide(layout, CPU, 9)[1] == workers
 
 
 def test_a_worker_refuses_weights_that_have_changed_since_the_audit_began(tmp_path):

@@ -53,20 +53,23 @@ def policy(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "line",
+    ("line", "workers"),
     [
-        f"{SIZES} --modes ieee,tf32,tf32x3",
-        f"{SIZES} --cells mamba2,gru --backends loop --modes ieee,bf16 --state-dtypes fp32,bf16-sr",
-        "--weights {policy} --head actor --batch 4 --steps 48 --backends loop,cudnn --modes ieee",
-        "--batch 2 --steps 1100 --hidden 8 --draws 2 --no-grad --backends cudnn --modes ieee,tf32",
-        f"{SIZES} --cells gru --backends loop,chunk --modes ieee",
+        (f"{SIZES} --modes ieee,tf32,tf32x3", 6),
+        (f"{SIZES} --backends scan,cudnn --modes ieee", 2),
+        (f"{SIZES} --cells mamba2,gru --backends loop --modes ieee,bf16 --state-dtypes fp32,bf16-sr", 4),
+        ("--weights {policy} --head actor --batch 4 --steps 48 --backends loop,cudnn --modes ieee", 4),
+        ("--batch 2 --steps 1100 --hidden 8 --draws 2 --no-grad --backends cudnn --modes ieee,tf32", 4),
+        (f"{SIZES} --cells gru --backends loop,chunk --modes ieee", 4),
     ],
-    ids=["usual", "linear", "file", "streamed", "unsupported"],
+    ids=["usual", "whole cases", "linear", "file", "streamed", "unsupported"],
 )
-def test_workers_find_what_one_process_finds(cli, policy, line):
+def test_workers_find_what_one_process_finds(cli, policy, line, workers):
     line = "--device cpu " + line.format(policy=policy)
-    done, sent = with_workers(line, workers=4)
+    done, sent = with_workers(line, workers=workers)
     assert done.returncode == 0, done.stderr
+    assert "run again" not in done.stderr
+    assert ("a worker's long episodes" in done.stderr) == (workers > 2)
     assert sent == len(json.loads(done.stdout)["rows"])
     assert findings(done.stdout) == alone(cli, line)
 
@@ -75,9 +78,10 @@ def test_workers_find_what_one_process_finds(cli, policy, line):
 def test_on_a_gpu_workers_compile_and_run_every_row(cli, tmp_path, monkeypatch):
     line = "--batch 64 --steps 256 --hidden 64 --draws 2 --modes ieee,tf32"
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path / "cache"))
-    done, sent = with_workers(line, workers=8)
+    done, sent = with_workers(line, workers=10)
     assert done.returncode == 0, done.stderr
-    assert sent == 12
+    assert (sent, done.stderr.count("a worker's long episodes")) == (12, 2)
+    assert "run again" not in done.stderr
     shared, by_one = findings(done.stdout)[2], alone(cli, line)[2]
     for found, expected in zip(shared, by_one, strict=True):
         assert found["checks"] == expected["checks"]
@@ -90,29 +94,34 @@ import os
 from functools import partial
 from rnncheck.audit.workers.crew import forked
 
-def begin(line):
+def begin():
     os.environ["STARTED"] = "started"
 
 def ask(number, line):
-    line.tell((number, os.environ.get("STARTED", "spare")))
+    line.tell(f"{number}-{os.environ.get('STARTED')}")
 
 with forked([lambda: None] * 3) as crew:
     crew.begin(begin, 2)
-    for at_once in (1, 3, 3):
-        numbers, workers = zip(*crew.run([partial(ask, n) for n in range(5)], at_once))
-        print(sorted(numbers), workers.count("started") if at_once == 1 else "spare" in workers)
+    print(*sorted(crew.run([partial(ask, n) for n in range(3)], 3)))
 """
 
 
-def test_workers_that_have_begun_a_task_take_the_next_when_it_ends():
+def test_the_first_workers_run_their_errand_and_then_the_first_tasks():
     done = python("-c", BEGUN_AND_RUN)
-    assert done.stdout.splitlines() == ["[0, 1, 2, 3, 4] 5", *["[0, 1, 2, 3, 4] True"] * 2], done.stderr
+    assert done.stdout.split() == ["0-started", "1-started", "2-None"], done.stderr
 
 
 def test_the_rows_of_workers_that_die_are_run_all_the_same(cli):
     done, sent = with_workers(SMALL, "workers-die")
     assert done.returncode == 0, done.stderr
     assert 0 < sent < 12
+    assert findings(done.stdout) == alone(cli, SMALL)
+
+
+def test_rows_whose_long_episodes_are_lost_are_run_again(cli):
+    done, sent = with_workers(SMALL, "last-share-is-lost", workers=6)
+    assert (done.returncode, sent, done.stderr.count("a worker's long episodes")) == (0, 12, 1), done.stderr
+    assert done.stderr.count("run again") == 1
     assert findings(done.stdout) == alone(cli, SMALL)
 
 

@@ -21,15 +21,29 @@ EVENTS = {
 event, unwatched = EVENTS[sys.argv.pop(1)], Crew.run
 
 
+def watch_the_parent():
+    from rnncheck.audit import run as audit  # Only now, for there is no fork once torch is imported.
+    from rnncheck.audit.rows.case_audit import CaseAudit
+
+    def noted(*arguments):
+        print("rows are run again", file=sys.stderr, flush=True)
+        return CaseAudit(*arguments)
+
+    audit.CaseAudit = noted
+
+
 def run(crew, tasks, at_once):
     global event
     workers[:] = crew._workers.values()
     print("workers", *workers, file=sys.stderr, flush=True)
+    watch_the_parent()
     if event is EVENTS["last-share-is-lost"]:
         tasks = tasks[:-1]
     for news in unwatched(crew, tasks, at_once):
         if is_row := hasattr(news, "row"):
             print("a worker's row", file=sys.stderr, flush=True)
+        if hasattr(news, "figures"):
+            print("a worker's long episodes", file=sys.stderr, flush=True)
         yield news
         if is_row:
             event, happening = EVENTS["nothing"], event
