@@ -8,7 +8,6 @@ from typing import Literal
 import torch
 
 from rnncheck import catalog
-from rnncheck.audit.cases.case import Case
 from rnncheck.audit.cases.matrix import Entry, Layout
 from rnncheck.audit.cases.memory import Footprint, device_bytes, host_bytes, needed_bytes
 from rnncheck.audit.environment import takes_one_thread
@@ -21,12 +20,13 @@ _BACKENDS = (*_STEP_LOOPS, "cudnn", "triton", "chunk", "log-scan")
 _FEWEST_STEPS = 20_000
 """Over all rows and draws. A smaller audit is over before workers would pay for their start."""
 _CONTEXT_BYTES = 1 << 30
-_MARGIN = 1.25
+_WITH_THE_LONG_EPISODE = 1.25
+"""Times the memory of the rollouts alone."""
 
 
 @dataclass(frozen=True)
 class Share:
-    """Rows of one case. The worker that takes them computes the case's reference for itself."""
+    """Rows of one case. The worker that takes them computes the references that they need."""
 
     case: int
     rows: tuple[int, ...]
@@ -84,24 +84,27 @@ def _with_long_episodes_apart(shares: list[Share], layout: Layout) -> list[Share
         for index, (case, entries) in enumerate(layout.cases)
         if case.long_episode
     }
-    return [replace(each, part="rollouts") if each.case in long else each for each in shares] + [
-        *long.values()
-    ]
+    rollouts = [replace(share, part="rollouts") if share.case in long else share for share in shares]
+    return [*rollouts, *long.values()]
 
 
-def _needs(case: Case, device: torch.device, grad: bool) -> tuple[float, float]:
+def _needs(share: Share, layout: Layout, device: torch.device) -> tuple[float, float]:
     """A worker's bytes on the host and on the GPU. It loads what this process has loaded."""
     import resource  # Windows has none, and no workers.
 
+    case, grad = layout.cases[share.case][0], layout.config.run.grad
+    if share.part == "long episodes" and case.long_episode:
+        case, grad = case.long_episode, False
     record, loaded = case.record, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
     sizes = {"batch": record.batch, "steps": case.call_steps, "draws": record.draws}
     on_host, on_gpu = needed_bytes(device, Footprint.of(case.network), **sizes, grad=grad)
-    return _MARGIN * on_host + loaded, _MARGIN * on_gpu + _CONTEXT_BYTES
+    factor = _WITH_THE_LONG_EPISODE if share.part == "all" else 1
+    return factor * on_host + loaded, factor * on_gpu + _CONTEXT_BYTES
 
 
 def _how_many_fit(shares: Sequence[Share], layout: Layout, device: torch.device) -> int:
     """At once, even if they are the largest."""
-    needs = [_needs(layout.cases[share.case][0], device, layout.config.run.grad) for share in shares]
+    needs = [_needs(share, layout, device) for share in shares]
     on_host, on_gpu = (sorted(each, reverse=True) for each in zip(*needs, strict=True))
     host_room = host_bytes() / 2  # That is all of the host's memory, and others need some.
     gpu_room = device_bytes(device) if device.type == "cuda" else float("inf")
