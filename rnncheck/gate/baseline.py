@@ -11,7 +11,7 @@ from rnncheck.errors import InputError
 from rnncheck.gate import linear
 from rnncheck.gate.findings import Findings
 from rnncheck.schema.labels import setting
-from rnncheck.schema.report import Environment, Report, Workload
+from rnncheck.schema.report import Report, Workload
 from rnncheck.schema.row import Key, Row, error_figures, product_field
 from rnncheck.text import apart, decimal, listing, number
 
@@ -62,18 +62,16 @@ def rows_of(baseline: Report, report: Report) -> dict[Key, Row]:
     return {row.key: row for row in baseline.rows if (row.workload, row.cell) not in names} | renamed
 
 
-def differences(baseline: Report, report: Report) -> list[str]:
-    def facts(source: Report) -> dict[str, object]:
-        environment: Environment = source.environment
-        plain = environment.model_dump(exclude={"flags", "variables"})
-        return (
-            plain
-            | environment.flags
-            | environment.variables
-            | {"projection": source.config.matrix.projection, "collect": source.config.run.collect}
-        )
+def conditions(report: Report) -> dict[str, object]:
+    """The versions, the device and the settings under which all of its rows ran."""
+    environment = report.environment
+    plain = environment.model_dump(exclude={"flags", "variables"})
+    settings = {"projection": report.config.matrix.projection, "collect": report.config.run.collect}
+    return plain | environment.flags | environment.variables | settings
 
-    old, new = facts(baseline), facts(report)
+
+def differences(baseline: Report, report: Report) -> list[str]:
+    old, new = conditions(baseline), conditions(report)
     if "onnxruntime" not in baseline.environment.model_fields_set:  # The first reports did not record it.
         del old["onnxruntime"], new["onnxruntime"]
     return [

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
+from rnncheck.gate.baseline import conditions
 from rnncheck.prose.bias import FP32_GRADE
 from rnncheck.prose.checks import check_name
 from rnncheck.prose.rows import Rows
@@ -33,10 +34,7 @@ def _as_text(facts: Mapping[str, object]) -> dict[str, str]:
 
 
 def environment_facts(report: Report) -> Facts:
-    environment = report.environment
-    plain = environment.model_dump(exclude={"flags", "variables"})
-    settings = {"projection": report.config.matrix.projection, "collect": report.config.run.collect}
-    return _as_text(plain | environment.flags | environment.variables | settings)
+    return _as_text(conditions(report))
 
 
 def _workload_facts(report: Report, workload: Workload) -> Facts:
