@@ -74,6 +74,15 @@ def test_workers_find_what_one_process_finds(cli, policy, line, workers):
     assert findings(done.stdout) == alone(cli, line)
 
 
+def test_shares_that_keep_their_long_episodes_find_what_one_process_finds(cli):
+    line = f"--device cpu {SIZES} --modes ieee,tf32,tf32x3"
+    done, sent = with_workers(line, workers=4)  # Enough for each cell's scan, and none to spare.
+    assert (done.returncode, sent) == (0, 18), done.stderr
+    assert "a worker's long episodes" not in done.stderr
+    assert "run again" not in done.stderr
+    assert findings(done.stdout) == alone(cli, line)
+
+
 @pytest.mark.gpu
 def test_on_a_gpu_workers_compile_and_run_every_row(cli, tmp_path, monkeypatch):
     line = "--batch 64 --steps 256 --hidden 64 --draws 2 --modes ieee,tf32"
