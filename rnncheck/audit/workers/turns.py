@@ -14,7 +14,7 @@ _Worker = TypeVar("_Worker", bound=Hashable)
 class Turn(Enum):
     SHARED = "shared"
     BRIEF = "brief"
-    """Shared, by a worker that is about to ask to be alone. No longer work begins meanwhile."""
+    """Shared, by a worker that is about to ask to be alone. Meanwhile, no `SHARED` turn begins."""
     ALONE = "alone"
 
 
