@@ -22,9 +22,14 @@ def wide(values: Tensor) -> Tensor:
     return as_real(values).double()
 
 
-def relative_error(found: Tensor, expected: Tensor) -> float:
+def _norms(found: Tensor, expected: Tensor) -> Tensor:
+    """Of the difference and of `expected`, to be read in one go: on a shared GPU, each read is a wait."""
     expected = wide(expected)
-    return ratio(float((wide(found).to(expected) - expected).norm()), float(expected.norm()))
+    return torch.stack([(wide(found).to(expected) - expected).norm(), expected.norm()])
+
+
+def relative_error(found: Tensor, expected: Tensor) -> float:
+    return ratio(*_norms(found, expected).tolist())
 
 
 def relative_to_usual(squared_errors: Tensor, squared_sizes: Tensor) -> Tensor:
@@ -47,12 +52,14 @@ unit_errors = partial(_errors_summed_over, (0, 1))
 
 def gradient_errors(found: Mapping[str, Tensor], expected: Mapping[str, Tensor]) -> dict[str, float]:
     """A gradient that is zero in truth, as that of a bias before a norm is, is held to the largest one."""
-    sizes = {name: float(wide(grad).norm()) for name, grad in expected.items()}
-    largest, errors = max(sizes.values(), default=0.0), {}
-    for name, grad in expected.items():
-        difference = float((wide(found[name]).to(grad.device) - wide(grad)).norm())
-        errors[name] = ratio(difference, largest if sizes[name] <= _NO_GRADIENT * largest else sizes[name])
-    return errors
+    if not expected:
+        return {}
+    norms = torch.stack([_norms(found[name], grad) for name, grad in expected.items()]).tolist()
+    largest = max(size for _, size in norms)
+    return {
+        name: ratio(difference, largest if size <= _NO_GRADIENT * largest else size)
+        for name, (difference, size) in zip(expected, norms, strict=True)
+    }
 
 
 def worst(errors: Mapping[str, float]) -> tuple[str, float]:

@@ -37,7 +37,8 @@ class Request:
     execution: Execution = EAGER
     state_dtype: str | None = None
     timed: bool = True
-    """False where only the results count, so that a backend may launch the same kernels in a quicker way."""
+    """False where only the results count. A backend may then launch the same kernels in a quicker way, and
+    a call need not wait for the GPU."""
 
     @property
     def recurrence(self) -> Recurrence:

@@ -30,7 +30,7 @@ def run_plainly(
     cotangent: Cotangent | None = None,
     dtype: torch.dtype = torch.float32,
 ) -> Result:
-    request = Request(IEEE, IEEE, device, network, feed.batch)
+    request = Request(IEEE, IEEE, device, network, feed.batch, timed=False)
     return Runner(Implementation(rollout, dtype=dtype), request, network, feed).run(cotangent)
 
 

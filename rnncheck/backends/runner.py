@@ -85,6 +85,8 @@ class Runner:
             compiler_settings(self.request.execution),
             torch.set_grad_enabled(cotangent is not None),
         ):
+            if not (self.request.timed or implementation.foreign):  # Others may use streams of their own.
+                return self._execute(cotangent)
             result, ms, peak_bytes = clocked(lambda: self._execute(cotangent), self.request.device)
         return replace(result, ms=ms, peak_bytes=peak_bytes)
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -25,6 +26,11 @@ def cast(tensor: Tensor, dtype: torch.dtype) -> Tensor:
     if tensor.is_complex():
         return tensor.to(torch.complex128 if dtype == torch.float64 else torch.complex64)
     return tensor.to(dtype) if tensor.is_floating_point() else tensor
+
+
+def sent(tensor: Tensor, device: torch.device, **options: Any) -> Tensor:
+    """As `Tensor.to`. A copy to a GPU is not waited for, since all that uses it is queued behind it."""
+    return tensor.to(device, non_blocking=device.type == "cuda", **options)
 
 
 def as_real(tensor: Tensor) -> Tensor:
@@ -143,7 +149,7 @@ class Feed:
         """A contiguous copy that shares nothing with this feed."""
 
         def move(tensor: Tensor) -> Tensor:
-            return tensor.detach().to(device, copy=True, memory_format=torch.contiguous_format)
+            return sent(tensor.detach(), device, copy=True, memory_format=torch.contiguous_format)
 
         moved = self.rearranged(move)
         stored = moved.stored and moved.stored.without_unused()

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from rnncheck.numerics.quantisation import StoredInt8
-from rnncheck.recurrences.feed import Feed, State, Stored, as_real, cast
+from rnncheck.recurrences.feed import Feed, State, Stored, as_real, cast, sent
 from rnncheck.recurrences.protocol import Layer, Part, Recurrence
 
 
@@ -87,11 +87,11 @@ class Network:
     def placed(self, device: torch.device, dtype: torch.dtype = torch.float32) -> "Network":
         """A copy that lives in a new module."""
         module = self.recurrence.to_module(self.layers, self.bidirectional)
-        module._apply(lambda tensor: cast(tensor, dtype).to(device))
+        module._apply(lambda tensor: sent(cast(tensor, dtype), device))
         placed = self.held_by(module)
         with torch.no_grad():
             for target, source in zip(placed.weights(), self.weights(), strict=True):
-                target.copy_(source)
+                target.copy_(source, non_blocking=target.is_cuda)
         return placed
 
     def held_by(self, module: torch.nn.Module) -> "Network":
