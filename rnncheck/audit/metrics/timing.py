@@ -9,7 +9,7 @@ from rnncheck.config.model import Gate
 from rnncheck.schema.throughput import Throughput
 
 # Timing stops at the first of these (calls, milliseconds in all) that is reached.
-QUICK = ((50, 0), (5, 100), (3, 400), (2, 800), (1, 2000))
+QUICK = ((50, 0), (5, 50), (3, 400), (2, 800), (1, 2000))
 """A gate cannot judge a saved time that has one sample, so fewer calls would change its verdicts."""
 THOROUGH = ((100, 0), (9, 500), (5, 2000))
 """For when speed is gated."""
