@@ -42,8 +42,8 @@ def _compile_jobs(layout: Layout) -> dict[Key, Job]:
     jobs: dict[Key, Job] = {}
     for case, entries in layout.cases:
         for entry in entries:
-            with suppress(Exception):  # Its row will say why.
-                if entry.request.on_gpu and entry.implement().compiles_kernels:
+            if entry.compiles_kernels:
+                with suppress(Exception):  # Its row will say why.
                     job = Job(entry.asked.backend, entry.request, case.call_steps, layout.config.run.grad)
                     jobs |= {entry.asked.key: job} if job.seconds is None else {}
     return jobs

@@ -35,6 +35,18 @@ class Draw:
 
 
 @dataclass(frozen=True)
+class Census:
+    weights_hash: str
+    inputs_hash: str
+    resets: int
+    """Of the first draw, as are the episodes."""
+    has_resets: bool
+    """Whether any falls after step 0."""
+    median_episode: int
+    longest_episode: int
+
+
+@dataclass(frozen=True)
 class Case:
     """One cell's share of a workload."""
 
@@ -44,8 +56,8 @@ class Case:
     call_steps: int
     """Steps in each call to a backend. The state is carried from call to call."""
     seed: int
-    has_resets: bool = False
-    """Whether any falls after step 0."""
+    census: Census | None = None
+    """A long episode has none."""
     policy: Policy | None = None
     long_episode: "Case | None" = None
     known_stable: bool = False
@@ -56,6 +68,10 @@ class Case:
     def network(self) -> Network:
         """That of the first draw, on which the probes and the checks are made."""
         return self.draws[0].network
+
+    @property
+    def has_resets(self) -> bool:
+        return self.census is not None and self.census.has_resets
 
     @property
     def streamed(self) -> bool:

@@ -3,30 +3,17 @@
 import hashlib
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from rnncheck.audit.cases.case import Draw
+from rnncheck.audit.cases.case import Census, Draw
 from rnncheck.recurrences.feed import Feed, as_real
 from rnncheck.recurrences.synthetic import BLOCK, RandomInputs
 
 _DENSE_BYTES = 1 << 30
 """Stored states are hashed as one for every step, unless a block of them would be larger than this."""
 _DRAWN_TOGETHER = 8 * BLOCK
-
-
-@dataclass(frozen=True)
-class Census:
-    weights_hash: str
-    inputs_hash: str
-    resets: int
-    """Of the first draw, as are the episodes."""
-    has_resets: bool
-    """Whether any falls after step 0."""
-    median_episode: int
-    longest_episode: int
 
 
 class _Digest:

@@ -1,6 +1,7 @@
 """From a config to the rows that are to be run."""
 
 from collections.abc import Hashable, Iterable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from itertools import chain, islice
 from typing import Any
@@ -8,7 +9,7 @@ from typing import Any
 import torch
 
 from rnncheck import catalog
-from rnncheck.audit.cases.case import Case, Objects
+from rnncheck.audit.cases.case import Case, Census, Objects
 from rnncheck.audit.cases.collection import find_collector
 from rnncheck.audit.cases.preparation import prepare
 from rnncheck.audit.cases.sources import Source, find_sources, for_each_module
@@ -46,6 +47,12 @@ class Entry:
         return (
             decoding(implementation, request, request.state_dtype) if request.state_dtype else implementation
         )
+
+    @property
+    def compiles_kernels(self) -> bool:
+        with suppress(Exception):  # Its row will say why.
+            return self.request.on_gpu and self.implement().compiles_kernels
+        return False
 
     def identity(self, implementation: Implementation) -> Hashable:
         """Rows that agree in this are one computation."""
@@ -172,12 +179,13 @@ def lay_out(config: Config, objects: Objects, device: torch.device) -> Layout:
 
 
 def lay_out_again(
-    config: Config, index: int, record: Workload, matrix: Matrix, device: torch.device
+    config: Config, index: int, record: Workload, census: Census | None, matrix: Matrix, device: torch.device
 ) -> tuple[Case, list[Entry]]:
-    """One case, in another process. `record` and `matrix` are what `lay_out` has made of `config`."""
+    """One case, in another process. `record`, `census` and `matrix` come from `lay_out`."""
     source, workload = next(islice(chain.from_iterable(_sources(config, Objects(), device)), index, None))
-    case = prepare(source, workload, config.run, Objects(), device)
-    if (case.record.weights_hash, case.record.inputs_hash) != (record.weights_hash, record.inputs_hash):
+    is_drawn = source.weights is None and source.inputs is None
+    case = prepare(source, workload, config.run, Objects(), device, census if is_drawn else None)
+    if case.census != census:
         raise InputError("a file has changed since the audit began.")
     case = replace(case, record=record)
     return case, _entries(case, matrix, Objects(), device)

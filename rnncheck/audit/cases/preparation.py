@@ -5,7 +5,7 @@ from typing import Any, Literal
 
 import torch
 
-from rnncheck.audit.cases.case import Case, Draw, Objects
+from rnncheck.audit.cases.case import Case, Census, Draw, Objects
 from rnncheck.audit.cases.census import take_census
 from rnncheck.audit.cases.heads import policy_of
 from rnncheck.audit.cases.memory import Footprint, check_fits
@@ -82,7 +82,7 @@ class _Preparation:
         call_steps = steps if network.bidirectional else case.call_steps
         return Case(record, (Draw(network, inputs),), call_steps, case.seed, known_stable=regime is not None)
 
-    def case(self, head: Any) -> Case:
+    def case(self, head: Any, census: Census | None) -> Case:
         source, config = self.source, self.config
         networks = [self.network(config.regime, draw) for draw in range(config.draws)]
         network, own = networks[0], isinstance(source.network, Network)
@@ -95,7 +95,7 @@ class _Preparation:
         draws_weights = not own and bool(network.weights())
         if (1 if draws_weights else batch) * config.draws > 1:
             interval_over = "weights" if draws_weights else "inputs"
-        census, recurrence = take_census(draws), network.recurrence
+        census, recurrence = census or take_census(draws), network.recurrence
         record = Workload(
             name=config.name,
             cell=source.cell,
@@ -122,13 +122,20 @@ class _Preparation:
             notes=list(network.notes),
         )
         policy = policy_of(head, network, source.weights)
-        case = Case(record, draws, call_steps, config.seed, census.has_resets, policy)
+        case = Case(record, draws, call_steps, config.seed, census, policy)
         return replace(case, long_episode=self.long_episode(case)) if record.long_steps else case
 
 
-def prepare(source: Source, config: Any, run: Run, objects: Objects, device: torch.device) -> Case:
-    """`config` is a named `WorkloadConfig` that has `source`'s defaults."""
+def prepare(
+    source: Source,
+    config: Any,
+    run: Run,
+    objects: Objects,
+    device: torch.device,
+    census: Census | None = None,
+) -> Case:
+    """`config` is a named `WorkloadConfig` that has `source`'s defaults. `census` spares taking it again."""
     head = config.head if objects.head is None else objects.head
     if isinstance(head, str) and source.weights is not None:
         head = load_head(source.weights, head)
-    return _Preparation(source, config, run, device).case(head)
+    return _Preparation(source, config, run, device).case(head, census)

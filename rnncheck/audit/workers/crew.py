@@ -43,13 +43,13 @@ class Line:
         self._connection.send(_ASIDE)
 
 
-Task = Callable[[Line], None]
+Work = Callable[[Line], None]
 """It is pickled. If it raises, its worker ends without a word, and the news that it owes never comes."""
 
 
 @dataclass(frozen=True)
 class _Errand:
-    """Work that needs no turn, and that nobody waits for."""
+    """It needs no turn, and nobody waits for it."""
 
     run: Callable[[], None]
 
@@ -113,7 +113,7 @@ class Crew:
         for worker in list(self._workers)[:count]:
             _send(worker, _Errand(errand))
 
-    def run(self, tasks: Sequence[Task], at_once: int) -> Iterator[Any]:
+    def run(self, tasks: Sequence[Work], at_once: int) -> Iterator[Any]:
         """What the tasks tell, until all have ended."""
         return _Shift(list(self._workers)[:at_once], tasks).news()
 
@@ -121,7 +121,7 @@ class Crew:
 class _Shift:
     """Tasks that are under way. Each goes to the first worker that is free."""
 
-    def __init__(self, workers: Sequence[Connection], tasks: Sequence[Task]) -> None:
+    def __init__(self, workers: Sequence[Connection], tasks: Sequence[Work]) -> None:
         self._tasks, self._busy, self._turns = list(tasks), list(workers), Turns[Connection]()
         for worker in workers:
             self._hand_out(worker)

@@ -17,6 +17,7 @@ from dataclasses import dataclass
 from functools import partial
 from itertools import product
 from pathlib import Path
+from threading import Thread
 from typing import Any
 
 import torch
@@ -76,6 +77,14 @@ class Job:
         """Of the slower part. None unless both have run."""
         marks = [self.cache.get_file(f"compiled-{reset_prob}") for reset_prob in _RESET_PROBS]
         return max(float(Path(mark).read_text()) for mark in marks) if all(marks) else None
+
+
+def start_hashing_triton() -> None:
+    """To look into its cache, Triton hashes its own library once. That takes half a second, and no lock."""
+    with suppress(ImportError):
+        from triton.runtime.cache import triton_key
+
+        Thread(target=triton_key).start()
 
 
 def _workers(jobs: list[Job]) -> int:

@@ -47,12 +47,11 @@ class RowsTask(Task):
 
         if share.part == "rollouts":
             case = replace(case, long_episode=None)
-        if share.traces:
-            self._load_tracer(line)
         audit = CaseAudit(case, self.resolved, self.device, lambda label: line.tell(Running(label)), alone)
         audit.prepare(entries)
         torch.cuda.empty_cache()  # The references take more memory than anything after them.
         if share.traces:
+            self._load_tracer(line)
             self.wait_for(Turn.BRIEF, line)
         audit.time_all()
         if not share.traces:  # scan leaves thousands of small blocks, which are slow to free.
@@ -70,4 +69,3 @@ class RowsTask(Task):
             line.step_aside()
         with importing():
             load_tracer()
-        self.wait_for(Turn.SHARED, line)

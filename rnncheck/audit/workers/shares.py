@@ -53,13 +53,8 @@ def is_worth_sharing(layout: Layout) -> bool:
 
 
 def _group(entry: Entry) -> Hashable:
-    """Each step loop is a group, and so are the kernels. Rows that are one computation stay together."""
-    backend = entry.asked.backend
-    if entry.asked.state_dtype:
-        return None
-    if backend == "triton" and entry.request.on_gpu:  # Implementing it would import Triton, which is slow.
-        return "kernels"
-    if backend in _STEP_LOOPS:
+    """Each step loop is a group. The other rows are too quick to pay for more than one reference."""
+    if entry.asked.backend in _STEP_LOOPS and not entry.asked.state_dtype:
         with suppress(Exception):  # Its row will say why.
             if (implementation := entry.implement()).stepwise and not implementation.emulated:
                 return implementation.same_as

@@ -9,10 +9,11 @@ from dataclasses import dataclass
 
 import torch
 
-from rnncheck.audit.cases.case import Case
+from rnncheck.audit.cases.case import Case, Census
 from rnncheck.audit.cases.matrix import Entry, lay_out_again
 from rnncheck.audit.environment import isolated
 from rnncheck.audit.workers.crew import Line
+from rnncheck.audit.workers.precompile import start_hashing_triton
 from rnncheck.audit.workers.shares import Share
 from rnncheck.audit.workers.turns import Turn
 from rnncheck.config.model import Config
@@ -44,6 +45,7 @@ class Task(ABC):
     device: torch.device
     share: Share
     record: Workload
+    census: Census | None
 
     def __call__(self, line: Line) -> None:
         line.wait_for(Turn.SHARED)
@@ -52,7 +54,10 @@ class Task(ABC):
         with isolated(self.device):
             if self.device.type == "cuda":  # An earlier task may have run out of memory.
                 torch.cuda.reset_accumulated_memory_stats(self.device)
-            self.work(line, *self._lay_out())
+            case, entries = self._lay_out()
+            if any(entry.compiles_kernels for entry in entries):
+                start_hashing_triton()
+            self.work(line, case, entries)
             gc.collect()
             torch.cuda.empty_cache()
 
@@ -61,8 +66,8 @@ class Task(ABC):
         """`entries` are the share's."""
 
     def _lay_out(self) -> tuple[Case, list[Entry]]:
-        share = self.share
-        case, entries = lay_out_again(self.asked, share.case, self.record, self.resolved.matrix, self.device)
+        share, matrix = self.share, self.resolved.matrix
+        case, entries = lay_out_again(self.asked, share.case, self.record, self.census, matrix, self.device)
         return case, [entries[place] for place in share.rows]
 
     def wait_for(self, turn: Turn, line: Line) -> None:

@@ -18,7 +18,7 @@ from rnncheck.audit.workers.task import get_ready
 from rnncheck.config.model import Config
 
 _USUAL_WORKERS = 14
-_LIKELY_TO_NEED_GRADIENTS = 8
+_LIKELY_TO_NEED_GRADIENTS = 6
 """The others compile or run long episodes, or are dismissed unused."""
 
 
@@ -47,7 +47,8 @@ class Team:
         importers_and_timed = min(sum(share.traces for share in shares) + 1, at_once)
         team, has_idle_cores = cls(crew, at_once=at_once), cores() >= 2 * importers_and_timed
         for share in shares:
-            facts = config, layout.config, device, share, layout.cases[share.case][0].record
+            case, _ = layout.cases[share.case]
+            facts = config, layout.config, device, share, case.record, case.census
             if share.part == "long episodes":
                 team.long_tasks.append(LongTask(*facts))
             else:

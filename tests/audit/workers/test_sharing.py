@@ -78,8 +78,8 @@ def test_a_worker_refuses_weights_that_have_changed_since_the_audit_began(tmp_pa
     torch.save(torch.nn.GRU(8, 16).state_dict(), path)
     config, layout = laid_out(weights=str(path), hidden=None, input_size=None)
     ((case, entries),) = layout.cases
-    _, again = lay_out_again(config, 0, case.record, layout.config.matrix, CPU)
+    _, again = lay_out_again(config, 0, case.record, case.census, layout.config.matrix, CPU)
     assert [entry.asked for entry in again] == [entry.asked for entry in entries]
     torch.save(torch.nn.GRU(8, 16).state_dict(), path)
     with pytest.raises(InputError, match="changed"):
-        lay_out_again(config, 0, case.record, layout.config.matrix, CPU)
+        lay_out_again(config, 0, case.record, case.census, layout.config.matrix, CPU)
