@@ -31,13 +31,20 @@ CASES = [
     ("gru", "fp16x3", 136, Plan("streamed", 64, 16, 64, 4, 3, 2)),
     ("lstm", "tf32-rn", 136, Plan("streamed", 32, 16, 64, 4, 6, rounds_ahead=True, splits=4)),
     ("gru", "fp16", 136, Plan("streamed", 128, 16, 64, 8, 6, rounds_ahead=True, splits=8)),
+    ("gru", "tf32-rn", 136, Plan("streamed", 16, 16, 64, 4, 6, rounds_ahead=True, splits=4)),
+    ("lstm", "tf32-rn", 136, Plan("streamed", 16, 16, 128, 4, 3, rounds_ahead=True)),
     ("lstm", "tf32-rn", 100, "resident"),
     ("lstm", "fp16", 100, "resident"),
     ("gru", "tf32-rn", 53, "resident"),
     ("lstm", "tf32-rn", 75, "single"),
     ("gru", "fp16x3", 75, "single"),
+    ("gru", "tf32-rn", 75, Plan("single", 32, 32, 32, 4, 4)),
+    ("lstm", "tf32-rn", 75, Plan("single", 64, 16, 32, 4, 4, rounds_ahead=True)),
     # With no plan forced, our own kernels stand in for cuBLAS.
     ("gru", "tf32-rn", 53, None),
+    # Too wide for most plans, so each direction chooses its own.
+    ("gru", "tf32-rn", 530, None),
+    ("lstm", "fp16", 700, None),
 ]
 BATCH, STEPS, INPUTS = 11, 3, 5
 
@@ -50,7 +57,8 @@ def main() -> None:
     """Arguments are indices into CASES. With none, all run."""
     for index in map(int, sys.argv[1:] or range(len(CASES))):
         cell, mode, hidden, plan = CASES[index]
-        steps = 1 if plan == "single" else STEPS
+        kind = plan.kind if isinstance(plan, Plan) else plan
+        steps = 1 if kind == "single" else STEPS
         parts = 2 if cell == "lstm" else 1
         width = (parts + 2) * hidden
         x = leaf(BATCH, steps, INPUTS)
