@@ -2,7 +2,7 @@
 
 mkdir /tmp/old && git archive e8d5a3b rnncheck | tar -x -C /tmp/old
 python benchmarks/cost.py /tmp/old cold warm sweep      # with a GPU
-python benchmarks/cost.py /tmp/old warm --repeats 7     # without one
+python benchmarks/cost.py /tmp/old warm --repeats 15    # without one
 
 Each time is that of a whole process, from its start to its exit. The two versions take turns.
 """
