@@ -9,8 +9,8 @@ from pathlib import Path
 
 from rnncheck import InputError, Report
 from rnncheck.atomic import replacing
-from rnncheck.prose.rows import Rows
 from rnncheck.render.plots import long_episode
+from rnncheck.verdict.rows import Rows
 
 
 def draw(source: Path, target: Path) -> None:

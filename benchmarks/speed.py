@@ -24,8 +24,8 @@ import torch
 from speed_contenders import CELLS, MODES, Calls, Shape, milliseconds
 from speed_warm_up import FirstCalls, warm
 
+from rnncheck.formats import flags
 from rnncheck.kernels.plans import forced_plan
-from rnncheck.precision import flags
 
 TABLES = ("loops", "around", "long", "frameworks")
 MAIN = [(64, 1024, 64), (64, 1024, 128), (64, 1024, 256), (256, 128, 512), (4096, 64, 256)]

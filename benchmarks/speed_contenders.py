@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from rnncheck import nn
-from rnncheck.precision import flags
+from rnncheck.formats import flags
 
 CELLS = ("LSTM", "GRU")
 MODES = ("tf32-rn", "fp16x3", "ieee")
@@ -178,5 +178,5 @@ def torchrl(cell: str, shape: Shape, backend: str) -> Iterator[Calls]:
     )
     states = {key: x.new_zeros(*resets.shape, 1, shape.hidden) for key in keys}
     data = TensorDict({"x": x, "is_init": resets[..., None], **states}, resets.shape)
-    with flags.pinned(tf32=True, foreign=True), modules.set_recurrent_mode(True):
+    with flags.pinned(tf32=True, third_party=True), modules.set_recurrent_mode(True):
         yield _calls(lambda: module(data.copy())["y"], [x, *module.parameters()], cotangent)

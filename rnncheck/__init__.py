@@ -13,11 +13,11 @@ if TYPE_CHECKING:
     import rnncheck.nn as nn
     import rnncheck.testing as testing
     from rnncheck.api import compare
-    from rnncheck.numerics.tensor_core import emulated_dot
+    from rnncheck.cells.custom.wrap import as_cell
+    from rnncheck.formats.flags import get_recurrent_matmul_precision, set_recurrent_matmul_precision
+    from rnncheck.formats.matmul import emulated_dot
     from rnncheck.policy.on_policy import on_policy
-    from rnncheck.precision.resolve import get_recurrent_matmul_precision, set_recurrent_matmul_precision
     from rnncheck.recorder.hooks import capture
-    from rnncheck.recurrences.own.wrap import as_cell
     from rnncheck.report import Report
 
 __all__ = [
@@ -37,13 +37,13 @@ __all__ = [
 # Imported on first use: `--help`, `gate` and `report` must not pay for torch.
 _HOMES = {
     "Report": "report",
-    "as_cell": "recurrences.own.wrap",
+    "as_cell": "cells.custom.wrap",
     "capture": "recorder.hooks",
     "compare": "api",
-    "emulated_dot": "numerics.tensor_core",
-    "get_recurrent_matmul_precision": "precision.resolve",
+    "emulated_dot": "formats.matmul",
+    "get_recurrent_matmul_precision": "formats.flags",
     "on_policy": "policy.on_policy",
-    "set_recurrent_matmul_precision": "precision.resolve",
+    "set_recurrent_matmul_precision": "formats.flags",
 }
 
 

@@ -20,7 +20,7 @@ USUAL_MODES = ("ieee", "tf32", "tf32x3")
 @dataclass(frozen=True)
 class CellEntry:
     home: str
-    """`module:name` of its `Drawable`, below `rnncheck`."""
+    """`module:name` of its `CellFactory`, below `rnncheck`."""
     backends: tuple[str, ...]
     """Those that are audited unless others are asked for."""
     modes: tuple[str, ...] = USUAL_MODES
@@ -42,30 +42,28 @@ _MIN_GRU_DEFAULTS = {
 
 def _matrix_cell(name: str) -> CellEntry:
     backends = ("loop", "chunk", "fla-chunk", "fla-recurrent")
-    return CellEntry(
-        f"recurrences.linear.matrix:{name}", backends, ("ieee", "bf16"), defaults=_MATRIX_DEFAULTS
-    )
+    return CellEntry(f"cells.matrix:{name}", backends, ("ieee", "bf16"), defaults=_MATRIX_DEFAULTS)
 
 
 CELLS = {
-    "gru": CellEntry("recurrences.gated:GRU", ("scan", "cudnn", "triton"), class_name="GRU"),
-    "lstm": CellEntry("recurrences.gated:LSTM", ("scan", "cudnn", "triton"), class_name="LSTM"),
-    "rnn": CellEntry("recurrences.gated:RNN", ("scan", "cudnn")),
-    "rnn-relu": CellEntry("recurrences.gated:RNN_RELU", ("scan", "cudnn")),
-    "gru-reset-first": CellEntry("recurrences.reset_first:CELL", ("loop",), ("ieee", "tf32", "bf16")),
+    "gru": CellEntry("cells.gated:GRU", ("scan", "cudnn", "triton"), class_name="GRU"),
+    "lstm": CellEntry("cells.gated:LSTM", ("scan", "cudnn", "triton"), class_name="LSTM"),
+    "rnn": CellEntry("cells.gated:RNN", ("scan", "cudnn")),
+    "rnn-relu": CellEntry("cells.gated:RNN_RELU", ("scan", "cudnn")),
+    "gru-reset-first": CellEntry("cells.reset_first:CELL", ("loop",), ("ieee", "tf32", "bf16")),
     "mamba2": _matrix_cell("MAMBA2"),
     "gla": _matrix_cell("GLA"),
     "gated-delta": _matrix_cell("GATED_DELTA"),
     "kda": _matrix_cell("KDA"),
     "min-gru": CellEntry(
-        "recurrences.linear.min_gru:MIN_GRU",
+        "cells.min_gru:MIN_GRU",
         ("loop", "scan", "log-scan"),
         ("ieee", "bf16"),
         defaults=_MIN_GRU_DEFAULTS,
     ),
 }
 DEFAULT_CELLS = ("gru", "lstm")
-OWN_CELL = CellEntry("", ("loop",), ("ieee", "tf32", "bf16"))
+CUSTOM_CELL = CellEntry("", ("loop",), ("ieee", "tf32", "bf16"))
 """The defaults of a cell from `as_cell`."""
 
 
@@ -95,10 +93,10 @@ class BackendEntry:
 _CELL_MODULE = "torch.nn.{cell}Cell(input_size, hidden_size{dtype})"
 BACKENDS = {
     "scan": BackendEntry(
-        "backends.forms.scan:implement", _CELL_MODULE, "step it with torch's scan", "cuda.matmul", "scan"
+        "backends.scan:implement", _CELL_MODULE, "step it with torch's scan", "cuda.matmul", "scan"
     ),
     "loop": BackendEntry(
-        "backends.forms.loop:implement",
+        "backends.loop:implement",
         _CELL_MODULE,
         "step it in a loop",
         "cuda.matmul",
@@ -106,58 +104,52 @@ BACKENDS = {
         partner="chunk",
     ),
     "cudnn": BackendEntry(
-        "backends.libraries.cudnn:implement",
+        "backends.cudnn:implement",
         "torch.nn.{cell}(input_size, hidden_size{dtype})",
         flags="cudnn",
         in_torchrl="pad",
         is_incumbent=True,
     ),
     "triton": BackendEntry(
-        "backends.libraries.triton:implement",
+        "backends.triton:implement",
         'rnncheck.nn.{cell}(input_size, hidden_size, precision="{mode}")',
         in_torchrl="triton",
     ),
-    "torchrl-pad": BackendEntry(
-        "backends.libraries.torchrl:pad", flags="cudnn", in_torchrl="pad", is_torchrls=True
-    ),
+    "torchrl-pad": BackendEntry("backends.torchrl:pad", flags="cudnn", in_torchrl="pad", is_torchrls=True),
     "torchrl-scan": BackendEntry(
-        "backends.libraries.torchrl:scan", flags="cuda.matmul", in_torchrl="scan", is_torchrls=True
+        "backends.torchrl:scan", flags="cuda.matmul", in_torchrl="scan", is_torchrls=True
     ),
-    "torchrl-triton": BackendEntry(
-        "backends.libraries.torchrl:triton", in_torchrl="triton", is_torchrls=True
-    ),
+    "torchrl-triton": BackendEntry("backends.torchrl:triton", in_torchrl="triton", is_torchrls=True),
     "torch-cpu": BackendEntry(
-        "backends.libraries.torch_cpu:implement",
+        "backends.cpu:torch_cpu",
         "torch.nn.{cell}(input_size, hidden_size{dtype})",
         has_int8=True,
     ),
-    "onnxruntime": BackendEntry("backends.libraries.onnx_runtime:implement", has_int8=True),
+    "onnxruntime": BackendEntry("backends.cpu:onnx_runtime", has_int8=True),
     "chunk": BackendEntry(
-        "backends.forms.chunked:implement",
+        "backends.chunked:implement",
         flags="cuda.matmul",
         prefills=True,
         partner="loop",
         sample_cell="gated-delta",
     ),
     "log-scan": BackendEntry(
-        "backends.forms.parallel_scan:in_logs",
+        "backends.parallel_scan:in_logs",
         flags="cuda.matmul",
         prefills=True,
         partner="loop",
         sample_cell="min-gru",
     ),
     "fla-chunk": BackendEntry(
-        "backends.libraries.fla:chunk",
+        "backends.fla:chunk",
         is_incumbent=True,
         prefills=True,
         partner="fla-recurrent",
         sample_cell="gated-delta",
     ),
-    "fla-recurrent": BackendEntry(
-        "backends.libraries.fla:recurrent", partner="fla-chunk", sample_cell="gated-delta"
-    ),
+    "fla-recurrent": BackendEntry("backends.fla:recurrent", partner="fla-chunk", sample_cell="gated-delta"),
     "transformers": BackendEntry(
-        "backends.libraries.transformers:implement", flags="cuda.matmul", sample_cell="gated-delta"
+        "backends.transformers:implement", flags="cuda.matmul", sample_cell="gated-delta"
     ),
 }
 

@@ -25,7 +25,7 @@ class Report(report.Report):
 
     def to_frame(self) -> "pd.DataFrame":
         """One line per row, and one column per row field or per entry of a map, such as `checks.resets`."""
-        from rnncheck.render.frame import frame_of
+        from rnncheck.render.csv_file import frame_of
 
         return frame_of(self)
 

@@ -6,9 +6,9 @@ from rnncheck.api import compare
 from rnncheck.config.load import build_config
 from rnncheck.config.model import LIMIT_NAMES
 from rnncheck.errors import InputError
-from rnncheck.prose.gate import describe
 from rnncheck.report import Report
 from rnncheck.text import printable
+from rnncheck.verdict.gate import describe
 
 __all__ = ["assert_no_drift"]
 

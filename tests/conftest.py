@@ -52,6 +52,6 @@ def cli(tmp_path, monkeypatch):
 @pytest.fixture
 def replay():
     """(network, feed) -> the outputs of every step, as an audit would compute them."""
-    from rnncheck.recurrences.stack import loop, run_stack
+    from rnncheck.cells.stack import loop, run_stack
 
     return lambda network, feed: run_stack(loop, network, feed)[0]

@@ -9,12 +9,12 @@ import torch
 
 from rnncheck import catalog
 from rnncheck.backends.protocol import Request
-from rnncheck.backends.registry import find_backend
 from rnncheck.backends.runner import Runner
-from rnncheck.precision.modes import MODES
-from rnncheck.recurrences.feed import Feed, Stored
-from rnncheck.recurrences.protocol import Sizes
-from rnncheck.recurrences.synthetic import draw_network
+from rnncheck.backends.user import find_backend
+from rnncheck.cells.inputs import LayerInputs, Stored
+from rnncheck.cells.network import draw_network
+from rnncheck.cells.protocol import Sizes
+from rnncheck.formats.modes import MODES
 
 CPU = torch.device("cpu")
 
@@ -36,7 +36,9 @@ def feed_for(network, batch=3, steps=12, resets=None):
         marks[0, 0] = True
     dense = tuple(noise(batch, steps, *part[:, 0].shape) for part in state)
     stored = Stored.of_every_step(dense) if resets == "stored" else None
-    return Feed({"x": 4 * noise(batch, steps, network.recurrence.inputs[0].size)}, state, marks, stored)
+    return LayerInputs(
+        {"x": 4 * noise(batch, steps, network.recurrence.inputs[0].size)}, state, marks, stored
+    )
 
 
 def _request(mode, network):

@@ -5,12 +5,12 @@ import torch
 from rnncheck import catalog
 from rnncheck.backends.protocol import Request
 from rnncheck.backends.reference import reference
-from rnncheck.backends.registry import find_backend
 from rnncheck.backends.runner import Cotangent, Runner
-from rnncheck.precision.modes import MODES
-from rnncheck.recurrences.feed import Feed, Stored
-from rnncheck.recurrences.protocol import Sizes
-from rnncheck.recurrences.synthetic import RandomInputs, draw_network
+from rnncheck.backends.user import find_backend
+from rnncheck.cells.inputs import LayerInputs, Stored
+from rnncheck.cells.network import RandomInputs, draw_network
+from rnncheck.cells.protocol import Sizes
+from rnncheck.formats.modes import MODES
 
 CPU = torch.device("cpu")
 MATRIX_CELLS = ("mamba2", "gla", "gated-delta", "kda")
@@ -35,7 +35,7 @@ def awkward(cell, stored=False, sizes=SMALL):
     table = Stored(
         (torch.randn(1, 5, *shape[2:], generator=generator),), torch.randint(5, (3, 150), generator=generator)
     )
-    return network, Feed(
+    return network, LayerInputs(
         feed.inputs, (torch.randn(shape, generator=generator),), resets, table if stored else None
     )
 

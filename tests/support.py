@@ -11,14 +11,13 @@ import torch
 
 import rnncheck
 from rnncheck.backends.protocol import Request
-from rnncheck.backends.registry import find_backend
 from rnncheck.backends.runner import Cotangent, Result, Runner
-from rnncheck.precision.executions import EXECUTIONS
-from rnncheck.precision.modes import MODES
-from rnncheck.recurrences.feed import Feed, Stored, from_torch, to_torch
-from rnncheck.recurrences.gated import CELLS, network_of
-from rnncheck.recurrences.protocol import Sizes
-from rnncheck.recurrences.synthetic import draw_network
+from rnncheck.backends.user import find_backend
+from rnncheck.cells.gated import CELLS, network_of
+from rnncheck.cells.inputs import LayerInputs, Stored, from_torch, to_torch
+from rnncheck.cells.network import draw_network
+from rnncheck.cells.protocol import Sizes
+from rnncheck.formats.modes import EXECUTIONS, MODES
 
 CPU = torch.device("cpu")
 ROOT = Path(__file__).parents[1]
@@ -77,7 +76,7 @@ def case(
         module = {"gru": torch.nn.GRU, "lstm": torch.nn.LSTM, "rnn": torch.nn.RNN}[cell]
         network = network_of(module(4, hidden, layers, bias=bias, bidirectional=bidirectional, **options))
         count, sizes = len(network.layers), [part.size for part in network.recurrence.state]
-        feed = Feed(
+        feed = LayerInputs(
             {"x": torch.randn(batch, steps, 4)},
             tuple(torch.randn(count, batch, size) for size in sizes),
             torch.rand(batch, steps) < resets if resets else None,

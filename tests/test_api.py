@@ -5,7 +5,7 @@ import torch
 
 import rnncheck
 from rnncheck import InputError, Report
-from rnncheck.precision import flags
+from rnncheck.formats import flags
 from rnncheck.testing import assert_no_drift
 
 QUICK = {"device": "cpu", "modes": "ieee", "backends": "loop"}

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, replace
 
-from rnncheck.precision.modes import BF16, EXACT, MODES, TF32, TF32_NEAREST, Arithmetic, Rounding
+from rnncheck.formats.modes import BF16, EXACT, MODES, TF32, TF32_NEAREST, Arithmetic, Rounding
 
 
 @dataclass(frozen=True)

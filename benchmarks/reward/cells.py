@@ -14,9 +14,9 @@ class Cell(NamedTuple):
     name: str
     gates: int
     parts: int
-    advance: Callable[[Tensor, Tensor, State], State]
+    cell_forward: Callable[[Tensor, Tensor, State], State]
     """From the input product, the recurrent product and the state, to the next state."""
-    retreat: Callable[[Tensor, Tensor, State, State], tuple[Tensor, Tensor, State]]
+    cell_backward: Callable[[Tensor, Tensor, State, State], tuple[Tensor, Tensor, State]]
     """From those and the next state's gradient, to the gradients of the three."""
 
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from benchmarks.reward.arms import Arm
-from rnncheck.precision.modes import FP32, Arithmetic
+from rnncheck.formats.modes import FP32, Arithmetic
 
 
 class Grids(NamedTuple):
@@ -34,7 +34,7 @@ def _constants(arithmetic: Arithmetic) -> tuple[int, int, int]:
 
 
 def onto(x: Tensor, grid: Tensor) -> Tensor:
-    """`rnncheck.numerics.rounding.round_to` for finite x [agents, ·, ·]."""
+    """`rnncheck.formats.rounding.round_to` for finite x [agents, ·, ·]."""
     kept, under_half, last_kept_bit = grid
     bits = x.view(torch.int32)
     tie_to_even = ((bits & last_kept_bit) != 0).int()

@@ -13,7 +13,7 @@ from benchmarks.reward.grids import grids_of
 from benchmarks.reward.layer import Weights, unroll
 from benchmarks.reward.mismatch import Layer, Subjects, bias_spread, ratio_spread
 from benchmarks.reward.tasks import Task
-from rnncheck.precision.modes import BF16
+from rnncheck.formats.modes import BF16
 
 
 def real_layer(cell: Cell, precision: str, device: torch.device) -> Layer:

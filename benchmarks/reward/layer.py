@@ -32,7 +32,7 @@ def step(
     entered = tuple(part * keep for part in state)
     from_state = onto(entered[0], grids.recurrent) @ w_recurrent
     return tuple(
-        onto(part, grids.state) for part in cell.advance(from_input, from_state, entered)
+        onto(part, grids.state) for part in cell.cell_forward(from_input, from_state, entered)
     ), from_state
 
 
@@ -57,7 +57,7 @@ def _step_back(
     """The gradients of both products, the h that entered, and the state's gradient."""
     entered = tuple(part * saved.keep for part in saved.state)
     d_next = (d_next[0] + dy, *d_next[1:])
-    d_input, d_recurrent, direct = cell.retreat(saved.from_input, saved.from_state, entered, d_next)
+    d_input, d_recurrent, direct = cell.cell_backward(saved.from_input, saved.from_state, entered, d_next)
     dh = direct[0] + onto(d_recurrent, grids.recurrent) @ w_recurrent.mT
     d_state = tuple(part * saved.keep for part in (dh, *direct[1:]))
     return d_input, onto(d_recurrent, grids.library), onto(entered[0], grids.library), d_state

@@ -16,7 +16,7 @@ from benchmarks.reward.layer import unroll
 from benchmarks.reward.mismatch import Subjects, bias_spread, kl_spread, ratio_spread
 from benchmarks.reward.ppo import Cohort
 from benchmarks.reward.tasks import Task
-from rnncheck.precision.modes import BF16
+from rnncheck.formats.modes import BF16
 
 KERNEL_AGENTS = 8
 

@@ -13,7 +13,7 @@ from pathlib import Path
 import torch
 
 from rnncheck.errors import InputError
-from rnncheck.precision import flags
+from rnncheck.formats import flags
 from rnncheck.schema.report import Environment, Workload
 from rnncheck.version import __version__
 

@@ -3,22 +3,22 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from rnncheck.audit.cases.blackbox import BlackBox
-from rnncheck.audit.cases.case import Case
-from rnncheck.audit.cases.reference import Stretch
-from rnncheck.audit.checks.material import Material
+from rnncheck.audit.blackbox import BlackBox
+from rnncheck.audit.case import Case
+from rnncheck.audit.checks.calls import CheckInputs
+from rnncheck.audit.reference import ReferenceSegment
 from rnncheck.backends.protocol import Backend
 from rnncheck.schema.row import Row
 
 
 @dataclass(frozen=True)
-class Finished:
+class RowContext:
     row: Row
     case: Case
     box: BlackBox
-    first: Stretch
+    first: ReferenceSegment
     """The rollout's first call, with float64's answer."""
-    material: Material
+    check_inputs: CheckInputs
     """Planted inputs. Its `keep` holds whatever all the rows of the case share."""
     backend: Backend
     audited: Sequence[str]

@@ -7,9 +7,9 @@ from datetime import UTC, datetime
 
 import torch
 
-from rnncheck.audit.cases.case import Objects
-from rnncheck.audit.cases.matrix import Layout, lay_out
+from rnncheck.audit.case import Objects
 from rnncheck.audit.environment import choose_device, describe, isolated, one_thread, threads_for
+from rnncheck.audit.plan import AuditPlan, plan_audit
 from rnncheck.audit.rows.case_audit import CaseAudit
 from rnncheck.audit.workers.precompile import Job, compiling
 from rnncheck.audit.workers.rows_task import Done
@@ -18,15 +18,15 @@ from rnncheck.audit.workers.team import Team, crew_for
 from rnncheck.config.model import Config
 from rnncheck.report import Report
 from rnncheck.schema.labels import setting
-from rnncheck.schema.row import Key, Row, Standing
+from rnncheck.schema.row import Key, Row, RowStatus
 
-__all__ = ["Interrupted", "Objects", "run_audit", "run_layout"]
+__all__ = ["Interrupted", "Objects", "run_audit", "run_plan"]
 
 Progress = Callable[[int, int, str], None]
 """(rows done, rows in all, what is running)"""
 
 _NO_OBJECTS = Objects()
-_NOT_RUN = Standing(status="error", reason="not run")
+_NOT_RUN = RowStatus(status="error", reason="not run")
 
 
 class Interrupted(KeyboardInterrupt):
@@ -37,7 +37,7 @@ class Interrupted(KeyboardInterrupt):
         self.report = report
 
 
-def _compile_jobs(layout: Layout) -> dict[Key, Job]:
+def _compile_jobs(layout: AuditPlan) -> dict[Key, Job]:
     """For the rows whose kernels are not in Triton's cache."""
     jobs: dict[Key, Job] = {}
     for case, entries in layout.cases:
@@ -70,7 +70,7 @@ def _with_speedups(row: Row, earlier: list[Row]) -> Row:
 
 
 def _rows(
-    layout: Layout, device: torch.device, team: Team, say: Callable[[str], None], wait: Callable[[], None]
+    layout: AuditPlan, device: torch.device, team: Team, say: Callable[[str], None], wait: Callable[[], None]
 ) -> Generator[Done, None, None]:
     """The team's, and then all that it has left. `wait` is for the compilers."""
     left = {(index, place) for index, (_, rows) in enumerate(layout.cases) for place in range(len(rows))}
@@ -96,8 +96,8 @@ def _rows(
                     yield Done(index, place, audit.record, row)
 
 
-def run_layout(
-    layout: Layout,
+def run_plan(
+    layout: AuditPlan,
     device: torch.device,
     progress: Progress | None = None,
     before_rows: Callable[[Report], None] | None = None,
@@ -158,7 +158,7 @@ def run_audit(
         device = choose_device(config.run.device)
         with isolated(device):
             with one_thread(len(crew) > 0):  # The workers are busy, and threads would wait for each other.
-                layout = lay_out(config, objects, device)
+                layout = plan_audit(config, objects, device)
             shared = workers is not None or is_worth_sharing(layout)
             team = Team.of(crew, config, layout, device) if shared else Team(crew)
-            return run_layout(layout, device, progress, before_rows, team)
+            return run_plan(layout, device, progress, before_rows, team)

@@ -6,22 +6,20 @@ from dataclasses import dataclass
 import torch
 
 from rnncheck import catalog
-from rnncheck.audit.cases.blackbox import BlackBox
+from rnncheck.audit.blackbox import BlackBox
 from rnncheck.audit.environment import choose_device, describe, isolated
 from rnncheck.audit.probes.arithmetic import mismatch, readings
-from rnncheck.audit.probes.forged import ForgedProbe
+from rnncheck.audit.probes.crafted import CraftedWeightProbe
 from rnncheck.audit.rows.measure import failure
 from rnncheck.audit.run import Progress
 from rnncheck.backends.protocol import Request
-from rnncheck.backends.registry import find_backend
-from rnncheck.precision.executions import EAGER, EXECUTIONS
-from rnncheck.precision.modes import MODES, PRESETS
-from rnncheck.precision.resolve import VARIABLE, auto_choice, has_tf32, resolve
-from rnncheck.recurrences.feed import Feed
-from rnncheck.recurrences.gated import LSTM
-from rnncheck.recurrences.network import Network
-from rnncheck.recurrences.protocol import Sizes
-from rnncheck.recurrences.synthetic import draw_network
+from rnncheck.backends.user import find_backend
+from rnncheck.cells.gated import LSTM
+from rnncheck.cells.inputs import LayerInputs
+from rnncheck.cells.network import Network, draw_network
+from rnncheck.cells.protocol import Sizes
+from rnncheck.formats.flags import VARIABLE, auto_choice, has_tf32, resolve
+from rnncheck.formats.modes import EAGER, EXECUTIONS, MODES, PRESETS
 from rnncheck.schema.machine import Availability, Machine, Probed
 from rnncheck.schema.report import Environment
 from rnncheck.schema.row import product_field
@@ -127,9 +125,12 @@ def _probe(
             return asked.model_copy(update={"reason": "needs a GPU"})
         box = BlackBox(implementation, request, None, _STEPS)
         y = box.run(
-            network, Feed({"x": torch.ones(_BATCH, _STEPS, _INPUT_SIZE)}, network.initial_state(_BATCH))
+            network,
+            LayerInputs({"x": torch.ones(_BATCH, _STEPS, _INPUT_SIZE)}, network.initial_state(_BATCH)),
         ).y
-        seen = {name: ForgedProbe(box, LSTM, network, name).observe() for name in implementation.arithmetic}
+        seen = {
+            name: CraftedWeightProbe(box, LSTM, network, name).observe() for name in implementation.arithmetic
+        }
     except Exception as error:
         return asked.model_copy(update={"reason": failure(error).reason})
     dtype = str(y.dtype).removeprefix("torch.")

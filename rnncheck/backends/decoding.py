@@ -7,13 +7,12 @@ import torch
 from torch import Tensor
 
 from rnncheck.backends.protocol import Implementation, Request, Unsupported
-from rnncheck.numerics.rounding import round_to
-from rnncheck.numerics.stochastic import round_stochastically
-from rnncheck.precision.executions import EAGER
-from rnncheck.precision.state_dtypes import STATE_DTYPES, StateDtype
-from rnncheck.recurrences.feed import Feed, State, as_real, is_continuous
-from rnncheck.recurrences.network import Network
-from rnncheck.recurrences.stack import Outputs, Rollout, restart
+from rnncheck.cells.inputs import LayerInputs, State, as_real, is_continuous
+from rnncheck.cells.network import Network
+from rnncheck.cells.stack import Outputs, Rollout, restart
+from rnncheck.formats.codecs import STATE_DTYPES, StateDtype
+from rnncheck.formats.modes import EAGER
+from rnncheck.formats.rounding import round_stochastically, round_to
 
 
 @dataclass(frozen=True)
@@ -42,7 +41,7 @@ class Storage:
         return (torch.view_as_complex(values) if part.is_complex() else values).to(part.dtype)
 
 
-def decode(rollout: Rollout, storage: Storage, network: Network, feed: Feed) -> tuple[Tensor, State]:
+def decode(rollout: Rollout, storage: Storage, network: Network, feed: LayerInputs) -> tuple[Tensor, State]:
     """`rollout` never sees a reset: the state is replaced here, as a server starts a new request."""
     reset_steps = set() if feed.resets is None else set(feed.resets.any(0).nonzero()[:, 0].tolist())
     steps = zip(
@@ -53,7 +52,7 @@ def decode(rollout: Rollout, storage: Storage, network: Network, feed: Feed) -> 
         if feed.resets is not None and t in reset_steps:
             stored = storage(feed.stored.at(t)) if feed.stored else None
             state = restart(state, feed.resets[None, :, t], stored)
-        y, final = rollout(network, Feed(dict(zip(feed.inputs, now, strict=True)), state))
+        y, final = rollout(network, LayerInputs(dict(zip(feed.inputs, now, strict=True)), state))
         state = storage(tuple(part.to(old.dtype) for part, old in zip(final, state, strict=True)))
         outputs.append(y[:, 0])
     return outputs.stacked(), state

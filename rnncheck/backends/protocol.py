@@ -6,17 +6,15 @@ from dataclasses import dataclass, field, replace
 import torch
 from torch import Tensor
 
-from rnncheck.precision.executions import EAGER, Execution
-from rnncheck.precision.modes import BF16, EXACT, MODES, TF32, Arithmetic, Mode, mode_of_dtype
-from rnncheck.precision.resolve import has_tf32
-from rnncheck.recurrences.feed import Feed, State
-from rnncheck.recurrences.gated import Gates, plain_cell
-from rnncheck.recurrences.network import Network
-from rnncheck.recurrences.products import Products
-from rnncheck.recurrences.protocol import Layer, Recurrence
-from rnncheck.recurrences.stack import Rollout, loop
+from rnncheck.cells.gated import Gates, plain_cell
+from rnncheck.cells.inputs import LayerInputs, State
+from rnncheck.cells.network import Network
+from rnncheck.cells.protocol import Layer, Products, Recurrence
+from rnncheck.cells.stack import Rollout, loop
+from rnncheck.formats.flags import has_tf32
+from rnncheck.formats.modes import BF16, EAGER, EXACT, MODES, TF32, Arithmetic, Execution, Mode, mode_of_dtype
 
-TorchForm = Callable[[Layer, Feed, Products], tuple[Tensor, State]]
+TorchForm = Callable[[Layer, LayerInputs, Products], tuple[Tensor, State]]
 """A `Form` in plain torch that takes its products through a `Products`, and so can be emulated."""
 
 
@@ -106,7 +104,7 @@ class Implementation:
     is_function: bool = False
     """A user's function, which restores the initial state at a reset itself, and has no argument for
     stored states. Those reach it through many short calls."""
-    foreign: bool = False
+    third_party: bool = False
     """Someone else's code."""
     compiles_kernels: bool = False
     """Its first calls compile them into Triton's cache, which another process can do beforehand."""

@@ -1,22 +1,65 @@
-"""What rows are held against: float64, its perturbed twins, and the stepping that RL collects on."""
+"""What rows are held against: float64, float64 with perturbed values, and fp32 one step at a time."""
 
+from collections.abc import Callable
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 
 import torch
 from torch import Tensor
 
-from rnncheck.backends.forms.frugal import frugal_loop
-from rnncheck.backends.forms.replay import replayed
-from rnncheck.backends.libraries import cudnn
+from rnncheck.backends import cudnn
 from rnncheck.backends.protocol import Implementation, Request
 from rnncheck.backends.runner import Cotangent, Result, Runner
-from rnncheck.precision.modes import IEEE
-from rnncheck.recurrences.feed import Feed, State, Tensors, cast, is_continuous
-from rnncheck.recurrences.gated import torch_operator
-from rnncheck.recurrences.network import Network
-from rnncheck.recurrences.protocol import Layer
-from rnncheck.recurrences.stack import Rollout, run_stack, unroll
+from rnncheck.cells.gated import torch_operator
+from rnncheck.cells.inputs import LayerInputs, State, Tensors, cast, is_continuous
+from rnncheck.cells.network import Network
+from rnncheck.cells.protocol import Layer
+from rnncheck.cells.stack import Rollout, checkpointed_loop, run_stack, unroll
+from rnncheck.formats.modes import IEEE
+
+_WINDOW = 32
+
+Loop = Callable[[State, State], tuple[Tensor, State]]
+"""From a state and time-major sequences to the time-major outputs and the final state. It must not wait for
+the GPU."""
+
+
+@cache
+def _capture_stream(device: int) -> torch.cuda.Stream:
+    """One for all calls, because torch 2.11 keeps a cuBLAS workspace for each stream that it has seen."""
+    return torch.cuda.Stream(device)
+
+
+def replayed(loop: Loop, state: State, sequences: State) -> tuple[Tensor, State]:
+    whole_windows = len(sequences[0]) // _WINDOW
+    if whole_windows < 4:
+        return loop(state, sequences)
+    state, window = (
+        tuple(part.clone() for part in parts) for parts in (state, [s[:_WINDOW] for s in sequences])
+    )
+    graph, stream = torch.cuda.CUDAGraph(), _capture_stream(torch.cuda.current_device())
+    stream.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(stream):
+        loop(state, tuple(part[:1] for part in window))  # cuBLAS sets up a stream on first use.
+        graph.capture_begin()
+        try:
+            y, final = loop(state, window)
+            torch._foreach_copy_(state, final)
+        finally:
+            graph.capture_end()
+    torch.cuda.current_stream().wait_stream(stream)
+
+    outputs = []
+    for start in range(0, whole_windows * _WINDOW, _WINDOW):
+        torch._foreach_copy_(window, [sequence[start : start + _WINDOW] for sequence in sequences])
+        graph.replay()
+        outputs.append(y.clone())
+    if len(sequences[0]) % _WINDOW:
+        y, state = loop(state, tuple(sequence[whole_windows * _WINDOW :] for sequence in sequences))
+        outputs.append(y)
+    torch.cuda.current_stream().synchronize()  # Before the graph's memory is given back.
+    return torch.cat(outputs), state
+
 
 _STATE_BIAS = -1 / 8
 """A state may be stored by truncation, whose errors add up. With the checks' margin, this covers that."""
@@ -25,7 +68,7 @@ _STATE_BIAS = -1 / 8
 def run_plainly(
     rollout: Rollout,
     network: Network,
-    feed: Feed,
+    feed: LayerInputs,
     device: torch.device,
     cotangent: Cotangent | None = None,
     dtype: torch.dtype = torch.float32,
@@ -35,7 +78,7 @@ def run_plainly(
 
 
 def reference(
-    network: Network, feed: Feed, device: torch.device, cotangent: Cotangent | None = None
+    network: Network, feed: LayerInputs, device: torch.device, cotangent: Cotangent | None = None
 ) -> Result:
     """The truth: the recurrence's own step in float64."""
     # torch's own float64 RNN is over ten times quicker than a step loop on a GPU, and twice on a CPU. There
@@ -44,12 +87,12 @@ def reference(
     rollout = (
         cudnn.rollout
         if is_quicker and torch_operator(network.recurrence)
-        else partial(run_stack, frugal_loop)
+        else partial(run_stack, checkpointed_loop)
     )
     return run_plainly(rollout, network, feed, device, cotangent, torch.float64)
 
 
-def nudged(values: Tensor, unit: float, generator: torch.Generator, bias: float = 0.0) -> Tensor:
+def perturbed_values(values: Tensor, unit: float, generator: torch.Generator, bias: float = 0.0) -> Tensor:
     """`values` in float64, each moved by up to one rounding of size `unit`, and by `bias` of those."""
     if not is_continuous(values):
         return values
@@ -59,14 +102,18 @@ def nudged(values: Tensor, unit: float, generator: torch.Generator, bias: float 
 
 def _nudged_weights(network: Network, unit: float, generator: torch.Generator) -> Network:
     constants = network.recurrence.constants
-    return network.with_weights(lambda name, w: w if name in constants else nudged(w, unit, generator))
+    return network.with_weights(
+        lambda name, w: w if name in constants else perturbed_values(w, unit, generator)
+    )
 
 
-def _nudged_inputs(feed: Feed, unit: float, generator: torch.Generator) -> Feed:
-    return replace(feed, inputs={name: nudged(x, unit, generator) for name, x in feed.inputs.items()})
+def _nudged_inputs(feed: LayerInputs, unit: float, generator: torch.Generator) -> LayerInputs:
+    return replace(
+        feed, inputs={name: perturbed_values(x, unit, generator) for name, x in feed.inputs.items()}
+    )
 
 
-def twin(network: Network, feed: Feed, device: torch.device, unit: float) -> Result:
+def perturbed_reference(network: Network, feed: LayerInputs, device: torch.device, unit: float) -> Result:
     """The reference with its weights nudged. With no weights in its products, its inputs are nudged too."""
     generator = torch.Generator().manual_seed(0)
     network = _nudged_weights(network, unit, generator)
@@ -75,26 +122,31 @@ def twin(network: Network, feed: Feed, device: torch.device, unit: float) -> Res
     return reference(network, feed, device)
 
 
-def noisy_twin(
-    network: Network, feed: Feed, device: torch.device, unit: float, cotangent: Cotangent | None, seed: int
+def noisy_reference(
+    network: Network,
+    feed: LayerInputs,
+    device: torch.device,
+    unit: float,
+    cotangent: Cotangent | None,
+    seed: int,
 ) -> Result:
     """What rounding of size `unit` can do at most places: to the weights, the inputs, and every state."""
     generator = torch.Generator().manual_seed(seed)
     on_device = torch.Generator(device).manual_seed(seed + (1 << 32))
 
-    def form(layer: Layer, feed: Feed) -> tuple[Tensor, State]:
+    def form(layer: Layer, feed: LayerInputs) -> tuple[Tensor, State]:
         def step(now: Tensors, state: State) -> tuple[Tensor, State]:
             y, state = layer.recurrence.step(layer.params, now, state)
-            return y, tuple(nudged(part, unit, on_device, _STATE_BIAS) for part in state)
+            return y, tuple(perturbed_values(part, unit, on_device, _STATE_BIAS) for part in state)
 
         y, final = unroll(step, layer.recurrence.prepare(layer.params, feed.inputs), feed)
-        return nudged(y, unit, on_device), final
+        return perturbed_values(y, unit, on_device), final
 
     network, feed = _nudged_weights(network, unit, generator), _nudged_inputs(feed, unit, generator)
     return run_plainly(partial(run_stack, form), network, feed, device, cotangent, torch.float64)
 
 
-def _stepping_form(layer: Layer, feed: Feed) -> tuple[Tensor, State]:
+def _stepping_form(layer: Layer, feed: LayerInputs) -> tuple[Tensor, State]:
     recurrence, params = layer.recurrence, layer.params
 
     def step(now: Tensors, state: State) -> tuple[Tensor, State]:
@@ -106,7 +158,7 @@ def _stepping_form(layer: Layer, feed: Feed) -> tuple[Tensor, State]:
 
     def loop(state: State, sequences: State) -> tuple[Tensor, State]:
         x, *resets = (sequence.transpose(0, 1) for sequence in sequences)
-        y, final = unroll(step, {"x": x}, Feed({"x": x}, state, resets[0] if resets else None))
+        y, final = unroll(step, {"x": x}, LayerInputs({"x": x}, state, resets[0] if resets else None))
         return y.transpose(0, 1), final
 
     sequences = [feed.x] if feed.resets is None else [feed.x, feed.resets]
@@ -114,6 +166,6 @@ def _stepping_form(layer: Layer, feed: Feed) -> tuple[Tensor, State]:
     return y.transpose(0, 1).contiguous(), final
 
 
-def stepping(network: Network, feed: Feed, device: torch.device) -> Result:
+def stepping(network: Network, feed: LayerInputs, device: torch.device) -> Result:
     """fp32, with every product taken one step at a time."""
     return run_plainly(partial(run_stack, _stepping_form), network, feed, device)

@@ -1,20 +1,86 @@
-"""Running an implementation under its execution, with torch's flags pinned."""
+"""Running an implementation: under autocast or the compiler, with torch's flags pinned, and timed."""
 
-from contextlib import AbstractContextManager, nullcontext
+import gc
+import time
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, TypeVar, cast
 
 import torch
 from torch import Tensor
 
-from rnncheck.backends.execution import autocast, compiler_settings
 from rnncheck.backends.protocol import Implementation, Request
-from rnncheck.backends.stopwatch import clocked
-from rnncheck.precision.flags import pinned
-from rnncheck.recurrences.feed import Feed, State, Stored, Tensors, as_real, is_continuous
-from rnncheck.recurrences.network import Network
-from rnncheck.recurrences.protocol import Part
-from rnncheck.recurrences.stack import Rollout
+from rnncheck.cells.inputs import LayerInputs, State, Stored, Tensors, as_real, is_continuous
+from rnncheck.cells.network import Network
+from rnncheck.cells.protocol import Part
+from rnncheck.cells.stack import Rollout
+from rnncheck.formats.flags import pinned
+from rnncheck.formats.modes import Execution, Mode
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+
+
+def autocast(execution: Execution, mode: Mode, device: torch.device) -> AbstractContextManager[Any]:
+    if not (execution.autocasts and mode.is_16_bit):
+        return nullcontext()
+    dtype = getattr(torch, mode.library.format.dtype)
+    return torch.autocast(device.type, dtype, cache_enabled=execution.weight_cache)
+
+
+def compiled(execution: Execution, function: _Function) -> _Function:
+    """`function` through inductor, if this execution compiles. A graph break is an error."""
+    if not execution.compiled:
+        return function
+    options: dict[str, Any] = {"emulate_precision_casts": execution.keeps_casts}
+    return cast(_Function, torch.compile(function, fullgraph=True, dynamic=False, options=options))
+
+
+@contextmanager
+def compiler_settings(execution: Execution) -> Iterator[None]:
+    if not execution.compiled:
+        yield
+        return
+    from torch._dynamo import config as dynamo
+    from torch._inductor import config as inductor
+
+    # Every cell, dtype and shape of an audit compiles the same few functions again.
+    with (
+        dynamo.patch(recompile_limit=4096, accumulated_recompile_limit=4096),
+        inductor.patch(emulate_precision_casts=execution.keeps_casts),
+    ):
+        yield
+
+
+_Result = TypeVar("_Result")
+
+
+def timed_call(call: Callable[[], _Result], device: torch.device) -> tuple[_Result, float, int | None]:
+    """The result, the milliseconds and, on a GPU, the peak of bytes allocated beyond those before."""
+    # As in timeit: a collection costs what the whole process holds, not what the call does.
+    collecting = gc.isenabled()
+    gc.disable()
+    try:
+        return _timed_call(call, device)
+    finally:
+        if collecting:
+            gc.enable()
+
+
+def _timed_call(call: Callable[[], _Result], device: torch.device) -> tuple[_Result, float, int | None]:
+    if device.type != "cuda":
+        began = time.perf_counter()
+        result = call()
+        return result, (time.perf_counter() - began) * 1e3, None
+    start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+    torch.cuda.synchronize(device)
+    torch.cuda.reset_peak_memory_stats(device)
+    before = torch.cuda.memory_allocated(device)
+    start.record(torch.cuda.current_stream(device))
+    result = call()
+    end.record(torch.cuda.current_stream(device))
+    torch.cuda.synchronize(device)
+    return result, start.elapsed_time(end), torch.cuda.max_memory_allocated(device) - before
 
 
 @dataclass(frozen=True)
@@ -54,7 +120,7 @@ class _Bound(torch.nn.Module):
         self.network, self.rollout = network, rollout
         self.inner: Any = network.module
 
-    def forward(self, feed: Feed) -> tuple[Tensor, State]:
+    def forward(self, feed: LayerInputs) -> tuple[Tensor, State]:
         return self.rollout(self.network.held_by(self.inner), feed)
 
 
@@ -65,7 +131,7 @@ class Runner:
     """
 
     def __init__(
-        self, implementation: Implementation, request: Request, network: Network, feed: Feed
+        self, implementation: Implementation, request: Request, network: Network, feed: LayerInputs
     ) -> None:
         self.implementation, self.request = implementation, request
         if not implementation.is_function:
@@ -81,19 +147,21 @@ class Runner:
         if cotangent is not None:
             cotangent = self._own_copy(cotangent)
         with (
-            pinned(tf32=implementation.tf32, foreign=implementation.foreign),
+            pinned(tf32=implementation.tf32, third_party=implementation.third_party),
             compiler_settings(self.request.execution),
             torch.set_grad_enabled(cotangent is not None),
         ):
-            if not (self.request.timed or implementation.foreign):  # Others may use streams of their own.
+            if not (self.request.timed or implementation.third_party):  # Others may use streams of their own.
                 return self._execute(cotangent)
-            result, ms, peak_bytes = clocked(lambda: self._execute(cotangent), self.request.device)
+            result, ms, peak_bytes = timed_call(lambda: self._execute(cotangent), self.request.device)
         return replace(result, ms=ms, peak_bytes=peak_bytes)
 
     def _own_copy(self, cotangent: Cotangent) -> Cotangent:
         def moved(tensor: Tensor | None) -> Tensor | None:
             return (
-                None if tensor is None else tensor.to(self.request.device, copy=self.implementation.foreign)
+                None
+                if tensor is None
+                else tensor.to(self.request.device, copy=self.implementation.third_party)
             )
 
         return replace(cotangent, y=moved(cotangent.y), state=tuple(map(moved, cotangent.state)))
@@ -111,7 +179,7 @@ class Runner:
         request = self.request
         return autocast(request.execution, request.mode, request.device) if wanted else nullcontext()
 
-    def _forward(self, feed: Feed) -> tuple[Tensor, State]:
+    def _forward(self, feed: LayerInputs) -> tuple[Tensor, State]:
         with self._autocast():
             if self.request.execution.transform == "vmap":
                 return self._checked(*self._row_by_row(feed))
@@ -137,7 +205,7 @@ class Runner:
             )
         return {name: leaf.detach() for name, leaf in leaves.items() if is_continuous(leaf)}
 
-    def _feed_of(self, leaves: Tensors) -> Feed:
+    def _feed_of(self, leaves: Tensors) -> LayerInputs:
         inputs = {name: leaves.get(name, values) for name, values in self.feed.inputs.items()}
         parts = zip(self.network.recurrence.state, self.feed.state, strict=True)
         state = tuple(leaves.get(initial_name(part), values) for part, values in parts)
@@ -180,9 +248,9 @@ class Runner:
             )
         return Result(y, state, self._named(*grads))
 
-    def _row_by_row(self, feed: Feed) -> tuple[Tensor, State]:
+    def _row_by_row(self, feed: LayerInputs) -> tuple[Tensor, State]:
         def one(inputs: Tensors, state: State, marks: Tensors) -> tuple[Tensor, State]:
-            row = Feed(
+            row = LayerInputs(
                 {name: values[None] for name, values in inputs.items()},
                 tuple(part[:, None] for part in state),
                 marks["resets"][None] if "resets" in marks else None,

@@ -11,17 +11,20 @@ from typing import Annotated, Any
 import typer
 
 import rnncheck
-from rnncheck.cli import compare, device_info, diff, exits, explain, gate, init, inspect, report
+from rnncheck.cli.audits import compare, explain
+from rnncheck.cli.output import BROKEN_PIPE, drop_what_cannot_be_written, guarded, leave, open_closed_streams
+from rnncheck.cli.reports import diff, gate, report
+from rnncheck.cli.setup import device_info, init, inspect
 
 COMMANDS: dict[str, Callable[..., None]] = {
-    "compare": compare.command,
-    "explain": explain.command,
-    "gate": gate.command,
-    "report": report.command,
-    "diff": diff.command,
-    "inspect": inspect.command,
-    "device-info": device_info.command,
-    "init": init.command,
+    "compare": compare,
+    "explain": explain,
+    "gate": gate,
+    "report": report,
+    "diff": diff,
+    "inspect": inspect,
+    "device-info": device_info,
+    "init": init,
 }
 
 
@@ -56,7 +59,7 @@ def _root(
 
 
 for _name, _command in COMMANDS.items():
-    app.command(_name)(exits.guarded(_command))
+    app.command(_name)(guarded(_command))
 
 
 def _run() -> None:
@@ -74,17 +77,17 @@ def main() -> None:
     atexit.register(gc.freeze)
     gc.set_threshold(100_000)  # And a second more in collections that find nothing, while they are imported.
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # CI's time-out is as Ctrl-C.
-    exits.open_closed_streams()
+    open_closed_streams()
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     # typer writes help and usage errors itself, outside any command. On a closed pipe it exits with 1.
     try:
         _run()
     except (OSError, KeyboardInterrupt) as error:
-        sys.exit(exits.leave(error))
+        sys.exit(leave(error))
     except SystemExit as leaving:
         if isinstance(leaving.__context__, BrokenPipeError):
-            sys.exit(exits.BROKEN_PIPE)
+            sys.exit(BROKEN_PIPE)
         raise
     finally:
-        exits.drop_what_cannot_be_written()
+        drop_what_cannot_be_written()

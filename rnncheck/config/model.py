@@ -16,9 +16,16 @@ from pydantic import (
 
 from rnncheck import catalog, limits
 from rnncheck.errors import InputError, unknown_name
-from rnncheck.precision.executions import EAGER, EXECUTIONS
-from rnncheck.precision.modes import MODES, float_mode_name, mode_name
-from rnncheck.precision.state_dtypes import STATE_DTYPES
+from rnncheck.formats.codecs import STATE_DTYPES
+from rnncheck.formats.modes import EAGER, EXECUTIONS, MODES, float_mode_name, mode_name
+
+SIZES = {
+    "cuda": {"batch": 64, "steps": 2048, "hidden": 256},
+    "cpu": {"batch": 8, "steps": 1024, "hidden": 32},
+}
+"""By the type of the device."""
+DRAWN = {"input_size": 32, "layers": 1, "reset_prob": 0.01, "regime": "long-memory"}
+
 
 LAYOUTS = ("batch-first", "time-major")
 _SHORTHANDS = {"func-grad": ("func-grad-inside", "func-grad-outside")}

@@ -46,9 +46,9 @@ def rows_of(baseline: Report, report: Report) -> dict[Key, Row]:
     names: dict[tuple[str, str], str] = {}
     for new in report.workloads:
         namesake = olds.get((new.name, new.cell))
-        twins = [old for old in (namesake, *olds.values()) if old and not _differing(old, new)]
-        if twins:
-            names.setdefault((twins[0].name, new.cell), new.name)
+        equal = [old for old in (namesake, *olds.values()) if old and not _differing(old, new)]
+        if equal:
+            names.setdefault((equal[0].name, new.cell), new.name)
         elif namesake:
             raise _refusal(namesake, new)
     if report.workloads and not names:

@@ -51,7 +51,7 @@ def tanh(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def advance(
+def cell_forward(
     from_input: tl.tuple,
     from_state: tl.tuple,
     bias: tl.tuple,
@@ -59,7 +59,7 @@ def advance(
     c: tl.tensor,
     GATES: tl.constexpr,
 ) -> tl.tuple:
-    """One step: the next h and c, and what `retreat` needs (the gates and one extra value).
+    """One step: the next h and c, and what `cell_backward` needs (the gates and one extra value).
 
     `bias` holds b_ih + b_hh, except for a GRU's new gate: its b_ih is third and its b_hh fourth.
     """
@@ -80,7 +80,7 @@ def advance(
 
 
 @triton.jit
-def retreat(
+def cell_backward(
     gates: tl.tuple, extra: tl.tensor, entered: tl.tensor, dh: tl.tensor, dc: tl.tensor, GATES: tl.constexpr
 ) -> tl.tuple:
     """One step back, from the gradients of the state that left it. `entered` is the h that went in.

@@ -35,7 +35,7 @@ class Projection(NamedTuple):
 class Gradients(NamedTuple):
     """The last five are results, and None where unwanted."""
 
-    d_gates: Any  # [N, 4·H], in the planes of `cells.retreat`
+    d_gates: Any  # [N, 4·H], in the planes of `cells.cell_backward`
     x: Any
     entered: Any
     w_ih: Any

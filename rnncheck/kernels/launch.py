@@ -7,11 +7,11 @@ import torch
 from torch import Tensor
 from triton.runtime.errors import OutOfResources
 
+from rnncheck.formats.modes import BF16, FP16, Arithmetic
 from rnncheck.kernels import direct, plans, resident, rowwise, single, stationary, streamed, tiles
 from rnncheck.kernels.plans import Plan, Problem, ceil_div
 from rnncheck.kernels.products import INTERPRETED
 from rnncheck.kernels.steps import Backward, Forward
-from rnncheck.precision.modes import BF16, FP16, Arithmetic
 
 # With teams of one, this needs neither a cooperative launch nor much shared memory.
 _LAST_RESORT = Plan("streamed", 16, 16, 32, 4, 2)

@@ -6,15 +6,15 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from rnncheck.cells.inputs import State
+from rnncheck.formats import flags
+from rnncheck.formats.modes import EXACT, Mode
 from rnncheck.kernels import launch, plans
 from rnncheck.kernels.direct import Gradients, Projection
 from rnncheck.kernels.launch import Pass
 from rnncheck.kernels.plans import Problem
 from rnncheck.kernels.single import Operands
 from rnncheck.kernels.steps import Backward, Forward
-from rnncheck.precision import flags
-from rnncheck.precision.modes import EXACT, Mode
-from rnncheck.recurrences.feed import State
 
 _STAY = nullcontext()
 
@@ -152,7 +152,7 @@ def _gradients_by_cublas(
 ) -> list[Tensor | None]:
     """Those of x, both weights and both biases."""
     width, hidden = w_ih.shape[0], entered.shape[2]
-    # A GRU's planes for the input product are torch's gates turned by one: see `cells.retreat`.
+    # A GRU's planes for the input product are torch's gates turned by one: see `cells.cell_backward`.
     turn = 4 * hidden - width
 
     def turned(tensor: Tensor, by: int) -> Tensor:

@@ -9,7 +9,7 @@ from typing import Any, Literal, NamedTuple
 
 import torch
 
-from rnncheck.precision.modes import FP32, TF32, Arithmetic
+from rnncheck.formats.modes import FP32, TF32, Arithmetic
 
 Kind = Literal["single", "row", "resident", "stationary", "streamed", "direct"]
 

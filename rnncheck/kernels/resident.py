@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 
 from rnncheck.kernels import steps
-from rnncheck.kernels.cells import advance, joined, parted
+from rnncheck.kernels.cells import cell_forward, joined, parted
 from rnncheck.kernels.products import multiply, opaque, operand
 from rnncheck.kernels.steps import LOOKAHEAD, Backward, Forward, anchored
 
@@ -86,7 +86,7 @@ def forward(
             zeros = tl.zeros([UNITS, ROWS], tl.float32)
             totals += (tl.trans(multiply((weights[gate],), state, zeros, FORMAT, ROUNDING)),)
         from_state = anchored(parted(joined(totals)), steps.anchor(io.y, at, H))
-        step = advance(from_input, from_state, bias, h, c, GATES)
+        step = cell_forward(from_input, from_state, bias, h, c, GATES)
         steps.put(io.entered + steps.offset(at, t, H), h, at.live & (save != 0))
         steps.record(io, at, t, save, step, H, GATES)
         h, c = steps.restart(at, order, step[0], step[1])

@@ -11,7 +11,7 @@ import triton
 import triton.language as tl
 
 from rnncheck.kernels import steps
-from rnncheck.kernels.cells import advance, joined, parted
+from rnncheck.kernels.cells import cell_forward, joined, parted
 from rnncheck.kernels.products import rounded
 from rnncheck.kernels.steps import LOOKAHEAD, Backward, Forward
 
@@ -98,7 +98,7 @@ def forward(
         from_state = ()
         for gate in tl.static_range(GATES):
             from_state += (tl.sum(_lane_sums(_terms(weights[gate], vector)), 0),)
-        step = advance(from_input, from_state, bias, h, c, GATES)
+        step = cell_forward(from_input, from_state, bias, h, c, GATES)
         steps.put(io.entered + steps.offset(at, t, H), h, at.live & (save != 0))
         steps.record(io, at, t, save, step, H, GATES)
         h, c = steps.restart(at, order, step[0], step[1])

@@ -12,7 +12,7 @@ import triton
 import triton.language as tl
 
 from rnncheck.kernels import plans, steps
-from rnncheck.kernels.cells import advance
+from rnncheck.kernels.cells import cell_forward
 from rnncheck.kernels.direct import Vectors, add_product, corner, products
 from rnncheck.kernels.products import operand, rounding_left
 from rnncheck.kernels.steps import Backward, Forward
@@ -153,7 +153,7 @@ def forward(
     from_state = ()
     for gate in tl.static_range(GATES):
         from_state += (tl.where(order[0] != 0, 0.0, unreset[gate]),)
-    step = advance(from_input, from_state, bias, h, c, GATES)
+    step = cell_forward(from_input, from_state, bias, h, c, GATES)
     steps.put(io.entered + steps.offset(at, 0, H), h, at.live & (save != 0))
     steps.record(io, at, 0, save, step, H, GATES)
     steps.store_state(io.final, at, step[0], step[1], H, GATES)

@@ -16,7 +16,7 @@ import triton
 import triton.language as tl
 
 from rnncheck.kernels import steps
-from rnncheck.kernels.cells import advance, joined, parted
+from rnncheck.kernels.cells import cell_forward, joined, parted
 from rnncheck.kernels.products import INTERPRETED, multiply, opaque, operand, peak_of
 from rnncheck.kernels.steps import LOOKAHEAD, Backward, Forward
 
@@ -129,7 +129,7 @@ def forward(
         for chunk in tl.static_range(len(chunks)):
             total = multiply(weights[chunk], operands[chunk], total, FORMAT, ROUNDING)
         from_state = parted(tl.reshape(tl.trans(total), [ROWS, UNITS, 2, 2]))
-        step = advance(from_input, from_state, bias, h, c, GATES)
+        step = cell_forward(from_input, from_state, bias, h, c, GATES)
         entered = h
         h, c = steps.restart(at, order, step[0], step[1])
         _send(mail + (~t & 1) * slot + unit, h, t + 2)

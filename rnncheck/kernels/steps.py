@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
-from rnncheck.kernels.cells import retreat
+from rnncheck.kernels.cells import cell_backward
 from rnncheck.kernels.products import INTERPRETED
 
 # How many steps ahead the plans ask for their inputs. A step is shorter than a trip to device memory.
@@ -36,7 +36,7 @@ class Backward(NamedTuple):
     resets: Any
     dy: Any  # [T, B, H]
     d_final: Any  # S tensors of [B, H]
-    d_gates: Any  # [T, B, 4·H], in the planes of `cells.retreat`
+    d_gates: Any  # [T, B, 4·H], in the planes of `cells.cell_backward`
     d_stored: Any  # [S, T, B, H] or None
     d_initial: Any  # S tensors of [B, H]
 
@@ -129,7 +129,7 @@ def store_state(
 
 @triton.jit
 def load_bias(io: Forward, at: Place, H: tl.constexpr, GATES: tl.constexpr) -> tl.tuple:
-    """The biases as `cells.advance` takes them."""
+    """The biases as `cells.cell_forward` takes them."""
     if io.b_ih is None:
         zero = tl.zeros(at.unit.shape, tl.float32)
         bias = (zero, zero, zero, zero)
@@ -202,7 +202,7 @@ def record(
     H: tl.constexpr,
     GATES: tl.constexpr,
 ) -> None:
-    """Store what `cells.advance` returned."""
+    """Store what `cells.cell_forward` returned."""
     put(io.y + offset(at, t, H), step[0], at.live)
     saving = at.live & (save != 0)
     for gate in tl.static_range(GATES):
@@ -233,7 +233,7 @@ def warm_saved(io: Backward, at: Place, t: tl.tensor, H: tl.constexpr, GATES: tl
 
 @triton.jit
 def step_back(saved: tl.tuple, dh: tl.tensor, dc: tl.tensor, GATES: tl.constexpr) -> tl.tuple:
-    return retreat(saved[0], saved[1], saved[2], dh + saved[3], dc, GATES)
+    return cell_backward(saved[0], saved[1], saved[2], dh + saved[3], dc, GATES)
 
 
 @triton.jit

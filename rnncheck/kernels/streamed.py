@@ -15,7 +15,7 @@ import triton
 import triton.language as tl
 
 from rnncheck.kernels import steps
-from rnncheck.kernels.cells import advance
+from rnncheck.kernels.cells import cell_forward
 from rnncheck.kernels.products import operand, peak_of, rounding_left
 from rnncheck.kernels.steps import Backward, Forward, Place
 from rnncheck.kernels.tiles import Packed, load_scales, products, unscale
@@ -177,7 +177,7 @@ def forward(
                 state = tl.load(carried, at.live, 0.0)
                 from_input = steps.load_gates(io.gates, at, t, H, GATES)
                 bias = steps.load_bias(io, at, H, GATES)
-            step = advance(from_input, from_state, bias, state, state, GATES)
+            step = cell_forward(from_input, from_state, bias, state, state, GATES)
             h, c = steps.restart(at, order, step[0], step[1])
             _enter(io, at, t + 1, save, h, c, H, GATES)
             _pass_on(relay, at, t + 1, (h,), H, FORMAT, ROUNDING)

@@ -9,16 +9,14 @@ from torch import Tensor
 from torch.autograd import forward_ad
 from torch.nn.utils.rnn import PackedSequence, pack_padded_sequence, pad_packed_sequence
 
+from rnncheck.cells.gated import BY_TORCH_MODE, PARAMETERS, Gated, torch_operator
+from rnncheck.cells.inputs import LayerInputs, State, from_torch, to_torch
+from rnncheck.cells.protocol import Layer
+from rnncheck.cells.stack import Form, run_layers
 from rnncheck.errors import InputError
-from rnncheck.nn import onnx_nodes
-from rnncheck.nn.forms import loop_form, masked_form, torch_form, without_autocast
-from rnncheck.nn.invariant import invariant_form
-from rnncheck.precision.modes import float_mode_name
-from rnncheck.precision.resolve import has_tf32
-from rnncheck.recurrences.feed import Feed, State, from_torch, to_torch
-from rnncheck.recurrences.gated import BY_TORCH_MODE, PARAMETERS, Gated, torch_operator
-from rnncheck.recurrences.protocol import Layer
-from rnncheck.recurrences.stack import Form, run_layers
+from rnncheck.formats.flags import has_tf32
+from rnncheck.formats.modes import float_mode_name
+from rnncheck.nn.forms import invariant_form, loop_form, masked_form, run, torch_form, without_autocast
 
 OWN_ATTRIBUTES = ("precision", "batch_invariant", "_recurrences")
 """Those that torch's modules lack."""
@@ -185,7 +183,7 @@ class Recurrent(torch.nn.RNNBase):
         form = self._form(x.device, working)
         if mask is not None:
             form = partial(masked_form, form, mask, layers[1::2] if self.bidirectional else ())
-        feed = Feed({"x": _swapped(x, not batch_first)}, state, resets)
+        feed = LayerInputs({"x": _swapped(x, not batch_first)}, state, resets)
         dropout = self.dropout if self.training else 0.0
         y, final = run_layers(form, layers, self.bidirectional, feed, dropout)
         y = _laid_out_as_torchs(y.transpose(0, 1), batch_first)
@@ -232,7 +230,7 @@ class Recurrent(torch.nn.RNNBase):
         weights, dtype, working = self._weights(x)
         x, state = _as(x, working), tuple([_as(part, working) for part in state])
         if not batch_sizes and torch.compiler.is_exporting() and _is_exported_to_onnx():
-            y, final = onnx_nodes.run(self, weights, _swapped(x, *layout), state)
+            y, final = run(self, weights, _swapped(x, *layout), state)
             y = _swapped(y, *layout)
         else:
             operator, flat = torch_operator(self._recurrences[0]), [w for own in weights for w in own]

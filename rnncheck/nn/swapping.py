@@ -8,8 +8,8 @@ import torch
 from torch.nn.utils import parametrize
 
 from rnncheck.errors import InputError
+from rnncheck.formats.modes import float_mode_name
 from rnncheck.nn.base import OWN_ATTRIBUTES, Recurrent
-from rnncheck.precision.modes import float_mode_name
 
 Classes = Mapping[Any, type]
 """By a module's class, the class that it is to have."""

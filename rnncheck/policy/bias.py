@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 from torch.distributions import Categorical, Distribution, Independent, Normal
 
-from rnncheck.precision.modes import FP32
+from rnncheck.formats.modes import FP32
 
 PAIRS = 4
 _KEPT_BITS = 5

@@ -12,14 +12,13 @@ import torch
 from torch import Tensor
 
 from rnncheck import limits
+from rnncheck.cells.matrix import MatrixState
 from rnncheck.errors import InputError, summary
-from rnncheck.files.contents import join, label
-from rnncheck.files.recording import FEEDS, TRAITS, WEIGHTS, Recording, traits_array
-from rnncheck.files.traits import Recurrent, Traits, cell_of
+from rnncheck.loaders.contents import join, label
+from rnncheck.loaders.live import Recurrent, Traits, cell_of
+from rnncheck.loaders.recording import FEEDS, TRAITS, WEIGHTS, Recording, traits_array
 from rnncheck.recorder import calls, scans, snapshot
-from rnncheck.recorder.calls import Call, NotRecorded
-from rnncheck.recorder.joining import CallJoiner
-from rnncheck.recurrences.linear.matrix import MatrixState
+from rnncheck.recorder.calls import Call, CallJoiner, NotRecorded
 
 _Result = TypeVar("_Result")
 

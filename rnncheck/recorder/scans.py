@@ -16,8 +16,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import softplus
 
+from rnncheck.cells.matrix import GATED_DELTA, MAMBA2, MatrixState, Rule
 from rnncheck.recorder.calls import Call, NotRecorded, array
-from rnncheck.recurrences.linear.matrix import GATED_DELTA, MAMBA2, MatrixState, Rule
 
 _Arguments = Mapping[str, Any]
 _Read = tuple[dict[str, Tensor], Tensor | None]

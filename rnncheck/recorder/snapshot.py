@@ -8,15 +8,13 @@ import torch
 from torch import Tensor
 from torch.nn.utils import parametrize
 
+from rnncheck.cells.gated import PARAMETERS
 from rnncheck.errors import InputError
-from rnncheck.files.checkpoint import load_network
-from rnncheck.files.contents import Contents, join
-from rnncheck.files.head import Linear, describes_noise, find_linears, log_std_of
-from rnncheck.files.live import weight_of, weights_of
-from rnncheck.files.parameters import Unusable
-from rnncheck.files.traits import Recurrent
+from rnncheck.loaders.checkpoint import load_network
+from rnncheck.loaders.contents import Contents, Unusable, join
+from rnncheck.loaders.head import Linear, describes_noise, find_linears, log_std_of
+from rnncheck.loaders.live import Recurrent, weight_of, weights_of
 from rnncheck.recorder.calls import array, directions, state_widths
-from rnncheck.recurrences.gated import PARAMETERS
 
 _KNOWN_FORWARDS = ("torch.nn.modules.rnn", "torchrl.", "rnncheck.")
 _LINEAR = (torch.nn.Linear, torch.nn.Conv1d, torch.nn.Conv2d)

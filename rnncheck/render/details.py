@@ -4,15 +4,15 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 from functools import partial
 
-from rnncheck.prose.checks import check_name
-from rnncheck.prose.rows import Rows
-from rnncheck.prose.speed import timed
 from rnncheck.render import linear, tables
 from rnncheck.render.summary import long_trend, rollout_trend
-from rnncheck.schema.diagnosis import ProductReading
+from rnncheck.schema.figures import ProductReading
 from rnncheck.schema.labels import product_name
 from rnncheck.schema.row import Key, Row
 from rnncheck.text import MISSING, Table, decimal, filled, listing, number, sentence
+from rnncheck.verdict.checks import check_name
+from rnncheck.verdict.rows import Rows
+from rnncheck.verdict.speed import timed
 
 _CHECK_WORDS = {"held": "held", "violated": "VIOLATED", "not checked": "no"}
 _NOISY_SHRINK = 2e-4

@@ -6,14 +6,14 @@ from collections.abc import Callable, Mapping
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
 
-from rnncheck.prose import gate, overview
-from rnncheck.prose.rows import Rows
-from rnncheck.prose.verdict import verdict
 from rnncheck.render import plots
 from rnncheck.render.details import detail_tables
 from rnncheck.render.summary import summary_tables
 from rnncheck.schema.report import Report
 from rnncheck.text import printable
+from rnncheck.verdict import gate, overview
+from rnncheck.verdict.rows import Rows
+from rnncheck.verdict.verdict import verdict
 
 _Plots = Mapping[str, Callable[[Rows, str, str], bytes | None]]
 _LEADING_PLOTS: _Plots = {

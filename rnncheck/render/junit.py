@@ -4,11 +4,11 @@ from collections import defaultdict
 from xml.etree import ElementTree as xml
 
 from rnncheck.gate.judge import judged, load_baseline
-from rnncheck.prose.gate import describe
 from rnncheck.schema.labels import setting
 from rnncheck.schema.report import Finding, Report
 from rnncheck.schema.row import Key, Row
 from rnncheck.text import number, printable
+from rnncheck.verdict.gate import describe
 
 _FIGURES = ("rel_error", "gain", "grad_rel_error", "step_rel_error")
 

@@ -2,10 +2,10 @@
 
 from functools import partial
 
-from rnncheck.prose.rows import Rows
 from rnncheck.render import tables
 from rnncheck.schema.row import Row
 from rnncheck.text import MISSING, Table, number
+from rnncheck.verdict.rows import Rows
 
 
 def serving(rows: Rows, lines: list[Row]) -> Table:

@@ -2,13 +2,13 @@
 
 import re
 
-from rnncheck.prose import gate, overview
-from rnncheck.prose.rows import Rows
-from rnncheck.prose.verdict import verdict
 from rnncheck.render.details import detail_tables
 from rnncheck.render.summary import summary_tables
 from rnncheck.schema.report import Report
 from rnncheck.text import Table, printable
+from rnncheck.verdict import gate, overview
+from rnncheck.verdict.rows import Rows
+from rnncheck.verdict.verdict import verdict
 
 # Markup, and then what GitHub would turn into a link or an emoji.
 _INLINE = re.compile(r"[\\`*\[\]<>|&~$@#]|(?<![^\W_])_|_(?![^\W_])|:(?=\S)|(?<=www)\.")

@@ -2,13 +2,13 @@
 
 from functools import partial
 
-from rnncheck.prose.accumulation import course, long_course
-from rnncheck.prose.rows import Rows, grouped, place_of
-from rnncheck.prose.speed import Pass, speed, timed, yardstick
 from rnncheck.render import tables
 from rnncheck.schema.labels import setting
 from rnncheck.schema.row import Row
 from rnncheck.text import MISSING, Table, decimal, filled, listing, number, percent
+from rnncheck.verdict.accumulation import course, long_course
+from rnncheck.verdict.rows import Rows, grouped, place_of
+from rnncheck.verdict.speed import Pass, speed, timed, yardstick
 
 _PASSES: tuple[Pass, ...] = ("forward", "train")
 

@@ -3,11 +3,11 @@
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 
-from rnncheck.prose.accumulation import Course
-from rnncheck.prose.rows import Rows, grouped
 from rnncheck.schema.labels import setting
 from rnncheck.schema.row import Row
 from rnncheck.text import MISSING, Columns, Table, factor, filled, listing, number, sentence
+from rnncheck.verdict.accumulation import Course
+from rnncheck.verdict.rows import Rows, grouped
 
 Shown = Mapping[str, Callable[[Row], str]]
 """By a column's name, what it shows of a row."""

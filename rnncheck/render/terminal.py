@@ -9,14 +9,14 @@ from rich.console import Console
 from rich.table import Table as Grid
 from rich.text import Text
 
-from rnncheck.prose import gate, overview
-from rnncheck.prose.recommend import within_budget
-from rnncheck.prose.rows import Rows
-from rnncheck.prose.verdict import verdict
 from rnncheck.render.details import detail_tables
 from rnncheck.render.summary import joint_tables, summary_tables
 from rnncheck.schema.report import Report
 from rnncheck.text import Statement, Table, printable
+from rnncheck.verdict import gate, overview
+from rnncheck.verdict.recommend import within_budget
+from rnncheck.verdict.rows import Rows
+from rnncheck.verdict.verdict import verdict
 
 _COLOURS = {"fail": "bold red", "inconclusive": "bold yellow", "pass": "bold green"}
 _FEW_ROWS = 6

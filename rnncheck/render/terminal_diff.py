@@ -5,14 +5,14 @@ from collections.abc import Callable, Mapping, Sequence
 
 from rich.console import Console
 
-from rnncheck.prose import overview
-from rnncheck.prose.changes import Paired, differing, environment_facts, letter
 from rnncheck.render import tables
 from rnncheck.render.terminal import bullets, draw, say
 from rnncheck.schema.labels import setting
 from rnncheck.schema.report import Report
 from rnncheck.schema.row import Row
 from rnncheck.text import MISSING, Statement, Table, decimal, listing, number
+from rnncheck.verdict import overview
+from rnncheck.verdict.changes import Paired, differing, environment_facts, letter
 
 _Figures = Mapping[str, tuple[str, Callable[[float | None], str]]]
 """By a column's name, its field and how that is shown."""

@@ -4,14 +4,14 @@ from dataclasses import replace
 
 from rich.console import Console
 
-from rnncheck.prose import overview
-from rnncheck.prose.explanation import sentences, share
 from rnncheck.render.terminal import bullets, draw, say
 from rnncheck.schema.explanation import Explanation, Score
 from rnncheck.schema.labels import Labels
 from rnncheck.schema.report import Report
 from rnncheck.schema.row import Row
 from rnncheck.text import MISSING, Statement, Table, number
+from rnncheck.verdict import overview
+from rnncheck.verdict.explanation import sentences, share
 
 
 def _table(title: str, explanation: Explanation, total: Score) -> Table:

@@ -6,7 +6,7 @@ from typing import TypeVar
 
 from pydantic import ValidationError
 
-from rnncheck.config.reading import complaint, place, read_limited
+from rnncheck.config.load import complaint, place, read_limited
 from rnncheck.errors import InputError
 from rnncheck.schema.report import SCHEMA_VERSION, Report
 

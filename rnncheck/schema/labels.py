@@ -5,13 +5,13 @@ from collections.abc import Iterable
 
 from rnncheck.schema.machine import Probed
 from rnncheck.schema.report import Report
-from rnncheck.schema.row import Asked, Key
+from rnncheck.schema.row import Key, RowSpec
 from rnncheck.text import listing
 
 _PRODUCT_WORDS = {"ih": "input", "hh": "recurrent", "hr": "projection"}
 
 
-def setting(row: Asked | Key | Probed) -> str:
+def setting(row: RowSpec | Key | Probed) -> str:
     """`triton tf32`, the execution unless it is eager, and how the state is stored if that was set."""
     execution = [] if row.execution == "eager" else [row.execution]
     state = [] if isinstance(row, Probed) or row.state_dtype is None else [f"{row.state_dtype}-state"]

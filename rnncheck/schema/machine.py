@@ -4,7 +4,7 @@ from typing import Literal
 
 from pydantic import BaseModel
 
-from rnncheck.schema.diagnosis import ObservedRounding
+from rnncheck.schema.figures import ObservedRounding
 from rnncheck.schema.report import Environment
 
 

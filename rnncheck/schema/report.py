@@ -5,8 +5,8 @@ from typing import Annotated, Any, Literal
 from pydantic import BeforeValidator
 
 from rnncheck.config.model import SAVED, Config
+from rnncheck.schema.figures import Record
 from rnncheck.schema.row import Dynamics, Key, Name, Row
-from rnncheck.schema.section import Record
 
 SCHEMA_VERSION = 1
 

@@ -7,13 +7,21 @@ from typing import Annotated, Any, Literal, NamedTuple, Self, get_origin
 from pydantic import AfterValidator, ConfigDict, model_validator
 
 from rnncheck.config.model import backend_name
-from rnncheck.schema.deployed import DeployedFigures
-from rnncheck.schema.diagnosis import ArithmeticFigures, CheckFigures, ObservedRounding, ProductReading
-from rnncheck.schema.drift import DriftFigures, GradientFigures, LongEpisodeFigures, RepeatFigures
-from rnncheck.schema.linear import LinearFigures
-from rnncheck.schema.policy import PolicyFigures
-from rnncheck.schema.section import Section
-from rnncheck.schema.throughput import Throughput
+from rnncheck.schema.figures import (
+    ArithmeticFigures,
+    CheckFigures,
+    DeployedFigures,
+    DriftFigures,
+    GradientFigures,
+    LinearFigures,
+    LongEpisodeFigures,
+    ObservedRounding,
+    PolicyFigures,
+    ProductReading,
+    RepeatFigures,
+    Section,
+    Throughput,
+)
 
 Status = Literal["ok", "unsupported", "nonfinite", "error"]
 Dynamics = Literal["stable", "chaotic"]
@@ -31,7 +39,7 @@ class Key(NamedTuple):
     state_dtype: str | None = None
 
 
-class Asked(Section):
+class RowSpec(Section):
     workload: str
     cell: Name
     backend: Annotated[str, AfterValidator(backend_name)]
@@ -45,7 +53,7 @@ class Asked(Section):
         return Key(self.workload, self.cell, self.backend, self.mode, self.execution, self.state_dtype)
 
 
-class Standing(Section):
+class RowStatus(Section):
     status: Status
     reason: str | None = None
     """Why the status is not `ok`."""
@@ -132,8 +140,8 @@ class Row(
     GradientFigures,
     DriftFigures,
     WhatRan,
-    Standing,
-    Asked,
+    RowStatus,
+    RowSpec,
 ):
     model_config = ConfigDict(extra="ignore", allow_inf_nan=False)
 

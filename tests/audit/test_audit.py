@@ -4,8 +4,8 @@ import pytest
 import torch
 
 from rnncheck import InputError
-from rnncheck.audit.metrics import drift
-from rnncheck.config.defaults import SIZES
+from rnncheck.audit import drift
+from rnncheck.config.model import SIZES
 from tests.backends import faults
 from tests.support import audit, by, drawn_module, own_audit
 

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from rnncheck.precision import flags
+from rnncheck.formats import flags
 from rnncheck.render.terminal import plain
 from tests.support import audit, by, drawn_module, own_audit
 
@@ -74,7 +74,7 @@ def test_ieee_is_ieee_before_and_after_tf32_whatever_the_caller_set(backend, exe
         "hidden": 256,
         "steps": 16,
     }
-    with flags.pinned(tf32=False, foreign=True):
+    with flags.pinned(tf32=False, third_party=True):
         torch.backends.fp32_precision = "tf32"
         torch.backends.cuda.matmul.fp32_precision = "tf32"
         first, middle, last = (audit(**options, modes=mode).rows[0] for mode in ("ieee", "tf32", "ieee"))

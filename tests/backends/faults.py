@@ -3,7 +3,7 @@
 import torch
 from torch.nn.functional import linear
 
-from rnncheck.recurrences.feed import from_torch, to_torch
+from rnncheck.cells.inputs import from_torch, to_torch
 
 
 def right(rnn, x, state, resets, mode):

@@ -7,13 +7,13 @@ from functools import partial
 import pytest
 import torch
 
-from rnncheck.backends.libraries import cudnn, user
+from rnncheck.backends import cudnn
 from rnncheck.backends.protocol import Request, Unsupported
 from rnncheck.backends.reference import reference
-from rnncheck.backends.registry import find_backend
 from rnncheck.backends.runner import Runner
-from rnncheck.precision.modes import MODES
-from rnncheck.recurrences.gated import LSTM
+from rnncheck.backends.user import find_backend, implement_function
+from rnncheck.cells.gated import LSTM
+from rnncheck.formats.modes import MODES
 from tests.backends.faults import right
 from tests.support import CPU, assert_matches, audit, case, oracle, python, run
 
@@ -115,7 +115,7 @@ def test_torchrl_holds_every_check(backend, cell, device):
 @cells
 def test_a_users_function_gets_stored_states(cell):
     inputs = case(cell, layers=2, stored=True)
-    assert_matches(run(partial(user.implement, right), *inputs, CPU), oracle(*inputs), FP32)
+    assert_matches(run(partial(implement_function, right), *inputs, CPU), oracle(*inputs), FP32)
 
 
 @pytest.mark.parametrize("backend", ["scan", "cudnn", "triton"])

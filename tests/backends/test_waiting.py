@@ -6,10 +6,10 @@ import torch
 from rnncheck import catalog
 from rnncheck.backends.protocol import Implementation, Request
 from rnncheck.backends.runner import Runner
-from rnncheck.precision.modes import IEEE
-from rnncheck.recurrences.feed import Feed
-from rnncheck.recurrences.protocol import Sizes
-from rnncheck.recurrences.synthetic import draw_network
+from rnncheck.cells.inputs import LayerInputs
+from rnncheck.cells.network import draw_network
+from rnncheck.cells.protocol import Sizes
+from rnncheck.formats.modes import IEEE
 
 pytestmark = pytest.mark.gpu
 GPU = torch.device("cuda")
@@ -23,7 +23,7 @@ def network():
 
 @pytest.fixture
 def feed(network):
-    return Feed({"x": torch.randn(4, 5, 8, generator=torch.manual_seed(0))}, network.initial_state(4))
+    return LayerInputs({"x": torch.randn(4, 5, 8, generator=torch.manual_seed(0))}, network.initial_state(4))
 
 
 def test_a_busy_gpu_gets_the_values_that_were_sent_though_they_have_changed_since(network, feed):
@@ -51,4 +51,4 @@ def test_a_users_backend_is_waited_for_though_it_leaves_work_on_a_stream_of_its_
         return y, feed.state
 
     request = Request(IEEE, IEEE, GPU, network, feed.batch, timed=False)
-    assert Runner(Implementation(rollout, foreign=True), request, network, feed).run().y.cpu().all()
+    assert Runner(Implementation(rollout, third_party=True), request, network, feed).run().y.cpu().all()

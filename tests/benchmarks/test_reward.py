@@ -23,7 +23,7 @@ from benchmarks.reward.ppo import Cohort
 from benchmarks.reward.run import run_task
 from benchmarks.reward.tables import tables
 from benchmarks.reward.tasks import RECALL, TASKS, VIGIL
-from rnncheck.numerics.rounding import round_to
+from rnncheck.formats.rounding import round_to
 from tests.policies import rows_of
 
 ROOT = Path(__file__).parents[2]
@@ -57,7 +57,7 @@ def by_autograd(cell, arm, weights, x, state, keep):
     for from_input, kept in zip(from_inputs.split(ROWS, 1), keep.split(ROWS, 1), strict=True):
         state = tuple(part * kept for part in state)
         from_state = Product.apply(state[0], weights.recurrent, arm.recurrent, arm.library)
-        state = cell.advance(from_input, from_state, state)
+        state = cell.cell_forward(from_input, from_state, state)
         state = tuple(part + (cut(part.detach(), arm.state) - part.detach()) for part in state)
         outputs.append(state[0])
     return torch.cat(outputs, 1)

@@ -10,7 +10,7 @@ from rnncheck import Report
 from rnncheck.audit import run
 from rnncheck.audit.rows.case_audit import CaseAudit
 from rnncheck.gate.judge import planned
-from rnncheck.prose.verdict import verdict
+from rnncheck.verdict.verdict import verdict
 from tests.reports import default_audit, judge, report, row
 
 ROOT = Path(__file__).parents[2]

@@ -6,7 +6,7 @@ import pytest
 
 from rnncheck import InputError, limits
 from rnncheck.config.load import build_config
-from rnncheck.precision.modes import MODES
+from rnncheck.formats.modes import MODES
 
 CLEAN = """
 [[workloads]]

@@ -9,10 +9,10 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from rnncheck.files.checkpoint import load_network
-from rnncheck.files.inputs import load_feed
-from rnncheck.files.inventory import inventory
-from rnncheck.prose.runtimes import RUNTIME_SETTINGS
+from rnncheck.loaders.checkpoint import load_network
+from rnncheck.loaders.inputs import load_feed
+from rnncheck.loaders.inventory import inventory
+from rnncheck.verdict.runtimes import RUNTIME_SETTINGS
 from tests.deployed import saturates, silero_file
 from tests.support import python
 

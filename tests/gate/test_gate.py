@@ -5,7 +5,7 @@ import pytest
 from rnncheck import InputError
 from rnncheck.config.model import LIMIT_NAMES
 from rnncheck.gate.thresholds import METRICS
-from rnncheck.prose.gate import describe
+from rnncheck.verdict.gate import describe
 from tests.reports import TF32, TRUNCATING, default_audit, judge, lost, report, row, timed
 
 LIMIT = {"max_rel_error": 1e-5}

@@ -4,8 +4,8 @@ import pytest
 import torch
 
 from rnncheck import InputError, nn
+from rnncheck.cells.inputs import from_torch
 from rnncheck.kernels import plans
-from rnncheck.recurrences.feed import from_torch
 from tests.kernels import interpreter, oracle
 from tests.nn.test_modules import assert_alike, outcome
 

@@ -6,7 +6,7 @@ from unittest import mock
 
 import torch
 
-from rnncheck.precision.modes import MODES
+from rnncheck.formats.modes import MODES
 
 MODULES = {"gru": torch.nn.GRUCell, "lstm": torch.nn.LSTMCell}
 WEIGHTS = ("weight_ih", "weight_hh", "bias_ih", "bias_hh")
@@ -171,7 +171,7 @@ def assert_operand_rounding(layer, mode):
 
 
 def opcheck(layer, save):
-    from rnncheck.kernels import operators
+    from rnncheck.kernels.layer import backward, forward
 
     leaves = layer.leaves
     stored = [leaf.transpose(0, 1) for name, leaf in leaves.items() if name.startswith("stored")]
@@ -179,9 +179,9 @@ def opcheck(layer, save):
     tensors.append(torch.stack(stored) if stored else None)
     inputs = [None if tensor is None else tensor.clone().requires_grad_(save) for tensor in tensors]
     arguments = (*inputs, layer.resets, "tf32-rn", "ieee", save)
-    torch.library.opcheck(operators.forward, arguments)
+    torch.library.opcheck(forward, arguments)
     if save:
         with torch.no_grad():
-            y, _, _, *buffers = operators.forward(*arguments)
+            y, _, _, *buffers = forward(*arguments)
         saved, wanted = [*tensors[:3], layer.resets, *buffers], [tensor is not None for tensor in tensors]
-        torch.library.opcheck(operators.backward, (y, layer.cotangents[1:], saved, "tf32-rn", "ieee", wanted))
+        torch.library.opcheck(backward, (y, layer.cotangents[1:], saved, "tf32-rn", "ieee", wanted))

@@ -6,9 +6,9 @@ import pytest
 import torch
 
 import rnncheck
+from rnncheck.formats import flags
+from rnncheck.formats.modes import FLOAT_MODES, MODES
 from rnncheck.kernels import plans
-from rnncheck.precision import flags
-from rnncheck.precision.modes import FLOAT_MODES, MODES
 from tests.kernels import oracle
 
 pytestmark = pytest.mark.gpu

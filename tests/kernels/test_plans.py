@@ -3,9 +3,9 @@
 import pytest
 import torch
 
+from rnncheck.formats.modes import FLOAT_MODES, FP32, MODES
 from rnncheck.kernels import plans
 from rnncheck.kernels.plans import Limits, Plan, Problem
-from rnncheck.precision.modes import FLOAT_MODES, FP32, MODES
 from tests.kernels import oracle
 
 H100, A10 = Limits(132, 232_448), Limits(72, 101_376)

@@ -140,11 +140,11 @@ def test_tensor_cores_take_the_terms_in_their_own_order(kind, mode, width):
 def test_a_kept_kernel_is_the_one_that_triton_would_find(monkeypatch, by_cublas):
     keys = []
 
-    class Asked(dict):
+    class RowSpec(dict):
         def get(self, key):
             keys.append(key)
 
-    monkeypatch.setattr(launch, "_COMPILED", Asked())
+    monkeypatch.setattr(launch, "_COMPILED", RowSpec())
     variants = [{}, {"bias": False}, {"stored": True}, {"resets": 0}]
     with compiling_for(*CARDS["A100"]) as launches:
         for size, options in zip([(16, 16), (1, 1), (3, 7), (1, 16)], variants, strict=True):

@@ -11,7 +11,7 @@ from torch.nn.utils import parametrizations
 from torch.nn.utils.rnn import pack_padded_sequence
 
 from rnncheck import InputError, nn
-from rnncheck.recurrences.feed import from_torch
+from rnncheck.cells.inputs import from_torch
 from tests.nn.test_modules import (
     INPUTS,
     assert_alike,

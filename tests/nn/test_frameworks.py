@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from rnncheck import nn
-from rnncheck.precision import flags
+from rnncheck.formats import flags
 from tests.nn.test_modules import cells, devices
 
 

@@ -7,8 +7,8 @@ import pytest
 import torch
 
 from rnncheck import InputError, nn
-from rnncheck.precision.modes import FLOAT_MODES
-from rnncheck.recurrences.feed import from_torch, to_torch
+from rnncheck.cells.inputs import from_torch, to_torch
+from rnncheck.formats.modes import FLOAT_MODES
 from tests.nn.test_modules import INPUTS, assert_alike, cells, devices, gpu, outcome, pair, random_state
 
 

@@ -8,8 +8,8 @@ from torch.nn.utils.rnn import PackedSequence, pack_padded_sequence
 
 import rnncheck
 from rnncheck import InputError, nn
+from rnncheck.cells.inputs import from_torch, to_torch
 from rnncheck.kernels.plans import forced_plan
-from rnncheck.recurrences.feed import from_torch, to_torch
 from tests.kernels import oracle
 
 INPUTS, HIDDEN = 5, 53

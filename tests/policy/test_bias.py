@@ -5,9 +5,9 @@ import pytest
 import torch
 from torch.distributions import Categorical, Independent, Laplace, Normal
 
-from rnncheck.numerics.rounding import round_to
+from rnncheck.formats.modes import BF16, TF32
+from rnncheck.formats.rounding import round_to
 from rnncheck.policy.bias import bias_variance, jitters, mirrored, spread_of
-from rnncheck.precision.modes import BF16, TF32
 
 HEADS = {
     "categorical": lambda out: Categorical(logits=out),

@@ -15,9 +15,9 @@ from torch.testing import assert_close
 
 import rnncheck
 from rnncheck.errors import InputError
-from rnncheck.files.checkpoint import load_network
-from rnncheck.files.head import load_head
-from rnncheck.files.inputs import input_width, is_recording, load_feed
+from rnncheck.loaders.checkpoint import load_network
+from rnncheck.loaders.head import load_head
+from rnncheck.loaders.inputs import input_width, is_recording, load_feed
 
 pytestmark = pytest.mark.filterwarnings("error:rnncheck.capture. left out")
 

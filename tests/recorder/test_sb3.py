@@ -4,9 +4,9 @@ from torch.testing import assert_close
 
 import rnncheck
 from rnncheck.errors import InputError
-from rnncheck.files.checkpoint import load_network
-from rnncheck.files.head import load_head
-from rnncheck.files.inputs import load_feed
+from rnncheck.loaders.checkpoint import load_network
+from rnncheck.loaders.head import load_head
+from rnncheck.loaders.inputs import load_feed
 
 sb3_contrib = pytest.importorskip("sb3_contrib")
 env_util = pytest.importorskip("stable_baselines3.common.env_util")

@@ -3,8 +3,8 @@ import torch
 from torch.testing import assert_close
 
 import rnncheck
-from rnncheck.files.checkpoint import load_network
-from rnncheck.files.inputs import load_feed
+from rnncheck.loaders.checkpoint import load_network
+from rnncheck.loaders.inputs import load_feed
 
 modules = pytest.importorskip("torchrl.modules")
 tensordict = pytest.importorskip("tensordict")

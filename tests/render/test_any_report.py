@@ -7,8 +7,7 @@ import pytest
 from rich.console import Console
 
 from rnncheck import catalog
-from rnncheck.precision.executions import EXECUTIONS
-from rnncheck.precision.modes import MODES
+from rnncheck.formats.modes import EXECUTIONS, MODES
 from rnncheck.render import formats, terminal, terminal_diff
 from rnncheck.schema.row import Row
 from tests.reports import CHECKS, judge, report

@@ -12,9 +12,9 @@ import pytest
 from markdown_it import MarkdownIt
 
 from rnncheck import InputError, Report
-from rnncheck.prose.rows import Rows
 from rnncheck.render import formats, plots, terminal
 from rnncheck.text import decimal, number, percent, printable
+from rnncheck.verdict.rows import Rows
 from tests.reports import TRUNCATING, default_audit, judge, lost, report, row, timed
 
 ODD = [

@@ -5,9 +5,9 @@ import pytest
 
 from benchmarks.plot_long_episode import draw
 from rnncheck import InputError
-from rnncheck.prose.rows import Rows
 from rnncheck.render import plots
-from rnncheck.render.drawing import spread
+from rnncheck.render.plots import spread
+from rnncheck.verdict.rows import Rows
 from tests.reports import long_episode, report, row
 
 

@@ -3,10 +3,10 @@ from pathlib import Path
 import pytest
 
 from rnncheck import Report
-from rnncheck.prose.rows import Rows
 from rnncheck.render import terminal
 from rnncheck.render.details import detail_tables
 from rnncheck.render.summary import summary_tables
+from rnncheck.verdict.rows import Rows
 from tests.reports import TRUNCATING, checked, default_audit, judge, long_episode, report, row, timed
 
 RELEASED = Path(__file__).parents[1] / "samples/report-v1-h100.json"

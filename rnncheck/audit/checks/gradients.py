@@ -6,173 +6,176 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from rnncheck.audit.cases.reference import TF32_UNIT
-from rnncheck.audit.checks.bench import Bench
-from rnncheck.audit.checks.excess import GROSS
+from rnncheck.audit.blackbox import gradient_errors, ratio, wide, worst, worst_gradient
+from rnncheck.audit.checks.calls import GROSS, CheckCall, towards
+from rnncheck.audit.checks.context import BLIND, HELD, CheckContext, CheckResult, gravest, violated
 from rnncheck.audit.checks.forward import alternate_rows, early_steps
-from rnncheck.audit.checks.material import Planted, towards
-from rnncheck.audit.checks.noise import JITTERS
 from rnncheck.audit.checks.pairs import Pair
-from rnncheck.audit.checks.referee import Referee
 from rnncheck.audit.checks.resets import padded, planted_episodes
-from rnncheck.audit.checks.verdict import BLIND, HELD, Verdict, gravest, violated
-from rnncheck.audit.differences import gradient_errors, ratio, wide, worst, worst_gradient
+from rnncheck.audit.checks.tolerance import JITTERS, Tolerance
+from rnncheck.audit.reference import TF32_UNIT
 from rnncheck.backends.runner import Cotangent, Result, initial_name
-from rnncheck.recurrences.feed import Feed, along
+from rnncheck.cells.inputs import LayerInputs, along
 
 
-def _initial_leaves(planted: Planted) -> list[str]:
-    return [n for n in map(initial_name, planted.network.recurrence.state) if n in planted.expected.grads]
+def _initial_leaves(call: CheckCall) -> list[str]:
+    return [n for n in map(initial_name, call.network.recurrence.state) if n in call.expected.grads]
 
 
 def wrong_gradient(
-    referee: Referee, planted: Planted, found: Result, leaves: list[str] | None = None
+    tolerance: Tolerance, call: CheckCall, found: Result, leaves: list[str] | None = None
 ) -> str | None:
     """Of `leaves`, or else of all but the initial state."""
     if leaves is None:
-        leaves = [name for name in planted.expected.grads if name not in _initial_leaves(planted)]
-    if not leaves or (fault := referee.gradient_excess(planted, found, leaves)) is None:
+        leaves = [name for name in call.expected.grads if name not in _initial_leaves(call)]
+    if not leaves or (fault := tolerance.gradient_deviation(call, found, leaves)) is None:
         return None
-    return f"wrong gradient of {fault[0]} within {planted.feed.steps} steps: {fault[1]}"
+    return f"wrong gradient of {fault[0]} within {call.feed.steps} steps: {fault[1]}"
 
 
-def _shares_scales(bench: Bench) -> bool:
+def _shares_scales(context: CheckContext) -> bool:
     """Whether larger inputs late in a call change any bit of its early outputs, as a dynamic scale does."""
-    planted, early = bench.base.planted, early_steps(bench)
-    if planted.network.bidirectional:  # There they rightly do, so any coarse row may have such a scale.
-        return bench.referee.unit > TF32_UNIT
-    larger = towards(planted.feed, bench.material.altered(planted.feed, early), bench.material.furthest)
-    return not bench.referee.run(planted, larger).y[early].equal(bench.base.found.y[early])
+    call, early = context.base.call, early_steps(context)
+    if call.network.bidirectional:  # There they rightly do, so any coarse row may have such a scale.
+        return context.tolerance.unit > TF32_UNIT
+    larger = towards(call.feed, context.check_inputs.altered(call.feed, early), context.check_inputs.furthest)
+    return not context.tolerance.run(call, larger).y[early].equal(context.base.found.y[early])
 
 
-def _leaked_share(planted: Planted, found: Result, watched: Tensor) -> float:
+def _leaked_share(call: CheckCall, found: Result, watched: Tensor) -> float:
     """Gradient that reaches inputs outside `watched` [B, T], or an initial state that should get none."""
-    inputs = [wide(found.grads[name]) for name in planted.feed.inputs if name in found.grads]
+    inputs = [wide(found.grads[name]) for name in call.feed.inputs if name in found.grads]
     leaked = [grad[~watched] for grad in inputs]
-    leaked += [wide(found.grads[n])[wide(planted.expected.grads[n]) == 0] for n in _initial_leaves(planted)]
+    leaked += [wide(found.grads[n])[wide(call.expected.grads[n]) == 0] for n in _initial_leaves(call)]
     sizes = (sum(float(part.square().sum()) for part in parts) ** 0.5 for parts in (leaked, inputs))
     return ratio(*sizes) if inputs and all(grad.isfinite().all() for grad in inputs) else 0.0
 
 
-def _leak(bench: Bench, planted: Planted, found: Result, watched: Tensor) -> str | None:
-    if (share := _leaked_share(planted, found, watched)) <= TF32_UNIT:
+def _leak(context: CheckContext, call: CheckCall, found: Result, watched: Tensor) -> str | None:
+    if (share := _leaked_share(call, found, watched)) <= TF32_UNIT:
         return None
-    if shares_scales := _shares_scales(bench):
+    if shares_scales := _shares_scales(context):
         # What flows through a scale is one sum of rounding errors, which chance can make large once.
-        again = planted.jittered(JITTERS[-1])
-        share = min(share, _leaked_share(again, bench.referee.run(again), watched))
-    excess = Pair(bench.referee, planted).leak(share, shares_scales=shares_scales)
-    return f"{share:.1e} of it goes there, where rounding allows {excess.allowed:.1e}" if excess else None
+        again = call.jittered(JITTERS[-1])
+        share = min(share, _leaked_share(again, context.tolerance.run(again), watched))
+    deviation = Pair(context.tolerance, call).leak(share, shares_scales=shares_scales)
+    return (
+        f"{share:.1e} of it goes there, where rounding allows {deviation.allowed:.1e}" if deviation else None
+    )
 
 
-def _watching(bench: Bench, key: tuple[object, ...], planted: Planted, watched: Tensor) -> Planted:
+def _watching(context: CheckContext, key: tuple[object, ...], call: CheckCall, watched: Tensor) -> CheckCall:
     """With a loss on the `watched` outputs alone."""
 
     def cotangent() -> Cotangent:
-        return Cotangent(bench.material.direction(bench.steps) * watched[..., None], of_initial_state=True)
+        return Cotangent(
+            context.check_inputs.direction(context.steps) * watched[..., None], of_initial_state=True
+        )
 
-    return bench.material.plant(("watching", *key), lambda: planted.feed, cotangent)
-
-
-def _planted_with(bench: Bench, name: object, cotangent: Cotangent) -> Planted:
-    key = (name, bench.steps, bench.uses_its_state)
-    return bench.material.plant(key, lambda: bench.base.planted.feed, lambda: cotangent)
+    return context.check_inputs.plant(("watching", *key), lambda: call.feed, cotangent)
 
 
-def gradients(bench: Bench) -> Verdict:
+def _planted_with(context: CheckContext, name: object, cotangent: Cotangent) -> CheckCall:
+    key = (name, context.steps, context.uses_its_state)
+    return context.check_inputs.plant(key, lambda: context.base.call.feed, lambda: cotangent)
+
+
+def gradients(context: CheckContext) -> CheckResult:
     """The gradients of the weights and of the inputs are right, as training asks for them."""
-    if bench.rollouts_gradient_error <= min(bench.referee.floor, GROSS):
+    if context.rollouts_gradient_error <= min(context.tolerance.floor, GROSS):
         return HELD
-    planted = _planted_with(bench, "training", Cotangent(bench.material.direction(bench.steps)))
-    if note := wrong_gradient(bench.referee, planted, bench.referee.run(planted)):
+    call = _planted_with(context, "training", Cotangent(context.check_inputs.direction(context.steps)))
+    if note := wrong_gradient(context.tolerance, call, context.tolerance.run(call)):
         return violated(note)
-    return BLIND if bench.blind else HELD
+    return BLIND if context.blind else HELD
 
 
-def reset_gradients(bench: Bench) -> Verdict:
+def reset_gradients(context: CheckContext) -> CheckResult:
     """No gradient crosses a reset, and none within an episode is lost to one."""
-    referee = bench.referee
-    for episodes in planted_episodes(bench):
-        planted = _watching(bench, episodes.key, episodes.planted, episodes.watched)
-        found = referee.run(planted)
-        if leak := _leak(bench, planted, found, episodes.watched):
+    tolerance = context.tolerance
+    for episodes in planted_episodes(context):
+        call = _watching(context, episodes.key, episodes.call, episodes.watched)
+        found = tolerance.run(call)
+        if leak := _leak(context, call, found, episodes.watched):
             note = f"wrong gradient around resets: a loss on every other episode reaches the rest, and {leak}"
-            return violated(note, informs=not bench.usage.resets)
-        if wrong := wrong_gradient(referee, planted, found):
-            return violated(f"around resets, {wrong}", informs=not bench.usage.resets)
-    return BLIND if bench.blind else HELD
+            return violated(note, informs=not context.usage.resets)
+        if wrong := wrong_gradient(tolerance, call, found):
+            return violated(f"around resets, {wrong}", informs=not context.usage.resets)
+    return BLIND if context.blind else HELD
 
 
-def _of_the_initial_state(bench: Bench) -> Verdict:
+def _of_the_initial_state(context: CheckContext) -> CheckResult:
     """The loss is on the early steps of every other row, so the same call shows a leak into the rest."""
-    referee, watched = bench.referee, alternate_rows(bench, 0)
-    if not bench.material.network.bidirectional:
-        watched = watched & early_steps(bench)
-    planted = _watching(bench, ("plain", bench.steps, bench.uses_its_state), bench.base.planted, watched)
-    found, leaves = referee.run(planted), _initial_leaves(planted)
-    errors = gradient_errors(found.grads, planted.expected.grads)
+    tolerance, watched = context.tolerance, alternate_rows(context, 0)
+    if not context.check_inputs.network.bidirectional:
+        watched = watched & early_steps(context)
+    call = _watching(context, ("plain", context.steps, context.uses_its_state), context.base.call, watched)
+    found, leaves = tolerance.run(call), _initial_leaves(call)
+    errors = gradient_errors(found.grads, call.expected.grads)
     error = worst({leaf: errors[leaf] for leaf in leaves})[1]
-    absent = [leaf for leaf in leaves if planted.expected.grads[leaf].any() and not found.grads[leaf].any()]
-    if leak := _leak(bench, planted, found, watched):
-        verdict = violated(
+    absent = [leaf for leaf in leaves if call.expected.grads[leaf].any() and not found.grads[leaf].any()]
+    if leak := _leak(context, call, found, watched):
+        outcome = violated(
             f"wrong gradient: a loss on some outputs reaches later inputs or other rows, and {leak}"
         )
-    elif wrong := wrong_gradient(referee, planted, found, [leaf for leaf in leaves if leaf not in absent]):
-        verdict = violated(wrong, informs=not (bench.uses_its_state or bench.usage.carried_state))
+    elif wrong := wrong_gradient(tolerance, call, found, [leaf for leaf in leaves if leaf not in absent]):
+        outcome = violated(wrong, informs=not (context.uses_its_state or context.usage.carried_state))
     elif absent:
-        verdict = violated(
+        outcome = violated(
             f"no gradient reaches {' or '.join(absent)}, which is detached or ignored", informs=True
         )
     else:
-        verdict = HELD
-    return replace(verdict, error=error)
+        outcome = HELD
+    return replace(outcome, error=error)
 
 
-def _through_one_part(bench: Bench, index: int) -> Verdict:
-    direction = tuple(d if n == index else None for n, d in enumerate(bench.material.state_direction()))
+def _through_one_part(context: CheckContext, index: int) -> CheckResult:
+    direction = tuple(d if n == index else None for n, d in enumerate(context.check_inputs.state_direction()))
     if direction[index] is None:
         return HELD
-    planted = _planted_with(bench, ("final", index), Cotangent(None, direction))
-    found, part = bench.referee.run(planted), planted.network.recurrence.state[index].name
-    error = worst(gradient_errors(found.grads, planted.expected.grads))[1]
-    if not (wrong := wrong_gradient(bench.referee, planted, found)):
+    call = _planted_with(context, ("final", index), Cotangent(None, direction))
+    found, part = context.tolerance.run(call), call.network.recurrence.state[index].name
+    error = worst(gradient_errors(found.grads, call.expected.grads))[1]
+    if not (wrong := wrong_gradient(context.tolerance, call, found)):
         return replace(HELD, error=error)
     if not any(grad.any() for grad in found.grads.values()):
-        return Verdict(
+        return CheckResult(
             "violated", f"the final {part} is detached, so no gradient flows through it", True, error=error
         )
-    return Verdict("violated", f"through the final {part}, {wrong}", error=error)
+    return CheckResult("violated", f"through the final {part}, {wrong}", error=error)
 
 
-def _through_the_final_state(bench: Bench) -> list[Verdict]:
-    planted = _planted_with(bench, "final", Cotangent(None, bench.material.state_direction()))
-    found = bench.referee.run(planted)
-    if wrong_gradient(bench.referee, planted, found):
-        return [_through_one_part(bench, index) for index in range(len(planted.feed.state))]
-    return [replace(HELD, error=worst(gradient_errors(found.grads, planted.expected.grads))[1])]
+def _through_the_final_state(context: CheckContext) -> list[CheckResult]:
+    call = _planted_with(context, "final", Cotangent(None, context.check_inputs.state_direction()))
+    found = context.tolerance.run(call)
+    if wrong_gradient(context.tolerance, call, found):
+        return [_through_one_part(context, index) for index in range(len(call.feed.state))]
+    return [replace(HELD, error=worst(gradient_errors(found.grads, call.expected.grads))[1])]
 
 
-def _through_an_ended_state(bench: Bench) -> Verdict:
+def _through_an_ended_state(context: CheckContext) -> CheckResult:
     """The final state of a padded row, against that of a call which ends where the row does."""
-    material, length = bench.material, bench.steps // 2 + 1
-    short = torch.arange(material.case.record.batch) % 2 == 0
-    direction = tuple(None if d is None else d * along(short[None], d) for d in material.state_direction())
-    feed, cotangent = padded(bench, torch.where(short, length, bench.steps)), Cotangent(None, direction)
-    window = partial(Feed(feed.inputs, feed.state).window, 0, length)
-    ended = material.plant(("ended with a loss", bench.steps), window, lambda: cotangent)
-    found = bench.referee.box.run(ended.network, feed, cotangent)
+    check_inputs, length = context.check_inputs, context.steps // 2 + 1
+    short = torch.arange(check_inputs.case.record.batch) % 2 == 0
+    direction = tuple(
+        None if d is None else d * along(short[None], d) for d in check_inputs.state_direction()
+    )
+    feed, cotangent = padded(context, torch.where(short, length, context.steps)), Cotangent(None, direction)
+    window = partial(LayerInputs(feed.inputs, feed.state).window, 0, length)
+    ended = check_inputs.plant(("ended with a loss", context.steps), window, lambda: cotangent)
+    found = context.tolerance.box.run(ended.network, feed, cotangent)
     grads = {name: grad[:, :length] if name in feed.inputs else grad for name, grad in found.grads.items()}
-    wrong = wrong_gradient(bench.referee, ended, replace(found, grads=grads))
-    verdict = violated(f"through a padded row's final state, {wrong}", informs=not bench.usage.padding)
-    return replace(verdict if wrong else HELD, error=worst_gradient(grads, ended.expected.grads)[1])
+    wrong = wrong_gradient(context.tolerance, ended, replace(found, grads=grads))
+    outcome = violated(f"through a padded row's final state, {wrong}", informs=not context.usage.padding)
+    return replace(outcome if wrong else HELD, error=worst_gradient(grads, ended.expected.grads)[1])
 
 
-def state_gradients(bench: Bench) -> Verdict:
+def state_gradients(context: CheckContext) -> CheckResult:
     """The gradients through the final state and of the initial state are right. An absent one is named."""
-    verdicts = _through_the_final_state(bench)
-    if bench.referee.box.implementation.takes_lengths and gravest(*verdicts, HELD).status == "held":
-        verdicts.append(_through_an_ended_state(bench))
-    verdicts.append(_of_the_initial_state(bench))
-    error = float(torch.tensor([verdict.error or 0.0 for verdict in verdicts], dtype=torch.float64).max())
-    verdict = gravest(*verdicts)
-    return replace(BLIND if bench.blind and verdict.status == "held" else verdict, error=error)
+    outcomes = _through_the_final_state(context)
+    if context.tolerance.box.implementation.takes_lengths and gravest(*outcomes, HELD).status == "held":
+        outcomes.append(_through_an_ended_state(context))
+    outcomes.append(_of_the_initial_state(context))
+    error = float(torch.tensor([outcome.error or 0.0 for outcome in outcomes], dtype=torch.float64).max())
+    outcome = gravest(*outcomes)
+    return replace(BLIND if context.blind and outcome.status == "held" else outcome, error=error)

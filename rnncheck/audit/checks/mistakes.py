@@ -8,19 +8,55 @@ from itertools import permutations
 import torch
 from torch import Tensor
 
-from rnncheck.audit.checks.excess import TOO_MUCH
-from rnncheck.audit.checks.linear_mistakes import of_matrix_state
-from rnncheck.audit.checks.material import Planted
-from rnncheck.audit.differences import relative_error
+from rnncheck.audit.blackbox import relative_error
+from rnncheck.audit.checks.calls import TOO_MUCH, CheckCall
 from rnncheck.backends.reference import run_plainly
-from rnncheck.recurrences import reset_first
-from rnncheck.recurrences.feed import Feed, State, Tensors
-from rnncheck.recurrences.gated import GRU, Gated, Gates
-from rnncheck.recurrences.linear.matrix import MatrixState
-from rnncheck.recurrences.network import Network
-from rnncheck.recurrences.other_activation import OtherActivation
-from rnncheck.recurrences.protocol import Layer
-from rnncheck.recurrences.stack import Form, loop, restart_rows, run_stack, unroll
+from rnncheck.cells import reset_first
+from rnncheck.cells.gated import GRU, Gated, Gates
+from rnncheck.cells.inputs import LayerInputs, State, Tensors
+from rnncheck.cells.matrix import MatrixState
+from rnncheck.cells.mistakes import OtherActivation
+from rnncheck.cells.network import Network
+from rnncheck.cells.protocol import Layer
+from rnncheck.cells.stack import Form, loop, restart_rows, run_stack, unroll
+
+_WrongStep = Callable[[MatrixState, Tensors, State], tuple[Tensor, State]]
+
+
+def _step_without(cell: MatrixState, now: Tensors, state: State, *names: str) -> tuple[Tensor, State]:
+    """Without `k` a step writes nothing, and without `g` nothing decays."""
+    return cell.step({}, {**now, **{name: torch.zeros_like(now[name]) for name in names}}, state)
+
+
+def _decays_last(cell: MatrixState, now: Tensors, state: State) -> tuple[Tensor, State]:
+    _, written = _step_without(cell, now, state, "g")
+    return _step_without(cell, now, written, "k")
+
+
+def _reads_first(cell: MatrixState, now: Tensors, state: State) -> tuple[Tensor, State]:
+    y, _ = _step_without(cell, now, state, "k")
+    return y, cell.step({}, now, state)[1]
+
+
+def _recalls_undecayed(cell: MatrixState, now: Tensors, state: State) -> tuple[Tensor, State]:
+    (decayed,), (written,) = (_step_without(cell, now, state, name)[1] for name in ("k", "g"))
+    return _step_without(cell, now, (decayed + written - state[0],), "k", "g")
+
+
+def _scales_queries(cell: MatrixState, now: Tensors, state: State) -> tuple[Tensor, State]:
+    return cell.step({}, {**now, "q": now["q"] * cell.key_size**-0.5}, state)
+
+
+def of_matrix_state(cell: MatrixState) -> Iterator[tuple[str, Form]]:
+    def form(step: _WrongStep, layer: Layer, feed: LayerInputs) -> tuple[Tensor, State]:
+        return unroll(partial(step, cell), feed.inputs, feed)
+
+    yield "it decays the state after the write", partial(form, _decays_last)
+    yield "it reads the output before the write", partial(form, _reads_first)
+    yield "it scales q, which is scaled already (pass scale=1)", partial(form, _scales_queries)
+    if cell.rule.delta:
+        yield "it takes the delta against the state before its decay", partial(form, _recalls_undecayed)
+
 
 _BETTER, _FAR_BETTER = 2.5, 30
 _RESET = " reset"  # No input has this name.
@@ -94,7 +130,7 @@ def _with_resets(change: Callable[[Tensor], Tensor]) -> Form:
     )
 
 
-def _keeping(part: int, layer: Layer, feed: Feed) -> tuple[Tensor, State]:
+def _keeping(part: int, layer: Layer, feed: LayerInputs) -> tuple[Tensor, State]:
     """Resets every part of the state but one."""
     assert feed.resets is not None
     fresh = layer.recurrence.reset_state(feed.batch)
@@ -108,7 +144,7 @@ def _keeping(part: int, layer: Layer, feed: Feed) -> tuple[Tensor, State]:
         )
 
     prepared = {**layer.recurrence.prepare(layer.params, feed.inputs), _RESET: feed.resets[..., None]}
-    return unroll(step, prepared, Feed(feed.inputs, feed.state))
+    return unroll(step, prepared, LayerInputs(feed.inputs, feed.state))
 
 
 def _without(step: int, resets: Tensor) -> Tensor:
@@ -129,20 +165,20 @@ def of_resets(network: Network) -> Mistakes:
 
 
 def name_mistake(
-    kind: Callable[[Network], Mistakes], planted: Planted, found: Tensor, rounding: float
+    kind: Callable[[Network], Mistakes], call: CheckCall, found: Tensor, rounding: float
 ) -> str | None:
-    """`found` are the row's outputs for `planted`, which may be off by `rounding` anyway."""
+    """`found` are the row's outputs for `call`, which may be off by `rounding` anyway."""
 
     def outputs() -> list[tuple[str, Tensor]]:
-        run = partial(run_plainly, network=planted.network, feed=planted.feed, device=planted.device)
-        forms = kind(planted.network)
+        run = partial(run_plainly, network=call.network, feed=call.feed, device=call.device)
+        forms = kind(call.network)
         return [(words, run(partial(run_stack, form), dtype=torch.float64).y) for words, form in forms]
 
     errors = [
-        (relative_error(found, y), words) for words, y in planted.keep(kind, outputs) if y.isfinite().all()
+        (relative_error(found, y), words) for words, y in call.keep(kind, outputs) if y.isfinite().all()
     ]
     error, words = min(errors, key=lambda pair: pair[0], default=(0.0, None))
-    as_the_cell = relative_error(found, planted.expected.y)
+    as_the_cell = relative_error(found, call.expected.y)
     # Outputs that fit nothing are still relatively nearest to the mistake whose own are largest.
     fits = error < min(max(rounding, as_the_cell / _FAR_BETTER), TOO_MUCH)
     return words if fits and _BETTER * error < as_the_cell else None

@@ -6,13 +6,19 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from rnncheck.audit.cases.blackbox import SHORT
-from rnncheck.audit.cases.reference import TF32_UNIT
-from rnncheck.audit.checks.excess import MARGIN, TOO_MUCH, CannotTell, Excess, first_excess
-from rnncheck.audit.checks.material import Planted, towards
-from rnncheck.audit.checks.referee import Referee, along_the_steps
-from rnncheck.audit.differences import place_errors, worst_gradient
-from rnncheck.recurrences.feed import Feed
+from rnncheck.audit.blackbox import SHORT, place_errors, worst_gradient
+from rnncheck.audit.checks.calls import (
+    MARGIN,
+    TOO_MUCH,
+    CannotTell,
+    CheckCall,
+    Deviation,
+    first_deviation,
+    towards,
+)
+from rnncheck.audit.checks.tolerance import Tolerance, along_the_steps
+from rnncheck.audit.reference import TF32_UNIT
+from rnncheck.cells.inputs import LayerInputs
 
 _MARGIN = 6
 """Less than against float64, since the two results share most of their rounding."""
@@ -30,83 +36,89 @@ _ON_THE_WAY = (0.5, 0.4)
 class Pair:
     """A planted call, and one more that is like it."""
 
-    referee: Referee
-    planted: Planted
+    tolerance: Tolerance
+    call: CheckCall
 
     def _noise_and_unit(self) -> tuple[float, float]:
         """The row's, for calls that start as this one does. The unit can be finer than the row was set to."""
-        referee, feed = self.referee, self.planted.feed
-        carried = feed.resets is None and feed.state is referee.material.state()
-        noises = referee.noises[-1:] if carried else referee.noises
+        tolerance, feed = self.tolerance, self.call.feed
+        carried = feed.resets is None and feed.state is tolerance.check_inputs.state()
+        noises = tolerance.noises[-1:] if carried else tolerance.noises
         units = [
-            max(each.unit_of(each.size), min(each.unit_of(each.error), referee.set_unit)) for each in noises
+            max(each.unit_of(each.size), min(each.unit_of(each.error), tolerance.set_unit)) for each in noises
         ]
         return max(each.size for each in noises), max(units)
 
-    def excess(self, first: Tensor, second: Tensor, same: Tensor, *, reshaped: bool = False) -> Excess | None:
+    def deviation(
+        self, first: Tensor, second: Tensor, same: Tensor, *, reshaped: bool = False
+    ) -> Deviation | None:
         """The first step at which two outputs differ where `same` [B, T] says that they must not.
 
         Calls of other shapes may get other kernels, and so are allowed what rounding to TF32 would cause.
         """
-        referee, planted = self.referee, self.planted
+        tolerance, call = self.tolerance, self.call
         judged = same & first.isfinite().all(-1).cpu()
         gaps = torch.where(judged, place_errors(second, first.nan_to_num()), 0.0).nan_to_num(
             math.inf, math.inf
         )
-        gaps, least = gaps.amax(0), max(MARGIN * TF32_UNIT, 2 * referee.set_unit) if reshaped else TF32_UNIT
+        gaps, least = gaps.amax(0), max(MARGIN * TF32_UNIT, 2 * tolerance.set_unit) if reshaped else TF32_UNIT
         if not (gaps > least).any():
             return None
         noise, unit = self._noise_and_unit()
-        twins = referee.twins(planted, max(unit, referee.unit) if reshaped else unit)
-        rounding = torch.cat([place_errors(twin.y, planted.expected.y) for twin in twins]).amax(0)
-        allowed = least + _MARGIN * along_the_steps(planted)(rounding).clamp(min=_WORST_PLACE * noise)
+        perturbed_runs = tolerance.perturbed_runs(call, max(unit, tolerance.unit) if reshaped else unit)
+        rounding = torch.cat(
+            [place_errors(perturbed.y, call.expected.y) for perturbed in perturbed_runs]
+        ).amax(0)
+        allowed = least + _MARGIN * along_the_steps(call)(rounding).clamp(min=_WORST_PLACE * noise)
         if allowed[gaps > least].min() < TOO_MUCH:
-            return first_excess(gaps, allowed)
-        if excess := first_excess(gaps, _UNMISTAKABLE * allowed, _UNMISTAKABLE):
-            return excess
+            return first_deviation(gaps, allowed)
+        if deviation := first_deviation(gaps, _UNMISTAKABLE * allowed, _UNMISTAKABLE):
+            return deviation
         raise CannotTell
 
-    def dependence(self, found: Tensor, other: Feed, same: Tensor) -> tuple[Excess | None, bool]:
+    def dependence(self, found: Tensor, other: LayerInputs, same: Tensor) -> tuple[Deviation | None, bool]:
         """How the outputs where `same` [B, T] depend on what `other` changes, and whether the rest do."""
-        second = self.referee.run(self.planted, other).y
+        second = self.tolerance.run(self.call, other).y
         shows = bool((place_errors(second, found)[~same] > MARGIN * TF32_UNIT).any())
-        excess = self.excess(found, second, same)
-        if excess and excess.error < _NARROW * excess.allowed:  # A leak shows in two more calls too.
-            third, fourth = (self.referee.run(self.planted, feed).y for feed in (self.planted.feed, other))
-            excess = self.excess(third, fourth, same)
-        if excess is None and not self.planted.network.bidirectional and not found[same].equal(second[same]):
+        deviation = self.deviation(found, second, same)
+        if deviation and deviation.error < _NARROW * deviation.allowed:  # A leak shows in two more calls too.
+            third, fourth = (self.tolerance.run(self.call, feed).y for feed in (self.call.feed, other))
+            deviation = self.deviation(third, fourth, same)
+        if deviation is None and not self.call.network.bidirectional and not found[same].equal(second[same]):
             # A leak that is lost in rounding shows when what leaks is made larger.
-            shares = sorted({1, self.referee.material.furthest})
-            excess = next(filter(None, (self._follows(found, other, same, share) for share in shares)), None)
-            excess = excess or self._looks_ahead(found, other, same)
-        return excess, shows
+            shares = sorted({1, self.tolerance.check_inputs.furthest})
+            deviation = next(
+                filter(None, (self._follows(found, other, same, share) for share in shares)), None
+            )
+            deviation = deviation or self._looks_ahead(found, other, same)
+        return deviation, shows
 
-    def _looks_ahead(self, found: Tensor, other: Feed, same: Tensor) -> Excess | None:
+    def _looks_ahead(self, found: Tensor, other: LayerInputs, same: Tensor) -> Deviation | None:
         """Tells a glance at the next steps from noise, where `same` is the start of a short call.
 
         It moves the last of those steps in every row, each time alike. Noise and a shared scale would
         move the first steps too.
         """
-        referee, planted, step = self.referee, self.planted, int(same[0].sum()) - 1
+        tolerance, call, step = self.tolerance, self.call, int(same[0].sum()) - 1
         is_the_start = bool(same[:, : step + 1].all()) and not same[:, step + 1 :].any()
-        if not is_the_start or planted.feed.steps > SHORT or found[:, 0].numel() < _ENOUGH_TO_CORRELATE:
+        if not is_the_start or call.feed.steps > SHORT or found[:, 0].numel() < _ENOUGH_TO_CORRELATE:
             return None
-        larger = towards(planted.feed, other, referee.material.furthest)
-        far = referee.run(planted, larger).y
-        gaps, allowed = place_errors(far, found), TF32_UNIT + referee.set_unit
+        larger = towards(call.feed, other, tolerance.check_inputs.furthest)
+        far = tolerance.run(call, larger).y
+        gaps, allowed = place_errors(far, found), TF32_UNIT + tolerance.set_unit
         if step < _FIRST_STEPS or gaps[:, :_FIRST_STEPS].any() or not gaps[:, step].min() > allowed:
             return None
-        repeats = referee.run(planted).y.equal(found) and referee.run(planted, larger).y.equal(far)
-        return Excess(step, float(gaps[:, step].max()), allowed) if repeats else None
+        repeats = tolerance.run(call).y.equal(found) and tolerance.run(call, larger).y.equal(far)
+        return Deviation(step, float(gaps[:, step].max()), allowed) if repeats else None
 
-    def _follows(self, found: Tensor, other: Feed, same: Tensor, share: float) -> Excess | None:
+    def _follows(self, found: Tensor, other: LayerInputs, same: Tensor, share: float) -> Deviation | None:
         """Tells a small leak from noise, at the first step that differs.
 
         Of three calls along a line, the middle one's outputs lie between the others' under a leak. Under
         noise they lie anywhere, unless a dynamic scale moves so little that it changes no rounding.
         """
-        referee, planted = self.referee, self.planted
-        far = referee.run(planted, towards(planted.feed, other, share)).y
+        tolerance, call = self.tolerance, self.call
+        far = tolerance.run(call, towards(call.feed, other, share)).y
         gaps = torch.where(same, place_errors(far, found), 0.0)
         if not len(differing := (gaps.amax(0) > TF32_UNIT).nonzero()):
             return None
@@ -114,26 +126,26 @@ class Pair:
         rows = gaps[:, step] > 0
         gap, allowed = (
             float(gaps[rows, step].square().mean().sqrt()),
-            TF32_UNIT + self._noise_and_unit()[0] + 2 * referee.unusual_noise,
+            TF32_UNIT + self._noise_and_unit()[0] + 2 * tolerance.unusual_noise,
         )
         if not gap > allowed or int(rows.sum()) * found.shape[-1] < _ENOUGH_TO_CORRELATE:
             return None
 
         def lands_between(part: float) -> bool:
-            middle = referee.run(planted, towards(planted.feed, other, share * part)).y
+            middle = tolerance.run(call, towards(call.feed, other, share * part)).y
             back, on = ((y.double() - middle)[rows.to(y.device), step].flatten() for y in (found, far))
             return bool(torch.cosine_similarity(back, on, 0) < _OPPOSED)
 
-        return Excess(step, gap, allowed) if all(map(lands_between, _ON_THE_WAY)) else None
+        return Deviation(step, gap, allowed) if all(map(lands_between, _ON_THE_WAY)) else None
 
-    def leak(self, leaked: float, *, shares_scales: bool) -> Excess | None:
+    def leak(self, leaked: float, *, shares_scales: bool) -> Deviation | None:
         """For a gradient that should be zero, as a share of the whole.
 
         Some can flow through a scale that a tensor's values share, and a long call may amplify that freely.
         """
-        referee, planted = self.referee, self.planted
-        if shares_scales and planted.feed.steps > SHORT:
+        tolerance, call = self.tolerance, self.call
+        if shares_scales and call.feed.steps > SHORT:
             return None
-        rounding = worst_gradient(planted.twin(referee.unit).grads, planted.expected.grads)[1]
+        rounding = worst_gradient(call.perturbed(tolerance.unit).grads, call.expected.grads)[1]
         allowed = MARGIN * max(rounding, self._noise_and_unit()[0]) if shares_scales else 2 * rounding
-        return first_excess(torch.tensor([leaked]), TF32_UNIT + allowed)
+        return first_deviation(torch.tensor([leaked]), TF32_UNIT + allowed)

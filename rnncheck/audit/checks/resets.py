@@ -7,17 +7,23 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from rnncheck.audit.cases.blackbox import SHORT
+from rnncheck.audit.blackbox import SHORT
 from rnncheck.audit.checks import mistakes
-from rnncheck.audit.checks.bench import Bench, Usage
-from rnncheck.audit.checks.excess import CannotTell, final_errors, first_excess
+from rnncheck.audit.checks.calls import CannotTell, CheckCall, final_errors, first_deviation
+from rnncheck.audit.checks.context import (
+    HELD,
+    NO_EFFECT,
+    CheckContext,
+    CheckResult,
+    Usage,
+    not_checked,
+    violated,
+)
 from rnncheck.audit.checks.forward import with_cause
-from rnncheck.audit.checks.material import Planted
 from rnncheck.audit.checks.pairs import Pair
-from rnncheck.audit.checks.verdict import HELD, NO_EFFECT, Verdict, not_checked, violated
 from rnncheck.backends.protocol import Implementation
 from rnncheck.backends.runner import Result
-from rnncheck.recurrences.feed import Feed, Stored, is_continuous
+from rnncheck.cells.inputs import LayerInputs, Stored, is_continuous
 
 # The first and the last step, twice in a row, and on and off the boundaries of likely chunks.
 _PATTERNS = ((0, 3, 4, *range(8, 129, 8), -1), (2, 6, *range(15, 64, 8), 100, 127))
@@ -31,127 +37,133 @@ NO_LENGTHS = "the function has no `lengths` parameter, so its final state runs t
 class Episodes:
     """A planted call with resets. Every other episode is watched."""
 
-    planted: Planted
+    call: CheckCall
     watched: Tensor
     """[B, T]"""
     key: tuple[object, ...]
 
 
-def planted_episodes(bench: Bench) -> Iterator[Episodes]:
+def planted_episodes(context: CheckContext) -> Iterator[Episodes]:
     """Each pattern with either half of its episodes watched, in as many calls as the batch needs."""
-    material, base, steps = bench.material, bench.base.planted.feed, bench.steps
+    check_inputs, base, steps = context.check_inputs, context.base.call.feed, context.steps
     patterns = torch.zeros(len(_PATTERNS), steps, dtype=torch.bool)
     for marks, pattern in zip(patterns, _PATTERNS, strict=True):
         marks[[t for t in pattern if t < steps]] = True
     # A user's function is shown resets only where there are no stored states.
-    for stored in {False, bench.usage.stored_states}:
+    for stored in {False, context.usage.stored_states}:
         for first in range(0, _LANES, base.batch):
             lanes = (first + torch.arange(base.batch)) % _LANES
             resets = patterns[lanes % len(_PATTERNS)]
             watched = (resets.cumsum(1) + lanes[:, None] // len(_PATTERNS)) % 2 == 1
             index = (torch.arange(base.batch)[:, None] + torch.arange(steps)) % base.batch
             feed = partial(
-                replace, base, resets=resets, stored=Stored(material.state(1), index) if stored else None
+                replace, base, resets=resets, stored=Stored(check_inputs.state(1), index) if stored else None
             )
-            key = ("resets", steps, bench.uses_its_state, stored, first)
-            yield Episodes(material.plant(key, feed), watched, key)
+            key = ("resets", steps, context.uses_its_state, stored, first)
+            yield Episodes(check_inputs.plant(key, feed), watched, key)
 
 
-def _against_float64(bench: Bench, planted: Planted, found: Result) -> str | None:
-    referee = bench.referee
-    if excess := referee.output_excess(planted, found):
-        where = f"step {excess.index + 1} of {bench.steps}"
-    elif not referee.final_excess(bench.base.planted, bench.base.found) and (
-        excess := referee.final_excess(planted, found)
+def _against_float64(context: CheckContext, call: CheckCall, found: Result) -> str | None:
+    tolerance = context.tolerance
+    if deviation := tolerance.output_deviation(call, found):
+        where = f"step {deviation.index + 1} of {context.steps}"
+    elif not tolerance.final_deviation(context.base.call, context.base.found) and (
+        deviation := tolerance.final_deviation(call, found)
     ):
-        where = f"the final {planted.network.recurrence.state[excess.index].name}"
+        where = f"the final {call.network.recurrence.state[deviation.index].name}"
     else:
         return None
-    if not bench.stands_out(excess):
+    if not context.stands_out(deviation):
         return None
-    mistake = mistakes.name_mistake(mistakes.of_resets, planted, found.y, referee.floor)
-    return with_cause(f"wrong around resets, though right without them: {where} is {excess}", mistake)
+    mistake = mistakes.name_mistake(mistakes.of_resets, call, found.y, tolerance.floor)
+    return with_cause(f"wrong around resets, though right without them: {where} is {deviation}", mistake)
 
 
-def _from_a_large_state(bench: Bench, steps: int) -> str | None:
+def _from_a_large_state(context: CheckContext, steps: int) -> str | None:
     """A leak that is lost in 16 bits' rounding shows if the state that leaks is large."""
-    planted = bench.material.plain_call(steps, carried=False)
-    base = planted.feed
-    if planted.network.bidirectional or planted.network.recurrence.reset_state(1) is not None:
+    call = context.check_inputs.plain_call(steps, carried=False)
+    base = call.feed
+    if call.network.bidirectional or call.network.recurrence.reset_state(1) is not None:
         return None
     first = (torch.arange(base.steps) == 0).expand(base.batch, -1)
-    state = bench.material.state()
+    state = context.check_inputs.state()
     large = tuple(p * (_LARGE / p.abs().max()) if is_continuous(p) and p.any() else p for p in state)
-    small, big = (bench.referee.run(planted, Feed(base.inputs, each, first)).y for each in (state, large))
-    if excess := Pair(bench.referee, planted).excess(small, big, torch.ones_like(first)):
+    small, big = (
+        context.tolerance.run(call, LayerInputs(base.inputs, each, first)).y for each in (state, large)
+    )
+    if deviation := Pair(context.tolerance, call).deviation(small, big, torch.ones_like(first)):
         where = "a call of one step" if steps == 1 else "step 1"
-        return f"wrong around resets: a state of size {_LARGE:.0f} shows after one, and {where} is {excess}"
+        return (
+            f"wrong around resets: a state of size {_LARGE:.0f} shows after one, and {where} is {deviation}"
+        )
     return None
 
 
-def _in_a_single_step(bench: Bench) -> str | None:
+def _in_a_single_step(context: CheckContext) -> str | None:
     """A single step often has a kernel of its own."""
     try:
-        return _from_a_large_state(bench, 1)
+        return _from_a_large_state(context, 1)
     except CannotTell:
         raise
     except Exception:  # The split check reports that.
         return None
 
 
-def resets(bench: Bench) -> Verdict:
+def resets(context: CheckContext) -> CheckResult:
     """A reset erases the past, in every layer and direction."""
-    referee, note = bench.referee, None
-    for episodes in planted_episodes(bench):
-        planted, found = episodes.planted, referee.run(episodes.planted)
-        note = None if bench.base.excess else _against_float64(bench, planted, found)
+    tolerance, note = context.tolerance, None
+    for episodes in planted_episodes(context):
+        call, found = episodes.call, tolerance.run(episodes.call)
+        note = None if context.base.deviation else _against_float64(context, call, found)
         if note is None:
-            other = bench.material.altered(planted.feed, episodes.watched)
-            if excess := Pair(referee, planted).dependence(found.y, other, episodes.watched)[0]:
+            other = context.check_inputs.altered(call.feed, episodes.watched)
+            if deviation := Pair(tolerance, call).dependence(found.y, other, episodes.watched)[0]:
                 note = (
                     "wrong around resets: with other inputs in every other episode, "
-                    f"step {excess.index + 1} of the rest is {excess}"
+                    f"step {deviation.index + 1} of the rest is {deviation}"
                 )
         if note:
             break
-    if note is None and bench.steps <= SHORT:
-        note = _from_a_large_state(bench, bench.steps)
-        note = note or _in_a_single_step(bench)
+    if note is None and context.steps <= SHORT:
+        note = _from_a_large_state(context, context.steps)
+        note = note or _in_a_single_step(context)
     if (
         note
-        and bench.material.network.bidirectional
-        and runs_through_padding(referee.box.implementation, bench.usage)
+        and context.check_inputs.network.bidirectional
+        and runs_through_padding(tolerance.box.implementation, context.usage)
     ):
         note += ". The end of a padded row is a reset too, unless the function has a `lengths` parameter"
     if note:
-        return violated(note, informs=not bench.usage.resets)
-    return HELD if bench.state_matters else NO_EFFECT
+        return violated(note, informs=not context.usage.resets)
+    return HELD if context.state_matters else NO_EFFECT
 
 
-def _ended_states(bench: Bench, feed: Feed, found: Result) -> str | None:
+def _ended_states(context: CheckContext, feed: LayerInputs, found: Result) -> str | None:
     """Each row's final state, against that of a call which ends where the row does."""
     assert feed.lengths is not None
     for length in feed.lengths.unique().tolist():
-        key = ("ended", bench.steps, length)
-        ended = bench.material.plant(key, partial(Feed(feed.inputs, feed.state).window, 0, length))
+        key = ("ended", context.steps, length)
+        ended = context.check_inputs.plant(
+            key, partial(LayerInputs(feed.inputs, feed.state).window, 0, length)
+        )
         these = replace(feed, valid=(feed.lengths == length)[:, None])
 
-        def measure(result: Result, these: Feed = these, ended: Planted = ended) -> torch.Tensor:
+        def measure(result: Result, these: LayerInputs = these, ended: CheckCall = ended) -> torch.Tensor:
             return final_errors(these, result.state, ended.expected.state)
 
-        if first_excess(measure(found), bench.referee.floor) and (
-            excess := first_excess(measure(found), bench.referee.allowed(ended, measure))
+        if first_deviation(measure(found), context.tolerance.floor) and (
+            deviation := first_deviation(measure(found), context.tolerance.allowed(ended, measure))
         ):
-            part = ended.network.recurrence.state[excess.index].name
-            return f"the final {part} of a row of {length} steps, padded to {feed.steps}, is {excess}"
+            part = ended.network.recurrence.state[deviation.index].name
+            return f"the final {part} of a row of {length} steps, padded to {feed.steps}, is {deviation}"
     return None
 
 
-def padded(bench: Bench, lengths: Tensor) -> Feed:
+def padded(context: CheckContext, lengths: Tensor) -> LayerInputs:
     """As an inputs file with lengths is read: a reverse direction meets a reset at each row's end."""
-    material, steps = bench.material, torch.arange(bench.steps)
-    ends = steps == lengths[:, None] if material.network.bidirectional else None
-    feed = material.plain_call(bench.steps, carried=False).feed
+    check_inputs, steps = context.check_inputs, torch.arange(context.steps)
+    ends = steps == lengths[:, None] if check_inputs.network.bidirectional else None
+    feed = check_inputs.plain_call(context.steps, carried=False).feed
     return replace(feed, resets=ends, valid=steps < lengths[:, None], lengths=lengths)
 
 
@@ -159,27 +171,31 @@ def runs_through_padding(implementation: Implementation, usage: Usage) -> bool:
     return usage.padding and implementation.is_function and not implementation.takes_lengths
 
 
-def padding(bench: Bench) -> Verdict:
+def padding(context: CheckContext) -> CheckResult:
     """Padding reaches no output and no final state."""
-    referee, implementation = bench.referee, bench.referee.box.implementation
-    choices = torch.tensor([bench.steps // 2 + 1, bench.steps, 1, bench.steps - 1]).clamp(1, bench.steps)
-    lengths = choices[torch.arange(bench.material.case.record.batch) % len(choices)]
-    planted = bench.material.plant(("padded", bench.steps), partial(padded, bench, lengths))
-    feed, found = planted.feed, referee.run(planted)
+    tolerance, implementation = context.tolerance, context.tolerance.box.implementation
+    choices = torch.tensor([context.steps // 2 + 1, context.steps, 1, context.steps - 1]).clamp(
+        1, context.steps
+    )
+    lengths = choices[torch.arange(context.check_inputs.case.record.batch) % len(choices)]
+    call = context.check_inputs.plant(("padded", context.steps), partial(padded, context, lengths))
+    feed, found = call.feed, tolerance.run(call)
     assert feed.valid is not None
-    excess, shows = Pair(referee, planted).dependence(
-        found.y, bench.material.altered(feed, feed.valid), feed.valid
+    deviation, shows = Pair(tolerance, call).dependence(
+        found.y, context.check_inputs.altered(feed, feed.valid), feed.valid
     )
     note = None
-    if excess:
-        note = f"with other values in it, step {excess.index + 1} is {excess}"
-    elif implementation.takes_lengths and not bench.base.excess:
-        excess = referee.output_excess(planted, found)
-        note = f"step {excess.index + 1} is {excess}" if excess else _ended_states(bench, feed, found)
+    if deviation:
+        note = f"with other values in it, step {deviation.index + 1} is {deviation}"
+    elif implementation.takes_lengths and not context.base.deviation:
+        deviation = tolerance.output_deviation(call, found)
+        note = (
+            f"step {deviation.index + 1} is {deviation}" if deviation else _ended_states(context, feed, found)
+        )
     if note:
-        return violated(f"wrong around padding: {note}", informs=not bench.usage.padding)
+        return violated(f"wrong around padding: {note}", informs=not context.usage.padding)
     if implementation.takes_lengths:
         return HELD
-    if runs_through_padding(implementation, bench.usage):
+    if runs_through_padding(implementation, context.usage):
         return not_checked(NO_LENGTHS)
-    return Verdict("held", "in the outputs: it is not told the rows' lengths") if shows else NO_EFFECT
+    return CheckResult("held", "in the outputs: it is not told the rows' lengths") if shows else NO_EFFECT

@@ -4,6 +4,7 @@ Rounding builds up slowly, and a fault strikes at one step. So a suspect step is
 to it, and float64 takes that one step from the row's own state. Whatever had built up is then left out.
 """
 
+import math
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
@@ -12,16 +13,73 @@ from itertools import pairwise
 import torch
 from torch import Tensor
 
-from rnncheck.audit.cases.reference import TF32_UNIT, Stretch
-from rnncheck.audit.checks.excess import GROSS, TOO_MUCH, CannotTell, Excess, final_errors, first_excess
+from rnncheck.audit.blackbox import SHORT, gradient_errors, place_errors, step_errors
+from rnncheck.audit.checks.calls import (
+    GROSS,
+    MARGIN,
+    TOO_MUCH,
+    CannotTell,
+    CheckCall,
+    Deviation,
+    final_errors,
+    first_deviation,
+)
+from rnncheck.audit.checks.context import BLIND, HELD, CheckResult, violated
 from rnncheck.audit.checks.gradients import wrong_gradient
-from rnncheck.audit.checks.material import Planted
-from rnncheck.audit.checks.referee import Referee, along_the_steps
-from rnncheck.audit.checks.suspects import Suspects, before_the_horizon
-from rnncheck.audit.checks.verdict import BLIND, HELD, Verdict, violated
-from rnncheck.audit.differences import place_errors
+from rnncheck.audit.checks.tolerance import Tolerance, along_the_steps
+from rnncheck.audit.reference import TF32_UNIT, ReferenceSegment
 from rnncheck.backends.runner import Result
-from rnncheck.recurrences.feed import Feed, cast
+from rnncheck.cells.inputs import LayerInputs, cast
+
+_STANDS_OUT = 20
+_FINAL_STANDS_OUT = 4
+
+
+def before_the_horizon(segment: ReferenceSegment) -> slice:
+    """Its steps that chaos does not excuse."""
+    horizon = segment.sensitivity.horizon
+    return slice(None if horizon is None else max(horizon - 1 - segment.start, 0))
+
+
+class FlaggedSegments:
+    """The first segment of each kind. One whose error is not finite gets a status of its own instead."""
+
+    def __init__(self) -> None:
+        self.outputs: ReferenceSegment | None = None
+        self.final_state: ReferenceSegment | None = None
+        self.gradients: ReferenceSegment | None = None
+        self.gradient_error = math.inf
+        """The largest, also at any one step. Infinite unless the rollout could tell."""
+        self.opening: tuple[ReferenceSegment, Tensor] | None = None
+        """The rollout's first segment, and the row's first outputs."""
+
+    def watch(self, segment: ReferenceSegment, found: Result, errors: Tensor) -> None:
+        """`errors` [B, T] are those of the outputs."""
+        self.opening = self.opening or (segment, found.y[:, :SHORT].clone())
+        if segment.sensitivity.dynamics is None or not errors.isfinite().all():
+            return
+        chaotic = segment.sensitivity.dynamics == "chaotic"
+        early = errors[:, before_the_horizon(segment)]
+        if self.outputs is None and early.numel():
+            usual = float(early[early > 0].median().nan_to_num())
+            if early.max() > min(GROSS, max(_STANDS_OUT * usual, MARGIN * TF32_UNIT)):
+                self.outputs = segment
+        if self.final_state is None:
+            worst = final_errors(segment.feed, found.state, segment.expected.state).max()
+            if chaotic or worst > max(MARGIN * TF32_UNIT, _FINAL_STANDS_OUT * float(errors[:, -1].mean())):
+                self.final_state = segment
+        if found.grads and not chaotic:
+            expected = segment.expected.grads
+            sizes = list(gradient_errors(found.grads, expected).values())
+            sizes += [
+                float(step_errors(found.grads[n], expected[n]).max())
+                for n in segment.feed.inputs
+                if n in expected
+            ]
+            self.gradient_error = max(sizes) if all(map(math.isfinite, sizes)) else math.inf
+            if GROSS < self.gradient_error < math.inf:
+                self.gradients = segment
+
 
 _REPLAY_MARGIN = 4
 """Times the difference between the row's two runs just before the step, as the step amplifies it."""
@@ -29,9 +87,9 @@ _REPLAY_MARGIN = 4
 
 @dataclass(frozen=True)
 class _Replay:
-    output: Excess | None
+    output: Deviation | None
     """Its index is a row of the batch."""
-    final: Excess | None
+    final: Deviation | None
     faithful: bool
     """The shorter run followed the whole one, so a step that is right is really right."""
     blind: bool
@@ -39,149 +97,154 @@ class _Replay:
 
 
 @dataclass(eq=False)
-class _Call:
-    """A suspect stretch, run again from the reference's state."""
+class _Rerun:
+    """A suspect segment, run again from the reference's state."""
 
-    referee: Referee
-    stretch: Stretch
+    tolerance: Tolerance
+    segment: ReferenceSegment
     backward: bool = False
 
     @cached_property
-    def planted(self) -> Planted:
-        stretch = self.stretch
+    def call(self) -> CheckCall:
+        segment = self.segment
         feed, cotangent = (
-            stretch.feed.starting_from(stretch.state),
-            stretch.cotangent if self.backward else None,
+            segment.feed.starting_from(segment.state),
+            segment.cotangent if self.backward else None,
         )
-        planted = Planted(stretch.network, feed, self.referee.material.device, cotangent)
-        planted.expected = stretch.expected
-        return planted
+        call = CheckCall(segment.network, feed, self.tolerance.check_inputs.device, cotangent)
+        call.expected = segment.expected
+        return call
 
     @cached_property
     def found(self) -> Result:
-        return self.referee.run(self.planted)
+        return self.tolerance.run(self.call)
 
     def growth(self, step: int, start: int) -> Tensor:
         """By row, how many times larger a difference from before `start` is after `step`. At least 1.
 
         The step at which an error jumps is often the one at which the network is most sensitive.
         """
-        planted, judged = self.planted, self.planted.feed.judged
-        twins = self.referee.twins(planted, self.referee.unit)
-        errors = torch.stack([place_errors(judged(twin.y), judged(planted.expected.y)) for twin in twins])
+        call, judged = self.call, self.call.feed.judged
+        perturbed_runs = self.tolerance.perturbed_runs(call, self.tolerance.unit)
+        errors = torch.stack(
+            [place_errors(judged(perturbed.y), judged(call.expected.y)) for perturbed in perturbed_runs]
+        )
         return (errors[..., step] / errors[..., start - 1]).nan_to_num(1.0, 1.0).amax(0).clamp(min=1.0)
 
     def replay(self, step: int, start: int) -> _Replay:
         """float64 takes over from the row at `start`, and goes on to the end of `step`."""
-        referee, whole, feed = self.referee, self.found, self.planted.feed
+        tolerance, whole, feed = self.tolerance, self.found, self.call.feed
         state, parted = feed.state, 0.0
         if start:
-            before = referee.run(self.planted, feed.window(0, start))
+            before = tolerance.run(self.call, feed.window(0, start))
             state = tuple(cast(part, torch.float64) for part in before.state)
             judged = feed.window(start - 1, start).judged
             parted = float(
                 place_errors(judged(before.y[:, -1:]), judged(whole.y[:, start - 1 : start])).max()
             )
-        last = Planted(
-            self.planted.network, feed.window(start, step + 1).starting_from(state), self.planted.device
+        last = CheckCall(
+            self.call.network, feed.window(start, step + 1).starting_from(state), self.call.device
         )
 
         def outputs(y: Tensor) -> Tensor:
             # Beside the rollout's other steps, so that one whose outputs are near zero is held to their size.
-            size = last.expected.y.square().sum(-1).clamp(min=self.planted.expected.y.square().sum(-1).mean())
+            size = last.expected.y.square().sum(-1).clamp(min=self.call.expected.y.square().sum(-1).mean())
             return (last.feed.judged(y - last.expected.y).square().sum(-1) / size).sqrt()[:, -1].cpu()
 
         def finals(result: Result) -> Tensor:
             return final_errors(last.feed, result.state, last.expected.state)
 
         slack = _REPLAY_MARGIN * parted
-        errors, allowed = outputs(whole.y[:, start : step + 1]), referee.allowed(last, lambda r: outputs(r.y))
-        output, final, blind = first_excess(errors, allowed + slack), None, False
+        errors, allowed = (
+            outputs(whole.y[:, start : step + 1]),
+            tolerance.allowed(last, lambda r: outputs(r.y)),
+        )
+        output, final, blind = first_deviation(errors, allowed + slack), None, False
         if output and slack:
             slacks = slack * self.growth(step, start)
             blind = bool(allowed[output.index] + slacks[output.index] >= TOO_MUCH)
-            output, slack = first_excess(errors, allowed + slacks), float(slacks.max())
+            output, slack = first_deviation(errors, allowed + slacks), float(slacks.max())
         if step + 1 == feed.steps:
-            noise = final_errors(feed, referee.run(self.planted).state, whole.state).clamp(max=GROSS)
-            final = first_excess(
-                finals(whole), referee.allowed(last, finals) + slack + _REPLAY_MARGIN * noise
+            noise = final_errors(feed, tolerance.run(self.call).state, whole.state).clamp(max=GROSS)
+            final = first_deviation(
+                finals(whole), tolerance.allowed(last, finals) + slack + _REPLAY_MARGIN * noise
             )
-        return _Replay(output, final, slack < referee.floor, blind)
+        return _Replay(output, final, slack < tolerance.floor, blind)
 
 
-def outliers(referee: Referee, suspects: Suspects) -> Verdict:
+def outliers(tolerance: Tolerance, flagged: FlaggedSegments) -> CheckResult:
     """No step of the rollout is far outside the rest."""
-    if (stretch := suspects.outputs) is None:
+    if (segment := flagged.outputs) is None:
         return HELD
-    call, feed, blind = _Call(referee, stretch), stretch.feed, False
-    if not stretch.network.bidirectional:
-        errors = place_errors(feed.judged(call.found.y), feed.judged(stretch.expected.y))
-        errors = errors[:, before_the_horizon(stretch)]
+    rerun, feed, blind = _Rerun(tolerance, segment), segment.feed, False
+    if not segment.network.bidirectional:
+        errors = place_errors(feed.judged(rerun.found.y), feed.judged(segment.expected.y))
+        errors = errors[:, before_the_horizon(segment)]
         step = int(errors.diff(prepend=errors[:, :1] * 0).amax(0).argmax())
         # From a step earlier too: a fault between two steps may already be in the state that a call returns.
         for start in (step, step - 1) if step else (0,):
-            replay = call.replay(step, start)
-            if excess := replay.output:
-                where = f"step {stretch.start + step + 1} of the rollout, in row {excess.index + 1}"
-                return violated(f"wrong at {where}, though taken from its own state: {excess}")
+            replay = rerun.replay(step, start)
+            if deviation := replay.output:
+                where = f"step {segment.start + step + 1} of the rollout, in row {deviation.index + 1}"
+                return violated(f"wrong at {where}, though taken from its own state: {deviation}")
             blind |= replay.blind
-        if replay.faithful and not blind and referee.unit >= TF32_UNIT:
+        if replay.faithful and not blind and tolerance.unit >= TF32_UNIT:
             return HELD  # Rounding this coarse can tip a sensitive network onto another path.
-    if excess := referee.output_excess(call.planted, call.found):
-        return violated(f"wrong from step {stretch.start + excess.index + 1} of the rollout: {excess}")
+    if deviation := tolerance.output_deviation(rerun.call, rerun.found):
+        return violated(f"wrong from step {segment.start + deviation.index + 1} of the rollout: {deviation}")
 
     def by_step(result: Result) -> Tensor:
-        return place_errors(feed.judged(result.y), feed.judged(stretch.expected.y)).amax(0)
+        return place_errors(feed.judged(result.y), feed.judged(segment.expected.y)).amax(0)
 
-    if excess := referee.excess(call.planted, call.found, by_step, GROSS, along_the_steps(call.planted)):
+    if deviation := tolerance.deviation(rerun.call, rerun.found, by_step, GROSS, along_the_steps(rerun.call)):
         return violated(
-            f"wrong at step {stretch.start + excess.index + 1} of the rollout, in one row: {excess}"
+            f"wrong at step {segment.start + deviation.index + 1} of the rollout, in one row: {deviation}"
         )
     return BLIND if blind else HELD
 
 
-def final_state(referee: Referee, suspects: Suspects) -> Verdict:
+def final_state(tolerance: Tolerance, flagged: FlaggedSegments) -> CheckResult:
     """The final state of a call of the full length belongs to its last step."""
-    if (stretch := suspects.final_state) is None:
+    if (segment := flagged.final_state) is None:
         return HELD
-    call, steps = _Call(referee, stretch), stretch.feed.steps
-    if stretch.network.bidirectional:
-        excess = referee.final_excess(call.planted, call.found)
+    rerun, steps = _Rerun(tolerance, segment), segment.feed.steps
+    if segment.network.bidirectional:
+        deviation = tolerance.final_deviation(rerun.call, rerun.found)
     else:
-        replay = call.replay(steps - 1, steps - 1)
-        if (excess := replay.final) is None and replay.output:
+        replay = rerun.replay(steps - 1, steps - 1)
+        if (deviation := replay.final) is None and replay.output:
             return violated(
                 f"the final state of a call of {steps - 1} steps does not lead to step {steps}, "
                 f"which is {replay.output}"
             )
-    if excess is None:
+    if deviation is None:
         return HELD
-    part = stretch.network.recurrence.state[excess.index]
-    return violated(f"wrong in the final {part.name} of a call of {steps} steps: {excess}")
+    part = segment.network.recurrence.state[deviation.index]
+    return violated(f"wrong in the final {part.name} of a call of {steps} steps: {deviation}")
 
 
-def gradients(referee: Referee, suspects: Suspects) -> Verdict:
-    if suspects.gradients is None:
+def gradients(tolerance: Tolerance, flagged: FlaggedSegments) -> CheckResult:
+    if flagged.gradients is None:
         return HELD
-    call = _Call(referee, suspects.gradients, backward=True)
+    rerun = _Rerun(tolerance, flagged.gradients, backward=True)
     with suppress(CannotTell):  # The planted calls' verdict stands.
-        if note := wrong_gradient(referee, call.planted, call.found):
+        if note := wrong_gradient(tolerance, rerun.call, rerun.found):
             return violated(note)
     return HELD
 
 
-def batch_invariant(referee: Referee, suspects: Suspects) -> bool | None:
+def batch_invariant(tolerance: Tolerance, flagged: FlaggedSegments) -> bool | None:
     """Whether the first outputs have the same bits in single steps, and in fewer rows."""
-    if suspects.opening is None or suspects.opening[0].network.bidirectional:
+    if flagged.opening is None or flagged.opening[0].network.bidirectional:
         return None
-    stretch, outputs = suspects.opening
-    opening = stretch.feed.window(0, outputs.shape[1])
+    segment, outputs = flagged.opening
+    opening = segment.feed.window(0, outputs.shape[1])
 
-    def agrees(feed: Feed, cuts: range) -> bool:
+    def agrees(feed: LayerInputs, cuts: range) -> bool:
         state = None
         for start, stop in pairwise([*cuts, feed.steps]):
             window = feed.window(start, stop)
-            found = referee.box.run(stretch.network, window.starting_from(state))
+            found = tolerance.box.run(segment.network, window.starting_from(state))
             if not window.judged(found.y).equal(window.judged(outputs[: feed.batch, start:stop])):
                 return False
             state = found.state

@@ -11,23 +11,23 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from rnncheck.audit.linear.products import model_of
-from rnncheck.audit.linear.rounded import with_rounded
+from rnncheck.audit.linear import model_of
 from rnncheck.audit.probes.arithmetic import as_arithmetic
+from rnncheck.audit.probes.prerounding import with_rounded
+from rnncheck.backends.chunked import chunked, product_names
 from rnncheck.backends.decoding import Storage, decode
-from rnncheck.backends.forms.chunked import chunked, product_names
-from rnncheck.backends.forms.emulated import ArithmeticModel, emulation
+from rnncheck.backends.emulation import ArithmeticModel, emulation
 from rnncheck.backends.protocol import Implementation, TorchForm
-from rnncheck.numerics.matmul import Product
-from rnncheck.precision.modes import EXACT, MODES, Arithmetic
-from rnncheck.precision.state_dtypes import STATE_DTYPES
-from rnncheck.recurrences.feed import Feed, State
-from rnncheck.recurrences.linear.matrix import MatrixState
-from rnncheck.recurrences.network import Network
-from rnncheck.recurrences.protocol import Recurrence
-from rnncheck.recurrences.stack import loop
+from rnncheck.cells.inputs import LayerInputs, State
+from rnncheck.cells.matrix import MatrixState
+from rnncheck.cells.network import Network
+from rnncheck.cells.protocol import Recurrence
+from rnncheck.cells.stack import loop
+from rnncheck.formats.codecs import STATE_DTYPES
+from rnncheck.formats.matmul import Product
+from rnncheck.formats.modes import EXACT, MODES, Arithmetic
 from rnncheck.schema.explanation import HELPS, Explanation, Score
-from rnncheck.schema.linear import INPUT_ROUNDINGS
+from rnncheck.schema.figures import INPUT_ROUNDINGS
 from rnncheck.schema.row import Row
 from rnncheck.text import listing
 
@@ -49,7 +49,7 @@ class LinearModel:
     state: str
     output: torch.dtype
 
-    def __call__(self, network: Network, feed: Feed) -> tuple[Tensor, State]:
+    def __call__(self, network: Network, feed: LayerInputs) -> tuple[Tensor, State]:
         inputs = feed.inputs
         for name, rounding in self.inputs:
             inputs = with_rounded(network.recurrence, inputs, name, rounding)
@@ -135,8 +135,8 @@ def explain_linear(
     model = min(_models(row, implementation, recurrence), key=misfit)
     total = score(model)
     left = {name: score(variant) for name, variant in _without_each_source(model).items()}
-    suspects = [name for name in (PRODUCTS, INPUTS, STATE, OUTPUTS) if name in left]
-    blamed = min(suspects, key=lambda name: left[name].rel_error, default=None)
+    candidates = [name for name in (PRODUCTS, INPUTS, STATE, OUTPUTS) if name in left]
+    blamed = min(candidates, key=lambda name: left[name].rel_error, default=None)
     tried = ((advice, score(variant)) for advice, variant in _remedies(model, row, implementation).items())
     remedy = next((pair for pair in tried if pair[1].rel_error <= HELPS * total.rel_error), None)
     return Explanation(row, total, left, None, blamed, remedy)

@@ -5,14 +5,12 @@ from dataclasses import replace
 import torch
 
 from rnncheck.audit.probes.arithmetic import as_arithmetic
-from rnncheck.backends.forms.emulated import ArithmeticModel
+from rnncheck.backends.emulation import ArithmeticModel
 from rnncheck.backends.protocol import Implementation
-from rnncheck.numerics.matmul import Product
-from rnncheck.numerics.tensor_core import TensorCore
-from rnncheck.precision.executions import EXECUTIONS
-from rnncheck.precision.modes import EXACT, FP32, MODES, Arithmetic
-from rnncheck.recurrences.gated import plain_cell
-from rnncheck.recurrences.protocol import Recurrence
+from rnncheck.cells.gated import plain_cell
+from rnncheck.cells.protocol import Recurrence
+from rnncheck.formats.matmul import Product, TensorCore
+from rnncheck.formats.modes import EXACT, EXECUTIONS, FP32, MODES, Arithmetic
 from rnncheck.schema.labels import product_title
 from rnncheck.schema.row import Row
 
@@ -25,7 +23,7 @@ def _observed(row: Row, implementation: Implementation) -> dict[str, Arithmetic]
     for name, asked in implementation.arithmetic.items():
         reading = row.products[name]
         arithmetic = as_arithmetic(reading.rounding, reading.bits, asked)
-        if arithmetic is None and implementation.foreign:
+        if arithmetic is None and implementation.third_party:
             return None
         found[name] = arithmetic or asked
     return found
@@ -85,7 +83,7 @@ def without_each_source(model: ArithmeticModel, recurrence: Recurrence) -> dict[
     return {name: variant for name, variant in variants.items() if variant != model}
 
 
-def suspects(model: ArithmeticModel) -> list[str]:
+def blamable(model: ArithmeticModel) -> list[str]:
     """The sources that can be blamed for the outputs' error."""
     return [*map(product_title, model.products), STORAGE]
 

@@ -1,31 +1,35 @@
 """What arithmetic really ran in a row, found by experiment, and how that differs from what was asked."""
 
+import os
+import warnings
+from collections import Counter
 from collections.abc import Mapping
 from dataclasses import replace
+from typing import Any
+from unittest import mock
 
-from rnncheck.audit.cases.blackbox import BlackBox
-from rnncheck.audit.checks.material import Material
-from rnncheck.audit.differences import relative_error
-from rnncheck.audit.probes.blind import BlindProbe
-from rnncheck.audit.probes.forged import ForgedProbe
-from rnncheck.audit.probes.observed import Observed
+import torch
+
+from rnncheck.audit.blackbox import BlackBox, relative_error
+from rnncheck.audit.checks.calls import CheckInputs
+from rnncheck.audit.probes.crafted import CraftedWeightProbe, Observed, observe_quantised
 from rnncheck.audit.probes.one_step import OneStep
-from rnncheck.audit.probes.quantised import observe_quantised
-from rnncheck.backends.forms.emulated import ArithmeticModel, emulation
+from rnncheck.audit.probes.prerounding import PreRoundingProbe
+from rnncheck.backends.emulation import ArithmeticModel, emulation
 from rnncheck.backends.protocol import Implementation, Request
 from rnncheck.backends.reference import reference, run_plainly
-from rnncheck.numerics.matmul import Product
-from rnncheck.precision.modes import BF16, EXACT, FP16, FP32, INT8, TF32, Arithmetic
-from rnncheck.precision.state_dtypes import STATE_DTYPES
-from rnncheck.recurrences.feed import Feed
-from rnncheck.recurrences.gated import Gated, plain_cell
-from rnncheck.recurrences.network import Network
-from rnncheck.recurrences.synthetic import BLOCK
-from rnncheck.schema.diagnosis import ProductReading
+from rnncheck.backends.runner import Cotangent
+from rnncheck.cells.gated import Gated, plain_cell
+from rnncheck.cells.inputs import LayerInputs
+from rnncheck.cells.network import BLOCK, Network
+from rnncheck.formats.codecs import STATE_DTYPES
+from rnncheck.formats.matmul import Product
+from rnncheck.formats.modes import BF16, EXACT, FP16, FP32, INT8, TF32, Arithmetic
+from rnncheck.schema.figures import ProductReading
 from rnncheck.schema.labels import product_title
 
 _STATE_HIDES_IT = Observed("unknown", reason="the stored state is rounded before this product gets it")
-_BLIND_STEPS = 2
+_PREROUNDING_STEPS = 2
 _UNEXPLAINED = 30
 """Times the error that the weights' rounding accounts for."""
 
@@ -42,14 +46,14 @@ def as_arithmetic(rounding: str | None, bits: int | None, asked: Arithmetic) -> 
     return Arithmetic(format, "truncate" if rounding == "truncate" else "nearest")
 
 
-def _blind_readings(box: BlackBox, material: Material) -> dict[str, Observed]:
-    network, arithmetic = material.network.first_layer(), box.implementation.arithmetic
+def _prerounding_readings(box: BlackBox, check_inputs: CheckInputs) -> dict[str, Observed]:
+    network, arithmetic = check_inputs.network.first_layer(), box.implementation.arithmetic
 
-    def probe(steps: int) -> BlindProbe:
-        state = tuple(part[:1] for part in material.state())
-        return BlindProbe(box, network, box.like_the_rollout(material.inputs(steps), state))
+    def probe(steps: int) -> PreRoundingProbe:
+        state = tuple(part[:1] for part in check_inputs.state())
+        return PreRoundingProbe(box, network, box.like_the_rollout(check_inputs.inputs(steps), state))
 
-    short = probe(min(_BLIND_STEPS, box.steps))
+    short = probe(min(_PREROUNDING_STEPS, box.steps))
     of_inputs = probe(box.whole_steps) if network.recurrence.input_products else short
     seen = {
         n: (of_inputs if n in network.recurrence.input_products else short).observe(n) for n in arithmetic
@@ -62,11 +66,11 @@ def _blind_readings(box: BlackBox, material: Material) -> dict[str, Observed]:
 
 
 def _accounts_for_the_error(
-    box: BlackBox, network: Network, feed: Feed, seen: Mapping[str, Observed]
+    box: BlackBox, network: Network, feed: LayerInputs, seen: Mapping[str, Observed]
 ) -> bool:
     """The blind probe sees weights alone. A product might keep those whole, and round its other operand."""
     implementation, device = box.implementation, box.request.device
-    if not implementation.foreign:
+    if not implementation.third_party:
         return True
     products = {
         name: Product.all_in(as_arithmetic(seen[name].rounding, seen[name].bits, asked) or asked)
@@ -88,38 +92,42 @@ def _quantised_readings(box: BlackBox, network: Network) -> dict[str, Observed]:
     return {name: observed for name, observed in seen.items() if observed}
 
 
-def observe(box: BlackBox, material: Material) -> dict[str, Observed]:
+def observe(box: BlackBox, check_inputs: CheckInputs) -> dict[str, Observed]:
     """How each of the row's products rounds."""
-    network, names, state_dtype = material.network, box.implementation.arithmetic, box.request.state_dtype
+    network, names, state_dtype = check_inputs.network, box.implementation.arithmetic, box.request.state_dtype
     known = _quantised_readings(box, network)
     if state_dtype and STATE_DTYPES[state_dtype].is_narrow:
         known = {name: _STATE_HIDES_IT for name in names if name in network.recurrence.step_products} | known
     if cell := plain_cell(network.recurrence):
-        return {name: known.get(name) or ForgedProbe(box, cell, network, name).observe() for name in names}
-    return known if known and known.keys() == names.keys() else _blind_readings(box, material) | known
+        return {
+            name: known.get(name) or CraftedWeightProbe(box, cell, network, name).observe() for name in names
+        }
+    return (
+        known if known and known.keys() == names.keys() else _prerounding_readings(box, check_inputs) | known
+    )
 
 
-def _telling_length(box: BlackBox, material: Material, seen: Mapping[str, Observed]) -> int:
+def _telling_length(box: BlackBox, check_inputs: CheckInputs, seen: Mapping[str, Observed]) -> int:
     """Short calls are far quicker, and will do if their input products round as the rollout's do."""
-    network = material.network
+    network = check_inputs.network
     if box.whole_steps == box.short_steps or not network.recurrence.input_products:
         return box.short_steps
-    short = observe(replace(box, resets=None, steps=box.short_steps), material)
+    short = observe(replace(box, resets=None, steps=box.short_steps), check_inputs)
     agree = all(short[name] == seen[name] for name in network.recurrence.input_products if name in seen)
     return box.short_steps if agree else box.whole_steps
 
 
 def single_steps(
-    box: BlackBox, material: Material, seen: Mapping[str, Observed]
+    box: BlackBox, check_inputs: CheckInputs, seen: Mapping[str, Observed]
 ) -> tuple[float, dict[str, ProductReading]]:
     """The error of single steps, and each product's shrink."""
-    implementation, case = box.implementation, material.case
+    implementation, case = box.implementation, check_inputs.case
     shape = (implementation.form, tuple(implementation.arithmetic), min(implementation.chunk or 1, box.steps))
 
     def sample() -> OneStep:
-        return OneStep(case.network, case.draws[0].inputs.window(0, BLOCK), material.device, *shape)
+        return OneStep(case.network, case.draws[0].inputs.window(0, BLOCK), check_inputs.device, *shape)
 
-    return material.keep(shape, sample).measure(box, _telling_length(box, material, seen))
+    return check_inputs.keep(shape, sample).measure(box, _telling_length(box, check_inputs, seen))
 
 
 def readings(
@@ -154,7 +162,7 @@ def mismatch(
     for name, reading in products.items():
         asked = implementation.arithmetic[name]
         allowed: set[tuple[str, int | None]] = {asked.seen_as}
-        if implementation.foreign:
+        if implementation.third_party:
             # Other people's tf32 may be a kernel's or a library's, and their int8 may have any range.
             allowed |= {a.seen_as for a in (mode.kernel, mode.library) if a.format == asked.format}
             allowed |= {(asked.rounding, reading.bits)} if asked.format == INT8 else set()
@@ -169,3 +177,44 @@ def mismatch(
     if output_dtype in (FP16.dtype, BF16.dtype) and output_dtype != mode.library.format.dtype:
         faults.append(f"{output_dtype} came out, where {mode.name} was asked for")
     return "; ".join(faults) or None
+
+
+# The dtypes in which torch really ran a row's products, seen through the profiler.
+#
+# The profiler also sees inside compiled code and torch's scan, which a dispatch mode would change.
+
+
+_NAMES = ("mm", "addmm", "bmm", "baddbmm", "_cudnn_rnn", "_cudnn_rnn_backward", "mkldnn_rnn_layer")
+_PRODUCTS = {f"aten::{name}" for name in (*_NAMES, "mkldnn_rnn_layer_backward")}
+
+
+def _innermost(event: Any) -> list[str]:
+    """Autocast and vmap record a product once as it was asked for, and again inside as it ran."""
+    inner = [dtype for child in event.children for dtype in _innermost(child)]
+    if inner or event.name not in _PRODUCTS:
+        return inner
+    return [str(event.extra_fields.inputs[0].dtype).removeprefix("torch.")]
+
+
+def _count(box: BlackBox, network: Network, feed: LayerInputs, cotangent: Cotangent | None) -> Counter[str]:
+    box.run(network, feed, cotangent)  # Compiling runs products of its own.
+    with (
+        mock.patch.dict(os.environ, KINETO_LOG_LEVEL="6"),  # Or it logs every start and stop.
+        warnings.catch_warnings(action="ignore"),
+        torch.autograd.profiler.profile(record_shapes=True) as seen,
+    ):
+        box.run(network, feed, cotangent)
+    return Counter(
+        dtype for event in seen.kineto_results.experimental_event_tree() for dtype in _innermost(event)
+    )
+
+
+def product_dtypes(
+    box: BlackBox, network: Network, feed: LayerInputs, grad: bool
+) -> tuple[str | None, str | None]:
+    """Of the forward and of the backward pass, each joined by `+`."""
+    forward, backward = _count(box, network, feed, None), Counter[str]()
+    if grad:
+        cotangent = Cotangent(torch.ones(feed.batch, feed.steps, network.output_size))
+        backward = _count(box, network, feed, cotangent) - forward
+    return "+".join(sorted(forward)) or None, "+".join(sorted(backward)) or None

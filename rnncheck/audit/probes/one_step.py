@@ -10,18 +10,17 @@ from functools import cached_property, partial
 import torch
 from torch import Tensor
 
-from rnncheck.audit.cases.blackbox import BlackBox
-from rnncheck.audit.differences import relative_error
+from rnncheck.audit.blackbox import BlackBox, relative_error
 from rnncheck.backends.protocol import TorchForm
-from rnncheck.backends.reference import nudged, reference, run_plainly
-from rnncheck.numerics.rounding import round_to
-from rnncheck.precision.modes import BF16
-from rnncheck.recurrences.feed import Feed, cast, is_continuous
-from rnncheck.recurrences.gated import plain_cell
-from rnncheck.recurrences.network import Network
-from rnncheck.recurrences.products import PLAIN, Bilinear, Products
-from rnncheck.recurrences.stack import run_stack
-from rnncheck.schema.diagnosis import ProductReading
+from rnncheck.backends.reference import perturbed_values, reference, run_plainly
+from rnncheck.cells.gated import plain_cell
+from rnncheck.cells.inputs import LayerInputs, cast, is_continuous
+from rnncheck.cells.network import Network
+from rnncheck.cells.protocol import PLAIN, Bilinear, Products
+from rnncheck.cells.stack import run_stack
+from rnncheck.formats.modes import BF16
+from rnncheck.formats.rounding import round_to
+from rnncheck.schema.figures import ProductReading
 
 _SAMPLES, _SPAN = 8, 256
 _NUDGE = 1e-6
@@ -56,7 +55,7 @@ class _Steps:
     """Short calls to a network of one layer, with float64's answer."""
 
     network: Network
-    feeds: list[Feed]
+    feeds: list[LayerInputs]
     form: TorchForm
     names: tuple[str, ...]
     device: torch.device
@@ -66,7 +65,9 @@ class _Steps:
         inputs = {name: torch.cat([feed.inputs[name] for feed in feeds]) for name in feeds[0].inputs}
         state = tuple(torch.cat(parts, 1) for parts in zip(*(feed.state for feed in feeds), strict=True))
         rollout = partial(run_stack, lambda layer, feed: self.form(layer, feed, products))
-        found = run_plainly(rollout, self.network, Feed(inputs, state), self.device, dtype=torch.float64)
+        found = run_plainly(
+            rollout, self.network, LayerInputs(inputs, state), self.device, dtype=torch.float64
+        )
         return found.y.flatten()
 
     @cached_property
@@ -81,7 +82,9 @@ class _Steps:
         return (up - down) / (2 * _NUDGE)
 
     def _noise_response(self, product: str) -> float:
-        noise = partial(nudged, unit=_NUDGE * 3**0.5, generator=torch.Generator(self.device).manual_seed(0))
+        noise = partial(
+            perturbed_values, unit=_NUDGE * 3**0.5, generator=torch.Generator(self.device).manual_seed(0)
+        )
         return float((self._in_float64(_Changed(product, noise)) - self.expected).norm()) / _NUDGE
 
     @cached_property
@@ -140,7 +143,7 @@ class _Steps:
         return {name: reading(name) for name in products}
 
 
-def _sampled(network: Network, feed: Feed, span: int, device: torch.device) -> list[Feed]:
+def _sampled(network: Network, feed: LayerInputs, span: int, device: torch.device) -> list[LayerInputs]:
     """Calls of `span` steps, each from a state that the reference passes through."""
     stride = max(1, min(feed.steps, _SPAN) // _SAMPLES)
     feeds, state = [], feed.state
@@ -148,7 +151,7 @@ def _sampled(network: Network, feed: Feed, span: int, device: torch.device) -> l
         state = reference(network, feed.window(start, start + stride).starting_from(state), device).state
         steps = (start + stride + torch.arange(span)) % feed.steps
         inputs = {name: values[:, steps].cpu() for name, values in feed.inputs.items()}
-        feeds.append(Feed(inputs, tuple(cast(part, torch.float32).cpu() for part in state)))
+        feeds.append(LayerInputs(inputs, tuple(cast(part, torch.float32).cpu() for part in state)))
     return feeds
 
 
@@ -162,7 +165,7 @@ class OneStep:
     def __init__(
         self,
         whole: Network,
-        feed: Feed,
+        feed: LayerInputs,
         device: torch.device,
         form: TorchForm,
         names: tuple[str, ...],

@@ -5,24 +5,23 @@ from contextlib import AbstractContextManager, nullcontext
 
 import torch
 
-from rnncheck.audit.cases.blackbox import SHORT
-from rnncheck.audit.cases.case import Case
-from rnncheck.audit.cases.matrix import Entry
-from rnncheck.audit.cases.reference import Sensitivity, Stretch, stretches
-from rnncheck.audit.checks.material import Material
-from rnncheck.audit.checks.verdict import BLIND
+from rnncheck.audit.blackbox import SHORT
+from rnncheck.audit.case import Case
+from rnncheck.audit.checks.calls import CheckInputs
+from rnncheck.audit.checks.context import BLIND
+from rnncheck.audit.plan import Entry
 from rnncheck.audit.probes.arithmetic import mismatch
+from rnncheck.audit.reference import ReferenceSegment, Sensitivity, segments
 from rnncheck.audit.rows.computation import Computation
 from rnncheck.audit.rows.long_episode import LongEpisode
-from rnncheck.audit.rows.measure import Follower, failure
+from rnncheck.audit.rows.measure import DriftAccumulator, failure
 from rnncheck.backends.protocol import Implementation
 from rnncheck.config.model import Config
 from rnncheck.errors import summary
-from rnncheck.schema.diagnosis import ArithmeticFigures
+from rnncheck.schema.figures import ArithmeticFigures, Section
 from rnncheck.schema.labels import product_title, setting
 from rnncheck.schema.report import Workload
-from rnncheck.schema.row import Row, Standing, WhatRan, product_field
-from rnncheck.schema.section import Section
+from rnncheck.schema.row import Row, RowStatus, WhatRan, product_field
 from rnncheck.text import listing
 
 
@@ -37,15 +36,15 @@ class CaseAudit:
     ) -> None:
         """Within `alone`, no other process of the audit's is at work on the device."""
         self.case, self.config, self.device, self.say, self.alone = case, config, device, say, alone
-        self.material = Material(case, device)
+        self.check_inputs = CheckInputs(case, device)
         self.long = LongEpisode(case.long_episode, device) if case.long_episode else None
         self.sensitivity = Sensitivity()
-        self.planned: list[tuple[Entry, Implementation | Standing]] = []
+        self.planned: list[tuple[Entry, Implementation | RowStatus]] = []
         self.computations: dict[Hashable, Computation] = {}
         self.started: set[Hashable] = set()
         self.finished: dict[Hashable, list[Section]] = {}
-        self.kept: list[Stretch] = []
-        self.kept_long: list[Stretch] = []
+        self.kept: list[ReferenceSegment] = []
+        self.kept_long: list[ReferenceSegment] = []
 
     @property
     def record(self) -> Workload:
@@ -78,12 +77,12 @@ class CaseAudit:
         for entry, plan in self.planned:
             yield self._row(entry, plan) if isinstance(plan, Implementation) else Row.of(entry.asked, plan)
 
-    def _plan(self, entry: Entry) -> Implementation | Standing:
+    def _plan(self, entry: Entry) -> Implementation | RowStatus:
         try:
             implementation = entry.implement()
             if (key := entry.identity(implementation)) not in self.computations:
                 self.computations[key] = Computation(
-                    entry, implementation, self.config, self.material, self.long
+                    entry, implementation, self.config, self.check_inputs, self.long
                 )
         except Exception as error:
             return failure(error)
@@ -92,29 +91,31 @@ class CaseAudit:
     def _run_references(self) -> None:
         self.say(f"{self.case.record.cell} float64 reference")
         computations = self.computations.values()
-        main = stretches(self.case, self.device, grad=self.config.run.grad)
+        main = segments(self.case, self.device, grad=self.config.run.grad)
         self.kept = self._kept_or_handed(self._watched(main), [each.measurement for each in computations])
         if self.long:
             self.kept_long = self._kept_or_handed(
-                self.long.stretches(), [c.long_follower for c in computations if c.long_follower]
+                self.long.segments(), [c.long_follower for c in computations if c.long_follower]
             )
 
-    def _watched(self, main: Iterable[Stretch]) -> Iterator[Stretch]:
-        for stretch in main:
-            self.sensitivity = stretch.sensitivity
-            yield stretch
+    def _watched(self, main: Iterable[ReferenceSegment]) -> Iterator[ReferenceSegment]:
+        for segment in main:
+            self.sensitivity = segment.sensitivity
+            yield segment
 
-    def _kept_or_handed(self, reference: Iterable[Stretch], followers: list[Follower]) -> list[Stretch]:
-        """The stretches that rows have yet to take. A streamed case keeps none: rows take each in turn."""
+    def _kept_or_handed(
+        self, reference: Iterable[ReferenceSegment], followers: list[DriftAccumulator]
+    ) -> list[ReferenceSegment]:
+        """The segments that rows have yet to take. A streamed case keeps none: rows take each in turn."""
         if not self.case.streamed:
             return list(reference)
         record = followers[0].case.record
-        for stretch in reference:
-            self.say(f"{record.cell} draw {stretch.draw + 1}, step {stretch.start:,} of {record.steps:,}")
-            with nullcontext() if stretch.start else self.alone():  # A draw's first call is timed.
+        for segment in reference:
+            self.say(f"{record.cell} draw {segment.draw + 1}, step {segment.start:,} of {record.steps:,}")
+            with nullcontext() if segment.start else self.alone():  # A draw's first call is timed.
                 for follower in followers:
-                    follower.take(stretch)
-            if not stretch.last:  # Each replayed loop leaves a pool of memory that nothing else can use.
+                    follower.take(segment)
+            if not segment.last:  # Each replayed loop leaves a pool of memory that nothing else can use.
                 torch.cuda.empty_cache()
         return []
 

@@ -4,21 +4,21 @@ from collections.abc import Iterator, Sequence
 
 import torch
 
-from rnncheck.audit.cases.matrix import Entry
-from rnncheck.audit.cases.reference import Sensitivity, Stretch
-from rnncheck.audit.checks.material import Material
-from rnncheck.audit.finished import Finished
-from rnncheck.audit.metrics.timing import effort_for
+from rnncheck.audit.checks.calls import CheckInputs
+from rnncheck.audit.finished import RowContext
+from rnncheck.audit.plan import Entry
+from rnncheck.audit.reference import ReferenceSegment, Sensitivity
 from rnncheck.audit.rows.diagnosis import STATE_IGNORED, diagnose, ignores_its_state
 from rnncheck.audit.rows.extras import STAGES
 from rnncheck.audit.rows.long_episode import LongEpisode, without_figures
 from rnncheck.audit.rows.measure import Measurement, failure
+from rnncheck.audit.timing import effort_for
 from rnncheck.backends.protocol import Implementation
 from rnncheck.config.model import Config
-from rnncheck.precision.modes import FP16
-from rnncheck.precision.state_dtypes import STATE_DTYPES
-from rnncheck.schema.row import Row, Standing
-from rnncheck.schema.section import Section
+from rnncheck.formats.codecs import STATE_DTYPES
+from rnncheck.formats.modes import FP16
+from rnncheck.schema.figures import Section
+from rnncheck.schema.row import Row, RowStatus
 
 
 class Computation:
@@ -27,20 +27,20 @@ class Computation:
         entry: Entry,
         implementation: Implementation,
         config: Config,
-        material: Material,
+        check_inputs: CheckInputs,
         long: LongEpisode | None,
     ) -> None:
         """`entry` is the first of its rows."""
-        self.entry, self.config, self.material, self.long = entry, config, material, long
-        self.case = material.case
+        self.entry, self.config, self.check_inputs, self.long = entry, config, check_inputs, long
+        self.case = check_inputs.case
         box = self.case.box(implementation, entry.request)
         self.measurement = Measurement(box, self.case)
         self.long_follower = long.follower(entry) if long else None
-        self.untaken: Iterator[Stretch] = iter(())
-        """The stretches of the rollout that are left."""
+        self.untaken: Iterator[ReferenceSegment] = iter(())
+        """The segments of the rollout that are left."""
 
-    def warm_up(self, main: Sequence[Stretch], *, in_company: bool) -> None:
-        """`main` are the stretches that it has yet to take.
+    def warm_up(self, main: Sequence[ReferenceSegment], *, in_company: bool) -> None:
+        """`main` are the segments that it has yet to take.
 
         `in_company`, other processes share the device now and will stand still for `time`. So all that can be
         done beforehand is done, and none of it counts as a sample. A step loop's calls are too slow to spare.
@@ -49,8 +49,8 @@ class Computation:
         if main:
             measurement.warm_up(main[0])
         if main and in_company and measurement.repeats and not measurement.box.implementation.stepwise:
-            for stretch in self.untaken:
-                measurement.take(stretch)
+            for segment in self.untaken:
+                measurement.take(segment)
             measurement.repeats.forget_samples()
 
     @property
@@ -60,33 +60,33 @@ class Computation:
     def time(self) -> None:
         self.measurement.time(self.untaken, effort_for(self.config.gate))
 
-    def finish(self, long: Sequence[Stretch], sensitivity: Sensitivity) -> list[Section]:
-        """`long` are the long episode's stretches that it has yet to take."""
+    def finish(self, long: Sequence[ReferenceSegment], sensitivity: Sensitivity) -> list[Section]:
+        """`long` are the long episode's segments that it has yet to take."""
         try:
             # Nothing is timed from here on, and a step loop that knows it has a quicker way to the same bits.
             box = self.case.box(self.entry.implement(self.case), self.entry.request_for(self.case))
             if box.is_our_step_loop:
                 self.measurement.box = box
-            for stretch in self.untaken:
-                self.measurement.take(stretch)
+            for segment in self.untaken:
+                self.measurement.take(segment)
             sections = list(self._of_the_rollout())
         except (Exception, SystemExit) as error:
             torch.cuda.empty_cache()
             return [failure(error)]
         try:
-            for section in diagnose(box, self.measurement, self.material, self.config):
+            for section in diagnose(box, self.measurement, self.check_inputs, self.config):
                 sections.append(section)  # One by one, so that those before a failure are kept.
             sections.append(self._standing(sensitivity))
             row = Row.of(self.entry.asked, *sections)
             sections += self._of_the_long_episode(row, long)
-            if row.status == "ok" and (opening := self.measurement.suspects.opening):
+            if row.status == "ok" and (opening := self.measurement.flagged.opening):
                 backends = self.entry.backend, self.config.matrix.backends or ()
-                finished = Finished(row, self.case, box, opening[0], self.material, *backends)
+                finished = RowContext(row, self.case, box, opening[0], self.check_inputs, *backends)
                 sections += filter(None, (stage(finished) for stage in STAGES))
         except (Exception, SystemExit) as error:
             # Without its probes the row could hide a wrong computation or a changed rounding.
             reason = f"the rollout ran but a probe did not ({failure(error).reason})"
-            sections.append(Standing(status="error", reason=reason))
+            sections.append(RowStatus(status="error", reason=reason))
         return sections
 
     def _of_the_rollout(self) -> Iterator[Section]:
@@ -101,22 +101,22 @@ class Computation:
         yield measurement.gradients
         yield from (tally.figures() for tally in measurement.tallies)
 
-    def _of_the_long_episode(self, row: Row, stretches: Sequence[Stretch]) -> list[Section]:
+    def _of_the_long_episode(self, row: Row, segments: Sequence[ReferenceSegment]) -> list[Section]:
         if self.long is None or self.long_follower is None:
             return []
         if ignores_its_state(row):
             return [without_figures(f"the long episode takes several calls, and {STATE_IGNORED}")]
-        for stretch in stretches:
-            self.long_follower.take(stretch)
+        for segment in segments:
+            self.long_follower.take(segment)
         return [self.long.figures(self.long_follower)]
 
-    def _standing(self, sensitivity: Sensitivity) -> Standing:
+    def _standing(self, sensitivity: Sensitivity) -> RowStatus:
         if sensitivity.dynamics is None:
-            return Standing(status="nonfinite", reason="the float64 reference is not finite, or is all zero")
+            return RowStatus(status="nonfinite", reason="the float64 reference is not finite, or is all zero")
         if (what := self.measurement.not_finite()) is None:
-            return Standing(status="ok")
+            return RowStatus(status="ok")
         request = self.entry.request
         stored_as = STATE_DTYPES[request.state_dtype].format if request.state_dtype else None
         in_fp16 = FP16 in (request.mode.library.format, stored_as)
         why = ", perhaps from a value outside fp16's range" if in_fp16 else ""
-        return Standing(status="nonfinite", reason=f"NaN or infinity in the error of {what}{why}")
+        return RowStatus(status="nonfinite", reason=f"NaN or infinity in the error of {what}{why}")

@@ -5,11 +5,11 @@ from collections.abc import Iterable
 
 import torch
 
-from rnncheck.audit.cases.case import Case
-from rnncheck.audit.cases.matrix import Entry
-from rnncheck.audit.cases.reference import Sensitivity, Stretch, stretches
-from rnncheck.audit.rows.measure import Follower, failure
-from rnncheck.schema.drift import LongEpisodeFigures
+from rnncheck.audit.case import Case
+from rnncheck.audit.plan import Entry
+from rnncheck.audit.reference import ReferenceSegment, Sensitivity, segments
+from rnncheck.audit.rows.measure import DriftAccumulator, failure
+from rnncheck.schema.figures import LongEpisodeFigures
 
 
 def without_figures(why: str) -> LongEpisodeFigures:
@@ -23,17 +23,17 @@ class LongEpisode:
         self.case, self.device = case, device
         self.sensitivity = Sensitivity()
 
-    def follower(self, entry: Entry) -> Follower:
+    def follower(self, entry: Entry) -> DriftAccumulator:
         """Backends pick their kernels by whether there are resets, so the row is implemented anew."""
         box = self.case.box(entry.implement(self.case), entry.request_for(self.case))
-        return Follower(box, self.case)
+        return DriftAccumulator(box, self.case)
 
-    def stretches(self) -> Iterable[Stretch]:
-        for stretch in stretches(self.case, self.device, grad=False, stepped=False):
-            self.sensitivity = stretch.sensitivity
-            yield stretch
+    def segments(self) -> Iterable[ReferenceSegment]:
+        for segment in segments(self.case, self.device, grad=False, stepped=False):
+            self.sensitivity = segment.sensitivity
+            yield segment
 
-    def figures(self, follower: Follower) -> LongEpisodeFigures:
+    def figures(self, follower: DriftAccumulator) -> LongEpisodeFigures:
         if follower.error is not None:
             return without_figures(f"the long episode did not run ({failure(follower.error).reason})")
         if self.sensitivity.dynamics is None:

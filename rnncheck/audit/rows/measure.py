@@ -1,4 +1,4 @@
-"""One backend on one case's stretches."""
+"""One backend on one case's segments."""
 
 import math
 from collections.abc import Iterator
@@ -8,30 +8,27 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from rnncheck.audit.cases.blackbox import BlackBox
-from rnncheck.audit.cases.case import Case
-from rnncheck.audit.cases.reference import Stretch
-from rnncheck.audit.checks.suspects import Suspects
-from rnncheck.audit.differences import gradient_errors, worst
-from rnncheck.audit.metrics.drift import Drift
-from rnncheck.audit.metrics.repeats import RERUNS, Repeats, moves_the_error
-from rnncheck.audit.metrics.timing import Effort
+from rnncheck.audit.blackbox import BlackBox, gradient_errors, worst
+from rnncheck.audit.case import Case
+from rnncheck.audit.checks.rollout import FlaggedSegments
+from rnncheck.audit.drift import Drift
+from rnncheck.audit.reference import ReferenceSegment
 from rnncheck.audit.rows.extras import TALLIES
+from rnncheck.audit.timing import RERUNS, Effort, Repeats, moves_the_error
 from rnncheck.backends.protocol import Unsupported
 from rnncheck.backends.runner import Cotangent, Result
+from rnncheck.cells.inputs import State
+from rnncheck.cells.network import Network
 from rnncheck.errors import summary
-from rnncheck.recurrences.feed import State
-from rnncheck.recurrences.network import Network
-from rnncheck.schema.drift import GradientFigures, RepeatFigures
-from rnncheck.schema.row import Standing, error_figures
-from rnncheck.schema.throughput import Throughput
+from rnncheck.schema.figures import GradientFigures, RepeatFigures, Throughput
+from rnncheck.schema.row import RowStatus, error_figures
 
 
-def failure(error: BaseException) -> Standing:
+def failure(error: BaseException) -> RowStatus:
     """The standing of a row whose backend raised."""
     if isinstance(error, Unsupported):
-        return Standing(status="unsupported", reason=str(error))
-    return Standing(
+        return RowStatus(status="unsupported", reason=str(error))
+    return RowStatus(
         status="unsupported" if isinstance(error, NotImplementedError) else "error", reason=summary(error)
     )
 
@@ -49,18 +46,18 @@ def _step_weights(network: Network) -> set[str]:
     return {name for name, value in placed.module.named_parameters() if any(value is w for w in weights)}
 
 
-def gradient_figures(found: Result, stretch: Stretch) -> GradientFigures:
-    errors = gradient_errors(found.grads, stretch.expected.grads)
+def gradient_figures(found: Result, segment: ReferenceSegment) -> GradientFigures:
+    errors = gradient_errors(found.grads, segment.expected.grads)
     name, error = worst(errors)
-    recurrent = {name: errors[name] for name in _step_weights(stretch.network)}
+    recurrent = {name: errors[name] for name in _step_weights(segment.network)}
     return GradientFigures(
         grad_rel_error=error, worst_grad=name, grad_hh_error=worst(recurrent)[1] if recurrent else None
     )
 
 
 @dataclass
-class Follower:
-    """Runs a backend along a case's stretches, which must come in order, and sums its drift."""
+class DriftAccumulator:
+    """Runs a backend along a case's segments, which must come in order, and sums its drift."""
 
     box: BlackBox
     case: Case
@@ -80,84 +77,84 @@ class Follower:
         except (Exception, SystemExit) as error:
             self.error = error.with_traceback(None)
 
-    def take(self, stretch: Stretch) -> None:
+    def take(self, segment: ReferenceSegment) -> None:
         if self.error is None:
             with self._keeping_errors():
-                self._take(stretch)
+                self._take(segment)
 
-    def _take(self, stretch: Stretch) -> None:
-        self._run(stretch, None)
+    def _take(self, segment: ReferenceSegment) -> None:
+        self._run(segment, None)
 
-    def _run(self, stretch: Stretch, cotangent: Cotangent | None) -> tuple[Result, Tensor]:
+    def _run(self, segment: ReferenceSegment, cotangent: Cotangent | None) -> tuple[Result, Tensor]:
         """The backend's result, and its relative error at each place."""
-        feed, expected = stretch.feed_after(self.carried), stretch.expected
-        found = self.box.run(stretch.network, feed, cotangent)
+        feed, expected = segment.feed_after(self.carried), segment.expected
+        found = self.box.run(segment.network, feed, cotangent)
         self.carried = tuple(part.clone() for part in found.state)
-        errors = self.drift.add(stretch.draw, stretch.start, feed, found.y, expected.y)
-        if stretch.last:
-            names = [part.name for part in stretch.network.recurrence.state]
+        errors = self.drift.add(segment.draw, segment.start, feed, found.y, expected.y)
+        if segment.last:
+            names = [part.name for part in segment.network.recurrence.state]
             self.drift.add_final(feed, *(dict(zip(names, r.state, strict=True)) for r in (found, expected)))
         if found.grads:
-            self.gradients = gradient_figures(found, stretch)
+            self.gradients = gradient_figures(found, segment)
         return found, errors
 
 
 @dataclass
-class Measurement(Follower):
+class Measurement(DriftAccumulator):
     """Also takes the gradients, the repeats and reruns, the tallies, and what the checks should look into."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self.suspects = Suspects()
+        self.flagged = FlaggedSegments()
         self.tallies = [make(self.box, self.case) for make in TALLIES]
-        self.reruns: list[Follower] = []
+        self.reruns: list[DriftAccumulator] = []
         self.output_dtype: str | None = None
         self.repeats: Repeats | None = None
         self.throughput = Throughput()
 
-    def _cotangent(self, stretch: Stretch) -> Cotangent | None:
-        return None if self.box.implementation.no_gradients else stretch.cotangent
+    def _cotangent(self, segment: ReferenceSegment) -> Cotangent | None:
+        return None if self.box.implementation.no_gradients else segment.cotangent
 
-    def _warm_up(self, first: Stretch) -> None:
+    def _warm_up(self, first: ReferenceSegment) -> None:
         if self.repeats is None and not self.box.implementation.emulated:
             self.repeats = Repeats(self.box, first, self._cotangent(first))
 
-    def warm_up(self, first: Stretch) -> None:
+    def warm_up(self, first: ReferenceSegment) -> None:
         """Ahead of the first `take`, which would do it too."""
         with self._keeping_errors():
             self._warm_up(first)
 
-    def time(self, stretches: Iterator[Stretch], effort: Effort) -> None:
-        """Takes as many of `stretches` as serve for timing, and makes the calls that it lacks then."""
-        for stretch in stretches:
-            self.take(stretch)
+    def time(self, segments: Iterator[ReferenceSegment], effort: Effort) -> None:
+        """Takes as many of `segments` as serve for timing, and makes the calls that it lacks then."""
+        for segment in segments:
+            self.take(segment)
             if self.repeats is None or not self.repeats.wants_more_draws(effort):
                 break
         if self.repeats is not None and self.error is None:
             with self._keeping_errors():
                 self.throughput = self.repeats.timed(effort)
 
-    def _take(self, stretch: Stretch) -> None:
-        self._warm_up(stretch)
-        cotangent = self._cotangent(stretch)
-        if stretch.cotangent is not None and (why := self.box.implementation.no_gradients):
+    def _take(self, segment: ReferenceSegment) -> None:
+        self._warm_up(segment)
+        cotangent = self._cotangent(segment)
+        if segment.cotangent is not None and (why := self.box.implementation.no_gradients):
             self.gradients = GradientFigures(reasons={"grad_rel_error": why})
-        found, errors = self._run(stretch, cotangent)
-        self.suspects.watch(stretch, found, errors)
+        found, errors = self._run(segment, cotangent)
+        self.flagged.watch(segment, found, errors)
         for tally in self.tallies:
-            tally.add(stretch, found)
+            tally.add(segment, found)
         self.output_dtype = self.output_dtype or str(found.y.dtype).removeprefix("torch.")
         if self.repeats is not None:
-            self.repeats.watch(stretch, found)
-            if stretch.sensitivity.dynamics != "stable":  # No baseline judges its errors.
+            self.repeats.watch(segment, found)
+            if segment.sensitivity.dynamics != "stable":  # No baseline judges its errors.
                 self.reruns = []
-            elif stretch is self.repeats.first and self._is_random(self.repeats, errors):
-                self.reruns = [Follower(self.box, self.case) for _ in range(RERUNS)]
+            elif segment is self.repeats.first and self._is_random(self.repeats, errors):
+                self.reruns = [DriftAccumulator(self.box, self.case) for _ in range(RERUNS)]
         for rerun in self.reruns:
-            rerun._run(stretch, cotangent)
+            rerun._run(segment, cotangent)
 
     def _is_random(self, repeats: Repeats, errors: Tensor) -> bool:
-        """`errors` are those of the first stretch, at each place."""
+        """`errors` are those of the first segment, at each place."""
         passes = [
             (repeats.noise.repeat_noise, float(errors.square().mean().sqrt())),
             (repeats.noise.grad_repeat_noise, self.gradients.grad_rel_error),

@@ -6,16 +6,16 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from rnncheck.audit.cases.case import Case
-from rnncheck.audit.cases.matrix import Entry
+from rnncheck.audit.case import Case
+from rnncheck.audit.plan import Entry
 from rnncheck.audit.rows.diagnosis import ignores_its_state
 from rnncheck.audit.rows.long_episode import LongEpisode
-from rnncheck.audit.rows.measure import Follower
+from rnncheck.audit.rows.measure import DriftAccumulator
 from rnncheck.audit.workers.crew import Line
 from rnncheck.audit.workers.rows_task import Done
 from rnncheck.audit.workers.task import Task
 from rnncheck.audit.workers.turns import Turn
-from rnncheck.schema.drift import LongEpisodeFigures
+from rnncheck.schema.figures import LongEpisodeFigures
 from rnncheck.schema.row import Dynamics, Row
 
 
@@ -40,16 +40,16 @@ class LongTask(Task):
     def work(self, line: Line, case: Case, entries: list[Entry]) -> None:
         assert case.long_episode is not None
         long = LongEpisode(case.long_episode, self.device)
-        followers: dict[Hashable, Follower] = {}
-        by_place: dict[int, Follower] = {}
+        followers: dict[Hashable, DriftAccumulator] = {}
+        by_place: dict[int, DriftAccumulator] = {}
         for place, entry in zip(self.share.rows, entries, strict=True):
             with suppress(Exception):  # Its row will say why.
                 if (key := entry.identity(entry.implement())) not in followers:
                     followers[key] = long.follower(entry)
                 by_place[place] = followers[key]
-        for stretch in long.stretches() if followers else ():
+        for segment in long.segments() if followers else ():
             for follower in followers.values():
-                follower.take(stretch)
+                follower.take(segment)
                 self.wait_for(Turn.SHARED, line)  # Lets in whoever waits to be alone.
             torch.cuda.empty_cache()  # Each replayed loop leaves a pool that nothing else can use.
         if not self.ran_out_of_memory():

@@ -25,9 +25,9 @@ import torch
 from rnncheck.audit.environment import cores
 from rnncheck.audit.workers.crew import Crew, Line
 from rnncheck.backends.protocol import Request
-from rnncheck.backends.registry import find_backend
 from rnncheck.backends.runner import Cotangent, Runner
-from rnncheck.recurrences.synthetic import RandomInputs
+from rnncheck.backends.user import find_backend
+from rnncheck.cells.network import RandomInputs
 from rnncheck.version import __version__
 
 _MOST_WORKERS = 16

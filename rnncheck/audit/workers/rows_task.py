@@ -6,13 +6,13 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from rnncheck.audit.cases.case import Case
-from rnncheck.audit.cases.matrix import Entry
+from rnncheck.audit.case import Case
+from rnncheck.audit.plan import Entry
 from rnncheck.audit.rows.case_audit import CaseAudit
 from rnncheck.audit.workers.crew import Line
 from rnncheck.audit.workers.task import Task, importing
 from rnncheck.audit.workers.turns import Turn
-from rnncheck.backends.forms.scan import load_tracer
+from rnncheck.backends.scan import load_tracer
 from rnncheck.schema.report import Workload
 from rnncheck.schema.row import Row
 

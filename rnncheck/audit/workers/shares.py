@@ -8,11 +8,11 @@ from typing import Literal
 import torch
 
 from rnncheck import catalog
-from rnncheck.audit.cases.matrix import Entry, Layout
-from rnncheck.audit.cases.memory import Footprint, device_bytes, host_bytes, needed_bytes
 from rnncheck.audit.environment import takes_one_thread
+from rnncheck.audit.plan import AuditPlan, Entry
+from rnncheck.audit.preparation import Footprint, device_bytes, host_bytes, needed_bytes
 from rnncheck.config.model import Config
-from rnncheck.precision.executions import EAGER
+from rnncheck.formats.modes import EAGER
 
 _STEP_LOOPS = ("scan", "loop")
 _BACKENDS = (*_STEP_LOOPS, "cudnn", "triton", "chunk", "log-scan")
@@ -47,7 +47,7 @@ def allows_sharing(config: Config) -> bool:
     )
 
 
-def is_worth_sharing(layout: Layout) -> bool:
+def is_worth_sharing(layout: AuditPlan) -> bool:
     steps = sum(len(entries) * case.record.draws * case.record.steps for case, entries in layout.cases)
     return steps >= _FEWEST_STEPS
 
@@ -61,7 +61,7 @@ def _group(entry: Entry) -> Hashable:
     return None
 
 
-def _in_groups(layout: Layout, group_of: Callable[[Entry], Hashable]) -> list[Share]:
+def _in_groups(layout: AuditPlan, group_of: Callable[[Entry], Hashable]) -> list[Share]:
     shares = []
     for index, (_, entries) in enumerate(layout.cases):
         groups: dict[Hashable, list[int]] = {}
@@ -73,7 +73,7 @@ def _in_groups(layout: Layout, group_of: Callable[[Entry], Hashable]) -> list[Sh
     return shares
 
 
-def _with_long_episodes_apart(shares: list[Share], layout: Layout) -> list[Share]:
+def _with_long_episodes_apart(shares: list[Share], layout: AuditPlan) -> list[Share]:
     long = {
         index: Share(index, tuple(range(len(entries))), part="long episodes")
         for index, (case, entries) in enumerate(layout.cases)
@@ -83,7 +83,7 @@ def _with_long_episodes_apart(shares: list[Share], layout: Layout) -> list[Share
     return [*rollouts, *long.values()]
 
 
-def _needs(share: Share, layout: Layout, device: torch.device) -> tuple[float, float]:
+def _needs(share: Share, layout: AuditPlan, device: torch.device) -> tuple[float, float]:
     """A worker's bytes on the host and on the GPU. It loads what this process has loaded."""
     import resource  # Windows has none, and no workers.
 
@@ -97,7 +97,7 @@ def _needs(share: Share, layout: Layout, device: torch.device) -> tuple[float, f
     return factor * on_host + loaded, factor * on_gpu + _CONTEXT_BYTES
 
 
-def _how_many_fit(shares: Sequence[Share], layout: Layout, device: torch.device) -> int:
+def _how_many_fit(shares: Sequence[Share], layout: AuditPlan, device: torch.device) -> int:
     """At once, even if they are the largest."""
     needs = [_needs(share, layout, device) for share in shares]
     on_host, on_gpu = (sorted(each, reverse=True) for each in zip(*needs, strict=True))
@@ -107,7 +107,7 @@ def _how_many_fit(shares: Sequence[Share], layout: Layout, device: torch.device)
     return max(n for n in counts if sum(on_host[:n]) <= host_room and sum(on_gpu[:n]) <= gpu_room)
 
 
-def divide(layout: Layout, device: torch.device, most: int) -> tuple[list[Share], int]:
+def divide(layout: AuditPlan, device: torch.device, most: int) -> tuple[list[Share], int]:
     """The shares, and how many workers are to take them. There are none if fewer than two could work."""
     one_thread_each = all(takes_one_thread(device, case.record) for case, _ in layout.cases)
     if most < 2 or not (allows_sharing(layout.config) and one_thread_each):

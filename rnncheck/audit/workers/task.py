@@ -9,9 +9,9 @@ from dataclasses import dataclass
 
 import torch
 
-from rnncheck.audit.cases.case import Case, Census
-from rnncheck.audit.cases.matrix import Entry, lay_out_again
+from rnncheck.audit.case import Case, WorkloadFingerprint
 from rnncheck.audit.environment import isolated
+from rnncheck.audit.plan import Entry, lay_out_again
 from rnncheck.audit.workers.crew import Line
 from rnncheck.audit.workers.precompile import start_hashing_triton
 from rnncheck.audit.workers.shares import Share
@@ -45,7 +45,7 @@ class Task(ABC):
     device: torch.device
     share: Share
     record: Workload
-    census: Census | None
+    fingerprint: WorkloadFingerprint | None
 
     def __call__(self, line: Line) -> None:
         line.wait_for(Turn.SHARED)
@@ -67,7 +67,9 @@ class Task(ABC):
 
     def _lay_out(self) -> tuple[Case, list[Entry]]:
         share, matrix = self.share, self.resolved.matrix
-        case, entries = lay_out_again(self.asked, share.case, self.record, self.census, matrix, self.device)
+        case, entries = lay_out_again(
+            self.asked, share.case, self.record, self.fingerprint, matrix, self.device
+        )
         return case, [entries[place] for place in share.rows]
 
     def wait_for(self, turn: Turn, line: Line) -> None:

@@ -7,8 +7,8 @@ from functools import partial
 
 import torch
 
-from rnncheck.audit.cases.matrix import Layout
 from rnncheck.audit.environment import cores
+from rnncheck.audit.plan import AuditPlan
 from rnncheck.audit.workers.crew import Crew, forked
 from rnncheck.audit.workers.long_task import LongDone, LongTask
 from rnncheck.audit.workers.precompile import Job, compile_with
@@ -39,7 +39,7 @@ class Team:
     at_once: int = 0
 
     @classmethod
-    def of(cls, crew: Crew, config: Config, layout: Layout, device: torch.device) -> "Team":
+    def of(cls, crew: Crew, config: Config, layout: AuditPlan, device: torch.device) -> "Team":
         """`config` is what `layout` was made from."""
         shares, at_once = divide(layout, device, len(crew))
         if device.type == "cuda":  # This takes them a second, in which their parent has other things to do.
@@ -48,7 +48,7 @@ class Team:
         team, has_idle_cores = cls(crew, at_once=at_once), cores() >= 2 * importers_and_timed
         for share in shares:
             case, _ = layout.cases[share.case]
-            facts = config, layout.config, device, share, case.record, case.census
+            facts = config, layout.config, device, share, case.record, case.fingerprint
             if share.part == "long episodes":
                 team.long_tasks.append(LongTask(*facts))
             else:

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from rnncheck import InputError
-from rnncheck.precision import flags
+from rnncheck.formats import flags
 from tests.backends import faults
 from tests.support import audit, python
 

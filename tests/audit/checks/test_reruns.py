@@ -7,7 +7,7 @@ import torch
 
 from benchmarks.mutations.kernel import NOISE, Kernel, rounded, with_gradient
 from benchmarks.mutations.unusual import UNUSUAL
-from rnncheck.audit.metrics.repeats import RERUNS
+from rnncheck.audit.timing import RERUNS
 from rnncheck.report import Report
 from tests.support import audit
 

@@ -8,8 +8,8 @@ import rnncheck
 from rnncheck.audit.explain.blame import explain
 from rnncheck.config.model import Config
 from rnncheck.errors import InputError
-from rnncheck.prose.runtimes import RUNTIME_SETTINGS
-from rnncheck.prose.verdict import verdict
+from rnncheck.verdict.runtimes import RUNTIME_SETTINGS
+from rnncheck.verdict.verdict import verdict
 from tests.deployed import error, quantised, saturates
 from tests.support import python
 

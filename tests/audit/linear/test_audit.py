@@ -6,13 +6,14 @@ import pytest
 import torch
 
 import rnncheck
-from rnncheck.audit.cases import memory
-from rnncheck.backends.forms import frugal
+from rnncheck.audit import preparation as memory
+from rnncheck.audit.preparation import Footprint, check_fits
 from rnncheck.backends.reference import reference
+from rnncheck.cells import stack as frugal
+from rnncheck.cells.protocol import Sizes
 from rnncheck.errors import InputError
-from rnncheck.prose.linear import holds_for
-from rnncheck.recurrences.protocol import Sizes
 from rnncheck.schema.row import Row
+from rnncheck.verdict.linear import holds_for
 from tests.audit.linear.kernels import decoder
 from tests.audit.linear.test_cases import QUICK, audit, explained, said
 from tests.linear import CPU, awkward, cotangent_for, distance, drawn
@@ -52,7 +53,7 @@ def test_a_product_is_not_read_as_set_where_it_runs_otherwise(monkeypatch):
     def rounding_keys(self, name, function, data, weight):
         return function(data, weight.bfloat16().float() if name == "write" else weight)
 
-    monkeypatch.setattr("rnncheck.backends.forms.chunked._InDtype.apply", rounding_keys)
+    monkeypatch.setattr("rnncheck.backends.chunked._InDtype.apply", rounding_keys)
     assert audit("mamba2", "chunk")[1].products["write"].rounding == "unknown"
 
 
@@ -103,7 +104,7 @@ def test_an_option_that_cannot_apply_is_refused(options, message):
 def test_a_long_sequence_of_large_states_is_accepted_in_16_gib(monkeypatch):
     monkeypatch.setattr(memory, "host_bytes", lambda: 15.5 * 2**30)
     network, _ = drawn("kda", 1, 1, Sizes(1, hidden=128, heads=8, key_size=128))
-    check = partial(memory.check_fits, CPU, memory.Footprint.of(network), steps=32_768, draws=3, grad=True)
+    check = partial(check_fits, CPU, Footprint.of(network), steps=32_768, draws=3, grad=True)
     check(batch=1)
     with pytest.raises(InputError, match="GiB"):
         check(batch=2)

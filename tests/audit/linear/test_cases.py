@@ -6,7 +6,7 @@ import torch
 import rnncheck
 from rnncheck.audit.explain.blame import explain
 from rnncheck.config.load import build_config
-from rnncheck.prose.linear import sentences
+from rnncheck.verdict.linear import sentences
 from tests.audit.linear.kernels import (
     decoder,
     factored_decay,

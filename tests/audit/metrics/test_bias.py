@@ -5,9 +5,9 @@ import torch
 from torch import nn
 
 import rnncheck
-from rnncheck.config.defaults import SIZES
-from rnncheck.numerics.rounding import round_to
-from rnncheck.precision.modes import TF32
+from rnncheck.config.model import SIZES
+from rnncheck.formats.modes import TF32
+from rnncheck.formats.rounding import round_to
 from tests.policies import QUICK, agent, rows_of
 
 

@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 import torch
 
-from rnncheck.audit.metrics import drift
-from rnncheck.audit.metrics.trend import Curve
-from rnncheck.recurrences.feed import Feed
+from rnncheck.audit import drift
+from rnncheck.audit.drift import Curve
+from rnncheck.cells.inputs import LayerInputs
 from tests.support import audit, own_audit
 
 
@@ -17,7 +17,7 @@ def test_drift_is_its_definition_however_the_rollout_is_cut():
     sums = drift.Drift(1, 3, 40)
     for start in range(0, 40, 7):
         part = slice(start, start + 7)
-        sums.add(0, start, Feed({"x": r[:, part]}, ()), (r + e)[:, part], r[:, part])
+        sums.add(0, start, LayerInputs({"x": r[:, part]}, ()), (r + e)[:, part], r[:, part])
     found = sums.figures("none")
     assert found.rel_error == pytest.approx(float(e.norm() / r.norm()))
     assert found.gain == pytest.approx(float((e * r).sum() / (r * r).sum()))
@@ -51,7 +51,7 @@ def test_padding_is_not_judged():
     sums.add(
         0,
         0,
-        Feed({"x": torch.ones(1, 2, 1)}, (), valid=valid),
+        LayerInputs({"x": torch.ones(1, 2, 1)}, (), valid=valid),
         torch.tensor([[[1.5], [math.nan]]]),
         torch.ones(1, 2, 1).double(),
     )
@@ -67,7 +67,7 @@ def test_curves_by_age_are_their_definition_however_the_rollout_is_cut(seed):
         ages[:, t] = torch.where(resets[:, t], 0, ages[:, t - 1] if t else 0) + 1
     r = torch.randn(5, 64, 3, generator=generator, dtype=torch.float64)
     e = 1e-3 * r * ages[..., None]
-    sums, feed = drift.Drift(1, 5, 64), Feed({"x": r}, (), resets)
+    sums, feed = drift.Drift(1, 5, 64), LayerInputs({"x": r}, (), resets)
     for start in range(0, 64, 3 + seed):
         part = slice(start, start + 3 + seed)
         sums.add(0, start, feed.window(part.start, part.stop), (r + e)[:, part], r[:, part])

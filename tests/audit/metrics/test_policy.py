@@ -3,10 +3,10 @@ import torch
 from torch.distributions import Beta, Categorical, Independent, Normal
 
 from rnncheck import InputError
-from rnncheck.audit.cases.heads import policy_of
-from rnncheck.audit.metrics.policy import SteppingGap
-from rnncheck.files.checkpoint import load_network
-from rnncheck.recurrences.network import LinearHead
+from rnncheck.audit.policy import SteppingGap
+from rnncheck.audit.policy_head import policy_of
+from rnncheck.cells.network import LinearHead
+from rnncheck.loaders.checkpoint import load_network
 from tests.support import own_audit
 
 NETWORK = load_network(torch.nn.GRU(3, 4))

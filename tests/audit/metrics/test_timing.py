@@ -5,9 +5,8 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from rnncheck.audit import run
-from rnncheck.audit.metrics import timing
-from rnncheck.backends import stopwatch
+from rnncheck.audit import run, timing
+from rnncheck.backends import runner as stopwatch
 from rnncheck.backends.runner import Result
 from tests.backends import faults
 from tests.support import SMALL, audit

@@ -5,7 +5,7 @@ import json
 import pytest
 import torch
 
-from rnncheck.precision.modes import FLOAT_MODES
+from rnncheck.formats.modes import FLOAT_MODES
 from tests.support import audit, by, own_audit, python
 
 pytestmark = pytest.mark.gpu

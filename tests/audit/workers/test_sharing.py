@@ -5,8 +5,8 @@ import random
 import pytest
 import torch
 
-from rnncheck.audit.cases.case import Objects
-from rnncheck.audit.cases.matrix import lay_out, lay_out_again
+from rnncheck.audit.case import Objects
+from rnncheck.audit.plan import lay_out_again, plan_audit
 from rnncheck.audit.workers import shares
 from rnncheck.audit.workers.turns import Turn, Turns
 from rnncheck.config.load import build_config
@@ -51,7 +51,7 @@ def test_no_long_work_begins_while_a_worker_is_about_to_be_timed():
 
 def laid_out(**options):
     config = build_config(None, **{**SMALL, "modes": "ieee,tf32", **options})
-    return config, lay_out(config, Objects(), CPU)
+    return config, plan_audit(config, Objects(), CPU)
 
 
 @pytest.mark.parametrize(("most", "count"), [(8, 6), (5, 4), (3, 2)])

@@ -10,7 +10,7 @@ import pytest
 import torch
 
 from rnncheck import Report
-from rnncheck.schema.throughput import Throughput
+from rnncheck.schema.figures import Throughput
 from tests.support import python
 
 WATCHED = Path(__file__).with_name("watched.py")

@@ -7,13 +7,13 @@ import numpy as np
 import pytest
 import torch
 
-from rnncheck.backends.forms.sequences import Sequences, by_sequence
 from rnncheck.backends.protocol import Unsupported
 from rnncheck.backends.reference import run_plainly
-from rnncheck.recurrences.feed import Feed
-from rnncheck.recurrences.network import Network
-from rnncheck.recurrences.products import PLAIN
-from rnncheck.recurrences.stack import run_stack
+from rnncheck.cells.episodes import Sequences, by_sequence
+from rnncheck.cells.inputs import LayerInputs
+from rnncheck.cells.network import Network
+from rnncheck.cells.protocol import PLAIN
+from rnncheck.cells.stack import run_stack
 from tests.linear import CPU, MATRIX_CELLS, awkward, cotangent_for, drawn, errors, requested, run
 
 FORMS = [
@@ -51,7 +51,7 @@ def test_a_form_equals_the_step_in_the_hard_corners(cell, backend):
     network, feed = drawn(cell)
     corners = network.recurrence.corners(network.layers[0].params, np.random.default_rng(0), 80, 2)
     for layer, inputs in corners.values():
-        hard = Feed(inputs, feed.state).rearranged(lambda values: values.transpose(0, 1))
+        hard = LayerInputs(inputs, feed.state).rearranged(lambda values: values.transpose(0, 1))
         assert worst_in_float64(backend, Network((layer,)), hard, with_gradients=False) < 1e-12
 
 

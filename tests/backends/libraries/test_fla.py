@@ -6,12 +6,12 @@ import pytest
 import torch
 
 from benchmarks.linear_fla import pretended_times
-from rnncheck.backends.libraries.fla import FP32_VARIABLE, packed
+from rnncheck.backends.fla import FP32_VARIABLE, packed
 from rnncheck.backends.protocol import Unsupported
 from rnncheck.backends.reference import reference, run_plainly
-from rnncheck.recurrences.feed import Feed
-from rnncheck.recurrences.protocol import Sizes
-from rnncheck.recurrences.stack import loop, run_stack
+from rnncheck.cells.inputs import LayerInputs
+from rnncheck.cells.protocol import Sizes
+from rnncheck.cells.stack import loop, run_stack
 from tests.linear import CPU, MATRIX_CELLS, awkward, cotangent_for, distance, drawn, errors, requested, run
 
 REAL = Sizes(input_size=1, hidden=64, heads=4, key_size=64)
@@ -23,7 +23,7 @@ def test_resets_reach_an_operator_as_packed_sequences(stored):
 
     def operator(*, scale, initial_state, output_final_state, cu_seqlens, gk, **inputs):
         assert cu_seqlens.tolist() == [0, 64, 65, 149, 150, 157, 250, 300, 450]
-        whole = Feed({**inputs, "g": gk}, ())
+        whole = LayerInputs({**inputs, "g": gk}, ())
         results = [
             loop(network.layers[0], whole.window(start, stop).starting_from((state[None, None],)))
             for start, stop, state in zip(cu_seqlens, cu_seqlens[1:], initial_state, strict=False)

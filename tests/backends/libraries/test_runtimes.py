@@ -7,13 +7,13 @@ import pytest
 import torch
 
 from rnncheck import catalog
-from rnncheck.backends.forms.quantised import QuantisedProducts
+from rnncheck.backends.emulation import QuantisedProducts
 from rnncheck.backends.protocol import Unsupported
 from rnncheck.backends.reference import reference, run_plainly
 from rnncheck.backends.runner import Cotangent
-from rnncheck.recurrences.feed import Feed, to_torch
-from rnncheck.recurrences.gated import network_of
-from rnncheck.recurrences.stack import run_stack
+from rnncheck.cells.gated import network_of
+from rnncheck.cells.inputs import LayerInputs, to_torch
+from rnncheck.cells.stack import run_stack
 from tests.deployed import CPU, drawn, error, feed_for, implementation_of, quantised, run
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*deprecated")
@@ -92,7 +92,7 @@ def test_the_model_of_int8_gives_the_runtimes_outputs(backend, resets):
 
 def test_int8_takes_a_matrix_and_inputs_of_zeros(backend):
     network = drawn("lstm").with_weights(lambda name, weight: weight * (name != "weight_hh"))
-    feed = Feed({"x": torch.zeros(2, 4, 5)}, network.initial_state(2))
+    feed = LayerInputs({"x": torch.zeros(2, 4, 5)}, network.initial_state(2))
     assert error(run(backend, "int8", network, feed).y, reference(network, feed, CPU).y) < 2e-6
 
 

@@ -1,0 +1,230 @@
+"""A case, which is the networks and inputs that all rows of one cell get, and its fingerprint."""
+
+import hashlib
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property, partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from rnncheck.audit.blackbox import BlackBox
+from rnncheck.audit.policy_head import Policy
+from rnncheck.backends.decoding import Storage, decode
+from rnncheck.backends.protocol import Implementation, Request
+from rnncheck.backends.reference import stepping
+from rnncheck.backends.runner import Result, Runner
+from rnncheck.backends.user import find_backend
+from rnncheck.cells.inputs import LayerInputs, as_real
+from rnncheck.cells.network import BLOCK, Network, RandomInputs
+from rnncheck.errors import InputError, summary
+from rnncheck.formats.codecs import STATE_DTYPES
+from rnncheck.formats.modes import EAGER, EXECUTIONS, MODES
+from rnncheck.schema.report import Workload
+
+
+@dataclass(frozen=True)
+class Collector:
+    run: Callable[..., Result] = stepping
+    """Takes a network, a feed and `device`."""
+    label: str | None = None
+    """None for fp32 stepping."""
+
+
+def find_collector(
+    setting: str, like: Request, projection: str | None, functions: Mapping[str, Callable[..., Any]]
+) -> Collector:
+    """`setting` is a backend, a mode and perhaps an execution. `like` is any row's request."""
+    name, mode, execution = [*setting.split(), EAGER.name][:3]
+    request = Request(
+        MODES[mode],
+        MODES[projection or mode],
+        like.device,
+        like.network,
+        like.batch,
+        False,
+        EXECUTIONS[execution],
+    )
+
+    def refusal(reason: str) -> InputError:
+        return InputError(f'--collect "{setting}" cannot run: {reason.rstrip(".")}.')
+
+    if request.network.bidirectional:
+        raise refusal("a bidirectional network cannot take one step at a time")
+    if request.execution.needs_16_bits and not request.mode.is_16_bit:
+        raise refusal(f"{execution} needs the mode fp16 or bf16")
+    backend = find_backend(name, functions)
+    try:
+        implementation = backend(request)
+    except Exception as error:
+        raise refusal(summary(error)) from error
+    unrounded = Storage.on(request.device, STATE_DTYPES["fp32"])
+    by_step = replace(
+        implementation, rollout=partial(decode, implementation.rollout, unrounded), is_function=False
+    )
+
+    def run(network: Network, feed: LayerInputs, device: torch.device) -> Result:
+        try:
+            return Runner(by_step, request, network, feed).run()
+        except (Exception, SystemExit) as error:
+            raise refusal(summary(error)) from error
+
+    return Collector(run, f"{setting} (emulated)" if implementation.emulated else setting)
+
+
+@dataclass(frozen=True)
+class Objects:
+    """What only a Python caller can hand over, in place of files and names."""
+
+    weights: Any = None
+    inputs: Any = None
+    head: Callable[..., Any] | None = None
+    backends: Mapping[str, Callable[..., Any]] = field(default_factory=dict)
+    cells: Mapping[str, Any] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Draw:
+    network: Network
+    inputs: RandomInputs | LayerInputs
+
+
+@dataclass(frozen=True)
+class WorkloadFingerprint:
+    weights_hash: str
+    inputs_hash: str
+    resets: int
+    """Of the first draw, as are the episodes."""
+    has_resets: bool
+    """Whether any falls after step 0."""
+    median_episode: int
+    longest_episode: int
+
+
+@dataclass(frozen=True)
+class Case:
+    """One cell's share of a workload."""
+
+    record: Workload
+    """As it is known before anything has run."""
+    draws: tuple[Draw, ...]
+    call_steps: int
+    """Steps in each call to a backend. The state is carried from call to call."""
+    seed: int
+    fingerprint: WorkloadFingerprint | None = None
+    """A long episode has none."""
+    policy: Policy | None = None
+    long_episode: "Case | None" = None
+    known_stable: bool = False
+    """Its weights are drawn so that it cannot be chaotic, and no twin has to show that."""
+    collector: Collector = field(default_factory=Collector)
+
+    @property
+    def network(self) -> Network:
+        """That of the first draw, on which the probes and the checks are made."""
+        return self.draws[0].network
+
+    @property
+    def has_resets(self) -> bool:
+        return self.fingerprint is not None and self.fingerprint.has_resets
+
+    @property
+    def streamed(self) -> bool:
+        return self.call_steps < self.record.steps
+
+    @cached_property
+    def _first_resets(self) -> Tensor | None:
+        return self.draws[0].inputs.window(0, self.call_steps).resets
+
+    def box(self, implementation: Implementation, request: Request) -> BlackBox:
+        return BlackBox(implementation, request, self._first_resets, self.call_steps)
+
+
+_DENSE_BYTES = 1 << 30
+"""Stored states are hashed as one for every step, unless a block of them would be larger than this."""
+_DRAWN_TOGETHER = 8 * BLOCK
+
+
+class _Digest:
+    def __init__(self, tensors: Iterable[Tensor | None] = ()) -> None:
+        self.sha = hashlib.sha256()
+        self.add(tensors)
+
+    def add(self, tensors: Iterable[Tensor | None]) -> None:
+        for tensor in tensors:
+            self.sha.update(b"-" if tensor is None else str(tuple(tensor.shape)).encode())
+            if tensor is not None:
+                self.sha.update(as_real(tensor.detach()).contiguous().numpy().data)
+
+
+def _stored_states(block: LayerInputs) -> Sequence[Tensor]:
+    if block.stored is None:
+        return ()
+    if block.steps * sum(part.nbytes for part in block.state) <= _DENSE_BYTES:
+        return block.stored.of_all_steps()
+    used = block.stored.without_unused()
+    return used.index, *used.states
+
+
+def ages(feed: LayerInputs, before: Tensor) -> Tensor:
+    """[B, T] on the CPU: each step's number in its episode, from 1. `before` [B] is the last step's."""
+    steps = torch.arange(1, feed.steps + 1)
+    if (resets := feed.episode_resets()) is None:
+        return before[:, None] + steps
+    starts = torch.where(resets.cpu(), steps - 1, -before[:, None])
+    return steps - starts.cummax(1).values
+
+
+class _Episodes:
+    """Counts the episodes' lengths, a block at a time. Padding is no part of an episode."""
+
+    def __init__(self, batch: int) -> None:
+        self.age = torch.zeros(batch, dtype=torch.long)
+        self.judged = torch.zeros(batch, dtype=torch.long)
+        """The age of each row's last valid step in its present episode."""
+        self.ended: Counter[int] = Counter()
+
+    def add(self, block: LayerInputs) -> None:
+        age = ages(block, self.age)
+        number = (age == 1).cumsum(1)
+        lengths = torch.zeros(block.batch, block.steps + 1, dtype=torch.long)
+        lengths[:, 0] = self.judged
+        lengths.scatter_reduce_(1, number, age if block.valid is None else age * block.valid, "amax")
+        self.age, self.judged = age[:, -1], lengths.gather(1, number[:, -1:])[:, 0]
+        lengths.scatter_(1, number[:, -1:], 0)
+        self.ended.update(lengths[lengths > 0].tolist())
+
+    def median_and_longest(self) -> tuple[int, int]:
+        counts = self.ended + Counter(self.judged[self.judged > 0].tolist()) or Counter([0])
+        lengths, shorter = sorted(counts), 0
+        for length in lengths:
+            if 2 * (shorter := shorter + counts[length]) >= counts.total():
+                break
+        return length, lengths[-1]
+
+
+def _blocks(inputs: RandomInputs | LayerInputs) -> Iterator[tuple[int, LayerInputs]]:
+    """Each with its first step. Those of one window are drawn side by side."""
+    for start in range(0, inputs.steps, _DRAWN_TOGETHER):
+        window = inputs.window(start, start + _DRAWN_TOGETHER)
+        for offset in range(0, window.steps, BLOCK):
+            yield start + offset, window.window(offset, offset + BLOCK)
+
+
+def take_fingerprint(draws: Sequence[Draw]) -> WorkloadFingerprint:
+    inputs, episodes = _Digest(), _Episodes(draws[0].inputs.batch)
+    resets, has_resets = 0, False
+    for index, draw in enumerate(draws):
+        inputs.add(draw.inputs.state)
+        for start, block in _blocks(draw.inputs):
+            inputs.add([*block.inputs.values(), block.resets, block.valid, *_stored_states(block)])
+            if not index:
+                episodes.add(block)
+            if block.resets is not None:
+                resets += 0 if index else int(block.resets.sum())
+                has_resets |= bool(block.resets[:, 0 if start else 1 :].any())
+    weights = _Digest(weight for draw in draws for weight in draw.network.weights())
+    hashes = weights.sha.hexdigest(), inputs.sha.hexdigest()
+    return WorkloadFingerprint(*hashes, resets, has_resets, *episodes.median_and_longest())

@@ -1,0 +1,130 @@
+"""What a check is given, and what it returns."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+from rnncheck.audit.case import Case
+from rnncheck.audit.checks.calls import CheckCall, CheckInputs, Deviation, output_errors
+from rnncheck.audit.checks.tolerance import Tolerance
+from rnncheck.backends.protocol import Implementation
+from rnncheck.backends.runner import Result
+from rnncheck.cells.network import RandomInputs
+from rnncheck.schema.figures import CheckStatus
+
+
+@dataclass(frozen=True)
+class CheckResult:
+    status: CheckStatus
+    note: str | None = None
+    """What was planted and what happened, or why nothing could be told."""
+    informs: bool = False
+    """A violation of something that the workload does not depend on, which fails nothing."""
+    raised: bool = False
+    error: float | None = None
+    """The figure that the check measured, if the row reports it."""
+
+
+HELD = CheckResult("held")
+BLIND = CheckResult(
+    "not checked", "rounding alone changes so much here that a wrong computation would not be noticed"
+)
+NO_EFFECT = CheckResult("not checked", "what was planted moves the outputs too little to tell")
+AFTER_WRONG_EQUATIONS = CheckResult("not checked", "the outputs are wrong already")
+
+
+def violated(note: str, *, informs: bool = False) -> CheckResult:
+    return CheckResult("violated", note, informs)
+
+
+def not_checked(why: str) -> CheckResult:
+    return CheckResult("not checked", why)
+
+
+def gravest(*outcomes: CheckResult) -> CheckResult:
+    """Of one check's verdicts, the first that fails, or else informs, or else held."""
+    order = {"violated": 0, "held": 1, "not checked": 2}
+    return min(outcomes, key=lambda outcome: (order[outcome.status], outcome.informs))
+
+
+_STANDS_OUT = 2
+
+
+@dataclass(frozen=True)
+class Usage:
+    """What a workload depends on. A check of anything else informs, and does not fail."""
+
+    resets: bool
+    stored_states: bool
+    carried_state: bool
+    padding: bool
+
+    @classmethod
+    def of(cls, case: Case, implementation: Implementation) -> "Usage":
+        given = case.draws[0].inputs
+        if isinstance(given, RandomInputs):
+            resets = given.reset_prob > 0
+            return cls(resets, False, resets or case.streamed, False)
+        marks = given.episode_resets() if implementation.takes_lengths else given.resets
+        resets = marks is not None and bool(marks.any())
+        initial = case.network.initial_state(given.batch)
+        starts_elsewhere = not all(a.equal(b) for a, b in zip(given.state, initial, strict=True))
+        carried = resets or case.streamed or starts_elsewhere
+        return cls(resets, resets and given.stored is not None, carried, given.lengths is not None)
+
+
+@dataclass(frozen=True)
+class Trial:
+    """A planted call with no resets, and what the row made of it."""
+
+    call: CheckCall
+    found: Result
+    deviation: Deviation | None
+
+
+@dataclass(eq=False)
+class CheckContext:
+    tolerance: Tolerance
+    usage: Usage
+    steps: int
+    rollouts_gradient_error: float
+
+    @property
+    def check_inputs(self) -> CheckInputs:
+        return self.tolerance.check_inputs
+
+    def _trial(self, *, carried: bool) -> Trial:
+        call = self.check_inputs.plain_call(self.steps, carried=carried)
+        found = self.tolerance.run(call)
+        return Trial(call, found, self.tolerance.output_deviation(call, found))
+
+    @cached_property
+    def from_carried_state(self) -> Trial:
+        return self._trial(carried=True)
+
+    @property
+    def uses_its_state(self) -> bool:
+        return self.from_carried_state.deviation is None
+
+    @cached_property
+    def base(self) -> Trial:
+        """What the other checks vary: from a carried state, unless the row is wrong from one."""
+        return self.from_carried_state if self.uses_its_state else self._trial(carried=False)
+
+    @cached_property
+    def error(self) -> float:
+        """The base's, at its worst step."""
+        return float(output_errors(self.base.call, self.base.found).max())
+
+    @cached_property
+    def blind(self) -> bool:
+        return self.base.deviation is None and self.tolerance.is_blind(self.error)
+
+    def stands_out(self, deviation: Deviation) -> bool:
+        """From the base's own error. One that only just crosses its allowance points to no cause."""
+        return not deviation.error < _STANDS_OUT * self.error
+
+    @cached_property
+    def state_matters(self) -> bool:
+        """Whether the outputs would show that a state was dropped, or kept."""
+        carried, fresh = (self.check_inputs.plain_call(self.steps, carried=each) for each in (True, False))
+        return bool(output_errors(carried, fresh.expected)[0] > self.tolerance.floor)

@@ -1,1 +1,0 @@
-"""The stages that only linear recurrences have."""

@@ -1,0 +1,193 @@
+"""The audit's plan: from a config to the sources of weights and inputs, and the rows to run."""
+
+from collections.abc import Hashable, Iterable, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from itertools import chain, islice
+from typing import Any
+
+import torch
+
+from rnncheck import catalog
+from rnncheck.audit.case import Case, Objects, WorkloadFingerprint, find_collector
+from rnncheck.audit.preparation import Source, find_sources, for_each_module, prepare
+from rnncheck.backends.decoding import decoding
+from rnncheck.backends.protocol import Backend, Implementation, Request, Unsupported
+from rnncheck.backends.user import find_backend
+from rnncheck.config.model import Config, Matrix, WorkloadConfig
+from rnncheck.errors import InputError
+from rnncheck.formats.flags import resolve
+from rnncheck.formats.modes import EAGER, EXECUTIONS, MODES
+from rnncheck.schema.labels import setting
+from rnncheck.schema.report import Workload
+from rnncheck.schema.row import RowSpec
+
+
+@dataclass(frozen=True)
+class Entry:
+    """One row, before it runs."""
+
+    asked: RowSpec
+    backend: Backend
+    request: Request
+
+    @property
+    def label(self) -> str:
+        return f"{self.asked.cell} {setting(self.asked)}"
+
+    def implement(self, case: Case | None = None) -> Implementation:
+        """For the row's own case, or for another one such as its long episode."""
+        request = self.request_for(case) if case else self.request
+        if request.execution.needs_16_bits and not request.mode.is_16_bit:
+            raise Unsupported(f"{request.execution.name} needs the mode fp16 or bf16")
+        implementation = self.backend(request)
+        return (
+            decoding(implementation, request, request.state_dtype) if request.state_dtype else implementation
+        )
+
+    @property
+    def compiles_kernels(self) -> bool:
+        with suppress(Exception):  # Its row will say why.
+            return self.request.on_gpu and self.implement().compiles_kernels
+        return False
+
+    def identity(self, implementation: Implementation) -> Hashable:
+        """Rows that agree in this are one computation."""
+        same_as = implementation.same_as
+        return self.label if same_as is None else (same_as, self.asked.execution)
+
+    def request_for(self, case: Case) -> Request:
+        return replace(
+            self.request,
+            network=case.network,
+            batch=case.record.batch,
+            has_resets=case.has_resets,
+            timed=False,
+        )
+
+
+@dataclass(frozen=True)
+class AuditPlan:
+    config: Config
+    """Resolved."""
+    cases: list[tuple[Case, list[Entry]]]
+
+
+def _distinct(names: Iterable[str]) -> list[str]:
+    return list(dict.fromkeys(names))
+
+
+def _axes(case: Case, matrix: Matrix, device: torch.device) -> tuple[list[str], list[str]]:
+    """The backends and the modes of a case's rows."""
+    network, usual = case.network, catalog.CELLS.get(case.record.cell, catalog.CUSTOM_CELL)
+    backends, modes = network.backends or usual.backends, usual.modes
+    if network.backends and not matrix.backends:
+        modes = network.modes or modes
+    if matrix.executions != [EAGER.name]:
+        # Executions differ where 16 bits are in play, and only the step loop supports them all.
+        backends, modes = ("loop",), ("bf16",)
+    names = matrix.modes or ([network.mode] if network.mode else modes)
+    return list(matrix.backends or backends), _distinct(resolve(name, device).name for name in names)
+
+
+def _entries(case: Case, matrix: Matrix, objects: Objects, device: torch.device) -> list[Entry]:
+    record, entries = case.record, []
+    settings = matrix.settings(record.backends, record.modes)
+    if matrix.state_dtypes and not any(state_dtype for *_, state_dtype in settings):
+        raise InputError("--state-dtypes needs a backend that takes one step at a time, such as loop.")
+    for backend, mode, execution, state_dtype in settings:
+        asked = RowSpec(
+            workload=record.name,
+            cell=record.cell,
+            backend=backend,
+            mode=mode,
+            execution=execution,
+            projection=matrix.projection,
+            state_dtype=state_dtype,
+        )
+        modes = MODES[mode], MODES[matrix.projection or mode]
+        request = Request(
+            *modes, device, case.network, record.batch, case.has_resets, EXECUTIONS[execution], state_dtype
+        )
+        entries.append(Entry(asked, find_backend(backend, objects.backends), request))
+    return entries
+
+
+def _named(workloads: list[WorkloadConfig]) -> list[WorkloadConfig]:
+    taken, named = {workload.name for workload in workloads}, []
+    for number, workload in enumerate(workloads, 1):
+        name = "default" if len(workloads) == 1 else f"workload-{number}"
+        while name in taken:
+            name += "'"
+        named.append(workload if workload.name else workload.model_copy(update={"name": name}))
+    return named
+
+
+def _shared(configs: Sequence[WorkloadConfig]) -> WorkloadConfig:
+    """What a workload's cells agree on. Each may have defaults of its own."""
+    first, *others = configs
+    differing = [name for name, value in first if any(getattr(other, name) != value for other in others)]
+    return first.model_copy(update=dict.fromkeys(differing))
+
+
+def _with_axes(case: Case, own: tuple[list[str], list[str]], matrix: Matrix) -> Case:
+    axes = dict(zip(("backends", "modes"), own, strict=True))
+    differing = {axis: names for axis, names in axes.items() if names != getattr(matrix, axis)}
+    return replace(case, record=case.record.model_copy(update=differing))
+
+
+def _sources(config: Config, objects: Objects, device: torch.device) -> Iterator[list[tuple[Source, Any]]]:
+    """For each workload, its cells' sources, each with the workload as its defaults fill it in."""
+    cells = config.matrix.cells
+    asked = [each for given in config.workloads for each in for_each_module(given, cells, objects)]
+    for workload in _named(asked):
+        sources = find_sources(workload, cells, objects)
+        yield [(source, source.with_defaults(workload, device)) for source in sources]
+
+
+def plan_audit(config: Config, objects: Objects, device: torch.device) -> AuditPlan:
+    """Load and check everything that the audit needs, and run nothing."""
+    matrix = config.matrix
+    projection = matrix.projection and resolve(matrix.projection, device).name
+    matrix = matrix.model_copy(
+        update={"executions": matrix.executions or [EAGER.name], "projection": projection}
+    )
+    workloads, cases = [], []
+    for sources in _sources(config, objects, device):
+        workloads.append(_shared([workload for _, workload in sources]))
+        cases += [prepare(*each, config.run, objects, device) for each in sources]
+
+    axes = [_axes(case, matrix, device) for case in cases]
+    resolved = {
+        "cells": _distinct(case.record.cell for case in cases),
+        "backends": _distinct(name for backends, _ in axes for name in backends),
+        "modes": _distinct(name for _, modes in axes for name in modes),
+    }
+    matrix = matrix.model_copy(update=resolved)
+    cases = [_with_axes(case, own, matrix) for case, own in zip(cases, axes, strict=True)]
+    planned = []
+    for case in cases:
+        entries = _entries(case, matrix, objects, device)
+        if collect := config.run.collect:
+            collector = find_collector(collect, entries[0].request, projection, objects.backends)
+            case = replace(case, collector=collector)
+        planned.append((case, entries))
+    return AuditPlan(config.model_copy(update={"workloads": workloads, "matrix": matrix}), planned)
+
+
+def lay_out_again(
+    config: Config,
+    index: int,
+    record: Workload,
+    fingerprint: WorkloadFingerprint | None,
+    matrix: Matrix,
+    device: torch.device,
+) -> tuple[Case, list[Entry]]:
+    """One case, in another process. `record`, `fingerprint` and `matrix` come from `plan_audit`."""
+    source, workload = next(islice(chain.from_iterable(_sources(config, Objects(), device)), index, None))
+    is_drawn = source.weights is None and source.inputs is None
+    case = prepare(source, workload, config.run, Objects(), device, fingerprint if is_drawn else None)
+    if case.fingerprint != fingerprint:
+        raise InputError("a file has changed since the audit began.")
+    case = replace(case, record=record)
+    return case, _entries(case, matrix, Objects(), device)

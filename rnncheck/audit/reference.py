@@ -1,0 +1,142 @@
+"""The float64 answer to a case, and how sensitive the case is to rounding."""
+
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from rnncheck.audit.blackbox import SHORT, step_errors
+from rnncheck.audit.case import Case
+from rnncheck.backends.reference import perturbed_reference, reference
+from rnncheck.backends.runner import Cotangent, Result
+from rnncheck.cells.inputs import LayerInputs, State
+from rnncheck.cells.network import Network, draw_cotangent
+from rnncheck.schema.row import Dynamics
+
+FP32_UNIT, TF32_UNIT = 2.0**-24, 2.0**-11
+
+CHAOS = 1000
+"""An amplification past this turns one TF32 rounding into an error as large as the outputs."""
+
+_PARTED = 0.1
+_SATURATING = 100
+_LARGEST_GRADIENT = 1e12
+
+
+@dataclass(frozen=True)
+class Sensitivity:
+    """What the reference and its twins have shown, up to some step."""
+
+    finite: bool = True
+    silent: bool = True
+    """Every output is zero, so no relative error exists."""
+    amplification: float = 0.0
+    horizon: int | None = None
+    exploded: bool = False
+    """The true gradients are so large that a rollout which has parted from the reference may overflow."""
+
+    @property
+    def dynamics(self) -> Dynamics | None:
+        if self.silent or not self.finite:
+            return None
+        return "stable" if self.horizon is None else "chaotic"
+
+    def with_outputs(self, expected: Tensor) -> "Sensitivity":
+        finite = self.finite and bool(expected.isfinite().all())
+        return replace(self, finite=finite, silent=self.silent and not expected.any())
+
+    def with_perturbed(self, start: int, unit: float, expected: Tensor, perturbed: Tensor) -> "Sensitivity":
+        if not (self.finite and perturbed.isfinite().all()):
+            return replace(self, finite=False)
+        errors, horizon = step_errors(perturbed, expected), self.horizon
+        if len(parted := (errors > min(CHAOS * unit, _PARTED)).nonzero()):
+            step = start + int(parted[0]) + 1
+            horizon = min(horizon or step, step)
+        return replace(
+            self, amplification=max(self.amplification, float(errors.max()) / unit), horizon=horizon
+        )
+
+    def with_gradients(self, expected: Result) -> "Sensitivity":
+        tame = all(bool(grad.abs().max() < _LARGEST_GRADIENT) for grad in expected.grads.values())
+        return replace(self, exploded=self.dynamics == "chaotic" and not tame)
+
+
+@dataclass(frozen=True)
+class ReferenceSegment:
+    """One call's worth of one draw, on the audit's device, with float64's answer."""
+
+    draw: int
+    start: int
+    last: bool
+    network: Network
+    feed: LayerInputs
+    """Its state is the one before step 0 of the draw."""
+    state: State | None
+    """The reference's before this segment, unless it is a draw's first."""
+    expected: Result
+    cotangent: Cotangent | None
+    """Gradients are audited on the first draw."""
+    stepped: Tensor | None
+    """The collector's outputs, on the first draw of a network that can be stepped."""
+    sensitivity: Sensitivity
+    """Of the case, up to the end of this segment."""
+
+    def feed_after(self, carried: State | None) -> LayerInputs:
+        """The feed for a backend whose last call ended in `carried`."""
+        return self.feed.starting_from(carried if self.start else None)
+
+
+def _perturbation_units(case: Case, network: Network, feed: LayerInputs) -> tuple[float, ...]:
+    if case.known_stable:
+        return ()
+    # Saturated gates ignore an fp32 rounding, and are flipped by a TF32 one.
+    size = network.gate_size(feed)
+    return (FP32_UNIT,) if size is not None and size <= _SATURATING else (FP32_UNIT, TF32_UNIT)
+
+
+def _collected(case: Case, network: Network, feed: LayerInputs, device: torch.device) -> Result:
+    try:
+        return case.collector.run(network, feed, device)
+    except Exception:
+        reference(network, feed, device)  # If the inputs are to blame, this fails too, and says so.
+        raise
+
+
+def segments(
+    case: Case, device: torch.device, *, grad: bool, stepped: bool = True
+) -> Iterator[ReferenceSegment]:
+    """Runs the reference a call at a time, and keeps nothing but its states."""
+    sensitivity = Sensitivity()
+    for index, draw in enumerate(case.draws):
+        network, steps = draw.network, draw.inputs.steps
+        perturbed_states: dict[float, State | None] = dict.fromkeys(
+            _perturbation_units(case, network, draw.inputs.window(0, SHORT))
+        )
+        state = stepped_state = None
+        for start in range(0, steps, case.call_steps):
+            feed = draw.inputs.window(start, start + case.call_steps).copy(device)
+            cotangent = collected = None
+            with ThreadPoolExecutor(1) as pool:  # Drawing takes as long as stepping, and needs no lock.
+                shape = (feed.batch, feed.steps, network.output_size)
+                drawing = pool.submit(draw_cotangent, shape, case.seed) if grad and not index else None
+                if stepped and not index and not network.bidirectional:
+                    result = _collected(case, network, feed.starting_from(stepped_state), device)
+                    collected, stepped_state = result.y, result.state
+            if drawing is not None:
+                cotangent, drawing = Cotangent(feed.judged(drawing.result().to(device))), None
+            expected = reference(network, feed.starting_from(state), device, cotangent)
+            outputs = feed.judged(expected.y)
+            sensitivity = sensitivity.with_outputs(outputs)
+            for unit, perturbed_state in perturbed_states.items():
+                perturbed = perturbed_reference(network, feed.starting_from(perturbed_state), device, unit)
+                perturbed_states[unit] = perturbed.state
+                sensitivity = sensitivity.with_perturbed(start, unit, outputs, feed.judged(perturbed.y))
+            if cotangent is not None and (sensitivity := sensitivity.with_gradients(expected)).exploded:
+                cotangent = None
+            last = start + feed.steps == steps
+            yield ReferenceSegment(
+                index, start, last, network, feed, state, expected, cotangent, collected, sensitivity
+            )
+            state = expected.state

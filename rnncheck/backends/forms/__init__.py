@@ -1,1 +1,0 @@
-"""Ways to run any recurrence in plain torch."""

@@ -1,0 +1,117 @@
+"""The plain step loop, and what it shares with `scan`: one cuBLAS product a step."""
+
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.functional import linear
+
+from rnncheck.backends.emulation import ArithmeticModel, predicted
+from rnncheck.backends.protocol import (
+    Implementation,
+    Request,
+    TorchForm,
+    Unsupported,
+    substitution,
+    with_one_mode,
+)
+from rnncheck.backends.runner import compiled
+from rnncheck.cells.inputs import LayerInputs, State, Tensors
+from rnncheck.cells.matrix import MatrixState
+from rnncheck.cells.protocol import PLAIN, Layer, Products
+from rnncheck.cells.stack import checkpointed_loop, loop, run_stack, unroll
+from rnncheck.formats.flags import pinned_cublas
+from rnncheck.formats.matmul import Product
+from rnncheck.formats.modes import EAGER, EXACT, TF32, Execution
+
+
+class _PinnedLinear(torch.autograd.Function):
+    """A linear layer with a TF32 setting of its own, in backward too."""
+
+    @staticmethod
+    def forward(ctx: Any, tf32: bool, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        ctx.save_for_backward(x, weight)
+        ctx.tf32, ctx.has_bias = tf32, bias is not None
+        with pinned_cublas(tf32=tf32):
+            return linear(x, weight, bias)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
+        x, weight = ctx.saved_tensors
+        rows = grad.flatten(0, -2)
+        with pinned_cublas(tf32=ctx.tf32):
+            return None, grad @ weight, rows.T @ x.flatten(0, -2), rows.sum(0) if ctx.has_bias else None
+
+
+class _Projection(Products):
+    """Gives the products in `names` a TF32 setting of their own."""
+
+    def __init__(self, names: tuple[str, ...], tf32: bool) -> None:
+        self.names, self.tf32 = names, tf32
+
+    def linear(self, name: str, data: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+        if name in self.names:
+            return _PinnedLinear.apply(self.tf32, data, weight, bias)
+        return linear(data, weight, bias)
+
+
+def _input_products(request: Request, name: str) -> Products:
+    mode, projection, names = request.mode, request.projection, request.recurrence.input_products
+    if not names or projection.library == mode.library:
+        return PLAIN
+    if mode.is_16_bit or projection.is_16_bit:
+        raise Unsupported(f"{name} runs in one dtype, so it cannot mix {projection.name} with {mode.name}")
+    request.need_execution([EAGER.name], "--projection switches torch's flags, which only eager code obeys")
+    return _Projection(names, projection.allows_tf32)
+
+
+def stepwise(request: Request, name: str, form: TorchForm) -> Implementation:
+    mode, recurrence = request.mode, request.recurrence
+    products = _input_products(request, name)
+    arithmetic = request.arithmetic(request.projection.library, mode.library)
+    request.need_hardware(mode.library, *arithmetic.values())
+    uses_tf32 = any(each.format == TF32 for each in arithmetic.values())
+    if not request.on_gpu and (uses_tf32 or (mode.allows_tf32 and recurrence.unseen_product)):
+        # One row at a time is a matrix-vector product, for which cuBLAS takes no tensor core.
+        by_vector = request.batch == 1 and bool(recurrence.linear_weights)
+        taken = request.arithmetic(request.projection.library, EXACT if by_vector else mode.library)
+        model = ArithmeticModel.of({product: Product.all_in(each) for product, each in taken.items()})
+        found = predicted(request, model, arithmetic, substitution(mode))
+    else:
+        found = Implementation(
+            partial(run_stack, lambda layer, feed: form(layer, feed, products)),
+            arithmetic,
+            request.dtype,
+            mode.allows_tf32,
+            substitution(mode),
+            same_as=(name, mode.library, *arithmetic.values()),
+        )
+    separable = request.execution is EAGER and not mode.is_16_bit
+    found = replace(found, stepwise=not request.execution.compiled, own_projection=separable)
+    return found if recurrence.input_products else with_one_mode(found, request)
+
+
+def _step(layer: Layer, now: Tensors, state: State) -> tuple[Tensor, State]:
+    return layer.recurrence.step(layer.params, now, state)
+
+
+def _compiled_loop(
+    execution: Execution, layer: Layer, feed: LayerInputs, products: Products
+) -> tuple[Tensor, State]:
+    """Only the step is compiled: the whole loop would be unrolled T times."""
+    compiled_step = compiled(execution, _step)
+
+    def step(now: Tensors, state: State) -> tuple[Tensor, State]:
+        # A slice's strides depend on T, and every new T would compile again.
+        return compiled_step(layer, {name: values.contiguous() for name, values in now.items()}, state)
+
+    return unroll(step, layer.recurrence.prepare(layer.params, feed.inputs, products), feed)
+
+
+def implement(request: Request) -> Implementation:
+    execution = request.execution
+    if execution is EAGER and isinstance(request.recurrence, MatrixState):
+        return stepwise(request, "loop", checkpointed_loop)
+    return stepwise(request, "loop", partial(_compiled_loop, execution) if execution.compiled else loop)

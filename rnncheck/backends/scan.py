@@ -1,0 +1,184 @@
+"""torch's scan operator."""
+
+import logging
+import os
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from functools import partial
+
+import torch
+from torch import Tensor
+from torch._higher_order_ops.scan import scan, scan_op
+
+from rnncheck.backends import parallel_scan
+from rnncheck.backends.loop import stepwise
+from rnncheck.backends.protocol import Implementation, Request
+from rnncheck.backends.reference import replayed
+from rnncheck.backends.runner import compiled
+from rnncheck.cells.gated import torch_operator
+from rnncheck.cells.inputs import LayerInputs, State, is_continuous
+from rnncheck.cells.min_gru import MinGru
+from rnncheck.cells.protocol import PLAIN, Layer, Products, Recurrence
+from rnncheck.cells.stack import restart_rows
+from rnncheck.formats.modes import EAGER, UNCOMPILED, UNTRANSFORMED
+
+_NO_DYNAMO = "TORCHDYNAMO_DISABLE"
+
+
+class _Transposed(Products):
+    """For weights that were transposed beforehand. Otherwise scan saves a copy of each at every step."""
+
+    def linear(self, name: str, data: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+        return data @ weight if bias is None else torch.addmm(bias, data, weight)
+
+
+@dataclass(frozen=True)
+class _Body:
+    """A recurrence's step on flat lists of tensors, which is how scan hands them over."""
+
+    recurrence: Recurrence
+    input_names: tuple[str, ...]
+    param_names: tuple[str, ...]
+    products: Products
+
+    def step(self, state: State, now: State, fixed: State) -> tuple[State, Tensor]:
+        """`now` is (inputs..., [reset, [index]]), and `fixed` is (parameters..., [stored states...])."""
+        inputs, marks = now[: len(self.input_names)], now[len(self.input_names) :]
+        params, stored = fixed[: len(self.param_names)], fixed[len(self.param_names) :]
+        if marks:
+            state = restart_rows(state, marks[0], tuple(part.index_select(0, marks[1]) for part in stored))
+        y, new = self.recurrence.step(
+            dict(zip(self.param_names, params, strict=True)),
+            dict(zip(self.input_names, inputs, strict=True)),
+            state,
+            self.products,
+        )
+        return tuple(
+            _as_carry(part, old, (*state, *now)) for part, old in zip(new, state, strict=True)
+        ), y.clone()
+
+
+def _as_carry(part: Tensor, old: Tensor, operands: State) -> Tensor:
+    """A carry must keep its dtype, also under autocast, and its strides, and may alias no operand."""
+    part = part.to(old.dtype).contiguous()
+    return part.clone() if part._base is not None or any(part is operand for operand in operands) else part
+
+
+_Scan = Callable[[_Body, State, State, State], tuple[Tensor, State]]
+
+
+@contextmanager
+def _without_compiler() -> Iterator[None]:
+    """scan calls `compile()` on a graph that it only takes apart. That imports Inductor, for seconds."""
+    before = os.environ.get(_NO_DYNAMO)
+    os.environ[_NO_DYNAMO] = "1"
+    try:
+        yield
+    finally:
+        del os.environ[_NO_DYNAMO]
+        os.environ.update({} if before is None else {_NO_DYNAMO: before})
+
+
+def _eager_scan(body: _Body, state: State, steps: State, fixed: State) -> tuple[Tensor, State]:
+    # The operator itself: the `scan` wrapper would start Dynamo, for seconds, to find these same operands.
+    carried, scanned = len(state), len(state) + len(steps)
+
+    def combine(*flat: Tensor) -> list[Tensor]:
+        new, y = body.step(flat[:carried], flat[carried:scanned], flat[scanned:])
+        return [*new, y]
+
+    with _without_compiler():
+        *final, y = scan_op(combine, list(state), list(steps), fixed)
+    return y, tuple(final)
+
+
+def _replayed_scan(body: _Body, state: State, steps: State, fixed: State) -> tuple[Tensor, State]:
+    if torch.is_grad_enabled():
+        return _eager_scan(body, state, steps, fixed)
+    return replayed(lambda state, steps: _eager_scan(body, state, steps, fixed), state, steps)
+
+
+def _traced_scan(body: _Body, state: State, steps: State, fixed: State) -> tuple[Tensor, State]:
+    final, y = scan(lambda carry, now: body.step(carry, now, fixed), state, steps)
+    return y, tuple(final)
+
+
+@contextmanager
+def quiet_scan() -> Iterator[None]:
+    """torch 2.11 sets this logger to DEBUG, and it then prints every graph."""
+    logger = logging.getLogger("torch._higher_order_ops.partitioner")
+    level = logger.level
+    logger.setLevel(logging.WARNING)
+    try:
+        yield
+    finally:
+        logger.setLevel(level)
+
+
+def load_tracer() -> None:
+    """Differentiates a tiny scan on the CPU, for the imports that torch's first such call makes."""
+
+    def combine(carry: Tensor, x: Tensor) -> list[Tensor]:
+        return [carry * x, carry + x]
+
+    with _without_compiler(), quiet_scan(), torch.enable_grad():
+        carry, steps = torch.ones(1, requires_grad=True), torch.ones(2, 1, requires_grad=True)
+        scan_op(combine, [carry], [steps], ())[0].backward(torch.ones(1))
+
+
+def _time_major(values: Tensor) -> Tensor:
+    return values.transpose(0, 1).contiguous()
+
+
+def _step_products(recurrence: Recurrence) -> Products:
+    if recurrence.linear_weights:
+        return _Transposed()
+    # scan cannot differentiate torch's RNN operators, which any `Products` but `PLAIN` takes apart.
+    return Products() if recurrence.calls_rnn_operator else PLAIN
+
+
+def _form(run: _Scan, layer: Layer, feed: LayerInputs, products: Products) -> tuple[Tensor, State]:
+    recurrence = layer.recurrence
+    inputs = {name: _time_major(values) for name, values in feed.inputs.items()}
+    prepared = recurrence.prepare(layer.params, inputs, products)
+    # Copies, since scan refuses operands that share memory, as a module's weights do on a GPU.
+    params = {name: value.clone() for name, value in recurrence.step_params(layer.params).items()}
+    params |= {name: params[name].T for name in recurrence.linear_weights if name in params}
+    steps, fixed = list(prepared.values()), list(params.values())
+    if feed.resets is not None:
+        steps.append(_time_major(feed.resets.unsqueeze(-1)))
+        if feed.stored:
+            steps.append(_time_major(feed.stored.index))
+            fixed += [part[0].clone() for part in feed.stored.states]
+    body = _Body(recurrence, tuple(prepared), tuple(params), _step_products(recurrence))
+    state = tuple(part[0].clone() for part in feed.state)
+    # On torch 2.11 no gradient flows through a carry whose initial value asks for none.
+    for part in state:
+        if torch.is_grad_enabled() and is_continuous(part) and not part.requires_grad:
+            part.requires_grad_()
+    with quiet_scan():
+        y, final = run(body, state, tuple(steps), tuple(fixed))
+    return y.transpose(0, 1), tuple(part[None] for part in final)
+
+
+def implement(request: Request) -> Implementation:
+    if isinstance(request.recurrence, MinGru):
+        return parallel_scan.associative(request)
+    execution = request.execution
+    request.need_execution(UNTRANSFORMED, "torch's scan operator does not run under function transforms")
+    # One graph a layer: two scans in one inductor graph give wrong gradients.
+    run = compiled(execution, _traced_scan) if execution.compiled else _eager_scan
+    if request.on_gpu and not request.timed and execution is EAGER and torch_operator(request.recurrence):
+        run = _replayed_scan
+    found = stepwise(request, "scan", partial(_form, run))
+    recurrence = request.recurrence
+    is_complex = any(part.dtype.is_complex for part in (*recurrence.inputs, *recurrence.state))
+    if is_complex:
+        request.need_execution(UNCOMPILED, "inductor does not compile a scan of complex values")
+    carries_integers = not all(part.dtype.is_floating_point for part in recurrence.state)
+    if not found.emulated and (is_complex or carries_integers):
+        return replace(
+            found, no_gradients="torch's scan has no backward pass for complex values or an integer state"
+        )
+    return found

@@ -1,0 +1,98 @@
+"""A user's own function as a backend, and finding any backend by its name."""
+
+import inspect
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from rnncheck import catalog
+from rnncheck.backends.protocol import Backend, Implementation, Request, Unsupported
+from rnncheck.backends.runner import compiled
+from rnncheck.cells.inputs import LayerInputs, State
+from rnncheck.cells.network import Network
+from rnncheck.cells.stack import in_calls, restart
+from rnncheck.errors import InputError
+
+Function = Callable[..., Any]
+
+
+def _has_lengths(function: Function) -> bool:
+    with suppress(TypeError, ValueError):  # Some callables have no signature.
+        return "lengths" in inspect.signature(getattr(function, "forward", function)).parameters
+    return False
+
+
+@dataclass(frozen=True)
+class _Caller:
+    function: Function
+    mode: str
+    takes_lengths: bool
+
+    def call(self, network: Network, feed: LayerInputs) -> tuple[Tensor, State]:
+        recurrence, resets = network.recurrence, feed.resets
+        if resets is None:
+            resets = torch.zeros(feed.batch, feed.steps, dtype=torch.bool, device=feed.x.device)
+        # Copies, not leaves: autograd would refuse a function that writes to its arguments.
+        x = recurrence.user_inputs({name: values.clone() for name, values in feed.inputs.items()})
+        state = recurrence.user_state(tuple(part.clone() for part in feed.state))
+        options = {"lengths": feed.lengths} if self.takes_lengths else {}
+        result = self.function(network.module, x, state, resets, self.mode, **options)
+        if not (isinstance(result, tuple | list) and len(result) == 2 and result[1] is not None):
+            raise ValueError("a backend must return (outputs, final_state)")
+        return recurrence.from_user(*result)
+
+    def call_from_stored(self, network: Network, feed: LayerInputs) -> tuple[Tensor, State]:
+        """For a feed whose only resets are before its first step."""
+        assert feed.resets is not None and feed.stored is not None
+        state = restart(feed.state, feed.resets[None, :, 0], feed.stored.at(0))
+        return self.call(network, LayerInputs(feed.inputs, tuple(part.contiguous() for part in state)))
+
+    def rollout(self, network: Network, feed: LayerInputs) -> tuple[Tensor, State]:
+        if self.takes_lengths and feed.lengths is not None and (resets := feed.episode_resets()) is not None:
+            feed = replace(feed, resets=resets, stored=feed.stored if resets.any() else None)
+        if feed.stored is None or feed.resets is None:
+            return self.call(network, feed)
+        if network.bidirectional:
+            raise Unsupported("stored states cannot be handed to a bidirectional function")
+        # The function has no argument for stored states, so it is called from each reset to the next.
+        return in_calls(self.call_from_stored, network, feed, feed.resets.any(0).nonzero()[:, 0].tolist())
+
+
+def implement_function(function: Function, request: Request) -> Implementation:
+    caller = _Caller(compiled(request.execution, function), request.mode.name, _has_lengths(function))
+    # The projection is the function's own business, but the flags that it finds are ours to set.
+    projection = request.projection
+    return Implementation(
+        caller.rollout,
+        request.arithmetic(projection.library, request.mode.kernel),
+        tf32=projection.allows_tf32,
+        chunk=None,
+        takes_lengths=caller.takes_lengths,
+        is_function=True,
+        third_party=True,
+    )
+
+
+def _without_int8(backend: Backend, request: Request) -> Implementation:
+    if request.mode.is_quantised or request.projection.is_quantised:
+        others = " and ".join(name for name, entry in catalog.BACKENDS.items() if entry.has_int8)
+        raise Unsupported(f"only {others} have int8")
+    return backend(request)
+
+
+def find_backend(name: str, functions: Mapping[str, Callable[..., Any]] | None = None) -> Backend:
+    """One of the caller's `functions`, a backend of ours, or `package.module:function`."""
+    if functions and name in functions:
+        return partial(implement_function, functions[name])
+    if name in catalog.BACKENDS:
+        entry = catalog.BACKENDS[name]
+        return catalog.load(entry) if entry.has_int8 else partial(_without_int8, catalog.load(entry))
+    function = catalog.load_users(name, "backend")
+    if not callable(function):
+        raise InputError(f"the backend {name!r} is a {type(function).__name__}, not a function.")
+    return partial(implement_function, function)

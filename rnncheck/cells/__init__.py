@@ -1,0 +1,1 @@
+"""What is audited: cells, networks of them, and their inputs."""

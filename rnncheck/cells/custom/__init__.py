@@ -1,0 +1,1 @@
+"""A user's own step function as a cell."""

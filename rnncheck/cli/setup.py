@@ -1,0 +1,129 @@
+"""The commands that prepare an audit: `init`, `inspect` and `device-info`."""
+
+import json
+import os
+import shlex
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from rnncheck.cli import options as o
+from rnncheck.cli import output
+from rnncheck.cli.output import check_outputs, console, write_json
+from rnncheck.errors import InputError
+from rnncheck.text import printable
+
+if TYPE_CHECKING:
+    from rich.console import Console
+
+
+def init(
+    file: Annotated[str, typer.Argument(metavar="[FILE]", help="Where to; - is stdout.")] = "rnncheck.toml",
+    force: Annotated[bool, typer.Option("--force", help="Replace the file if it exists.")] = False,
+) -> None:
+    """Write a commented starter config."""
+    from importlib.resources import files
+
+    output.check_outputs(file)
+    if file != output.STDOUT and os.path.lexists(file) and not force:
+        raise InputError(f"{file} exists. Give another name, or --force to replace it.")
+    output.write_json(file, files("rnncheck.config").joinpath("starter.toml").read_text("utf-8"))
+    if file != output.STDOUT:
+        typer.echo(printable(f"Wrote {file}. Next: rnncheck compare --config {shlex.quote(file)}"))
+
+
+def inspect(
+    file: Annotated[
+        str, typer.Argument(metavar="FILE", help="A checkpoint, an ONNX or TorchScript file, or a recording.")
+    ],
+    json_file: Annotated[
+        str | None, typer.Option("--json", metavar="FILE", help="Write the list as JSON; - is stdout.")
+    ] = None,
+) -> None:
+    """List the RNNs in a file, and the layers that could be their heads."""
+    check_outputs(json_file, inputs=[file])
+    from rnncheck.loaders.inventory import inventory
+
+    found = inventory(file)
+    if json_file is not None:
+        write_json(json_file, json.dumps(found, indent=2))
+    _show(console(stderr=json_file == "-"), found)
+
+
+def _show(out: "Console", found: dict[str, Any]) -> None:
+    from rnncheck.loaders.contents import label
+
+    usable = [rnn for rnn in found["rnns"] if not rnn["refused"]]
+    out.print(printable(found["file"]), soft_wrap=True)
+    columns = {"RNN": "name", "cell": "cell", "input": "input_size", "hidden": "hidden", "layers": "layers"}
+    columns |= {"directions": "directions", "bias": "bias", "dtype": "dtype"}
+    if any(rnn["projection"] for rnn in usable):
+        columns["projection"] = "projection"
+    _table(out, columns, usable)
+    if found["recording"]:
+        _table(out, {"Recorded": "name", "batch": "batch", "steps": "steps", "resets": "resets"}, usable)
+    inputs = [{**each, "shape": f"[{', '.join(map(str, each['shape']))}]"} for each in found["graph_inputs"]]
+    _table(
+        out,
+        {"Graph input": "name", "shape": "shape", "dtype": "dtype", "carried from": "carried_from"},
+        inputs,
+    )
+    heads = [head for head in found["heads"] if not head["refused"]]
+    _table(out, {"Head": "name", "input": "inputs", "outputs": "outputs", "read as": "distribution"}, heads)
+    out.print()
+    for kind, verdict in (("rnns", "cannot be audited"), ("heads", "cannot be a head")):
+        for entry in found[kind]:
+            if entry["refused"]:
+                out.print(printable(f"{label(entry['name'])} {verdict}: {entry['refused']}."))
+    if not found["recording"] and any(rnn["cell"] == "rnn" for rnn in usable):
+        out.print("An Elman RNN is read as using tanh. If it uses relu, pass --cells rnn-relu.")
+    if usable:
+        words = ["rnncheck", "compare", "--weights", found["file"]]
+        if len(found["rnns"]) > 1:
+            words += ["--module", "all" if len(usable) == len(found["rnns"]) else label(usable[0]["name"])]
+        out.print(printable(f"Next: {shlex.join(words)}"), soft_wrap=True)
+
+
+def _table(out: "Console", columns: dict[str, str], rows: list[dict[str, Any]]) -> None:
+    from rich import box
+    from rich.table import Table
+
+    from rnncheck.loaders.contents import label
+
+    def cell(value: object) -> str:
+        if isinstance(value, bool):
+            return "yes" if value else "no"
+        return "-" if value is None else printable(label(str(value)))
+
+    if not rows:
+        return
+    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
+    for title, key in columns.items():
+        number = any(type(row[key]) is int for row in rows)
+        table.add_column(title, justify="right" if number else "left", overflow="fold", no_wrap=key != "name")
+    for row in rows:
+        table.add_row(*(cell(row[key]) for key in columns.values()))
+    out.print()
+    out.print(table)
+
+
+def device_info(
+    probe: Annotated[
+        bool, typer.Option("--probe", help="Also find out by experiment how each library rounds.")
+    ] = False,
+    device: o.Device = None,
+    json: o.Json = None,
+) -> None:
+    """Show the GPU, what can run on it, and the settings that decide its precision."""
+    output.check_outputs(json)
+    if json == output.STDOUT:
+        output.reserve_stdout()
+
+    from rnncheck.audit.survey import survey
+    from rnncheck.render.terminal_machine import show
+
+    with output.progress() as progress:
+        machine = survey((device or "auto").strip().lower(), probe, progress)
+    if json is not None:
+        output.write_json(json, machine.model_dump_json(indent=2))
+    show(machine, output.console(stderr=json == output.STDOUT))

@@ -1,1 +1,0 @@
-"""ONNX files. Only `session`, `site` and `network` may be imported without the `onnx` extra."""

@@ -1,0 +1,1 @@
+"""Number formats and precision modes, and how a GPU rounds in them."""

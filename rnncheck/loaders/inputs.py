@@ -1,0 +1,84 @@
+"""Reads what a network is fed: inputs, episode boundaries, states and padding."""
+
+import os
+import zipfile
+from pathlib import Path
+
+from rnncheck.cells.gated import LSTM
+from rnncheck.cells.inputs import LayerInputs
+from rnncheck.cells.network import Network
+from rnncheck.cells.protocol import Part
+from rnncheck.errors import unknown_name
+from rnncheck.loaders import recording
+from rnncheck.loaders.arrays import roles_of
+from rnncheck.loaders.containers import Source, read
+from rnncheck.loaders.contents import Contents, label, listing
+from rnncheck.loaders.onnx.network import GraphNetwork
+from rnncheck.loaders.sequences import FeedReader, input_values
+
+LAYOUTS = ("batch-first", "time-major")
+_ANY_VECTOR = Part("x", (1,))
+
+
+def is_recording(source: object) -> bool:
+    """Whether `source` is a recording or the path of one. No array is read."""
+    if not isinstance(source, str | os.PathLike):
+        return isinstance(source, recording.Recording)
+    try:
+        path = Path(source).expanduser()
+        if not path.is_file():
+            return False
+        with zipfile.ZipFile(path) as archive:
+            return f"{recording.MARKER}.npy" in archive.namelist()
+    except (OSError, ValueError, RuntimeError, zipfile.BadZipFile):
+        return False  # Reading it will say what is wrong.
+
+
+def input_width(source: Source) -> int:
+    """How many features each step of the inputs has."""
+    contents = read(source)
+    feeds = recording.feeds(contents) if recording.is_recorded(contents) else {"": contents}
+    widths = {_width(feed) for feed in feeds.values()}
+    if len(widths) != 1:
+        raise contents.error("its RNNs have no one input size. Give it as --weights, with --module.")
+    return widths.pop()
+
+
+def _width(contents: Contents) -> int:
+    # An LSTM's state has every name that the file could rightly hold, and no part of it is needed here.
+    key = roles_of(contents, [_ANY_VECTOR], LSTM.state_names, whole=False).inputs[0]
+    return input_values(contents, key, _ANY_VECTOR).shape[2]
+
+
+def load_feed(source: Source, network: Network, layout: str | None = None) -> LayerInputs:
+    """The feed for `network` from a path, an array, a mapping of arrays or a recording."""
+    if layout is not None and layout not in LAYOUTS:
+        raise unknown_name("layout", layout, LAYOUTS)
+    return feed_of(read(source), network, layout)
+
+
+def feed_of(contents: Contents, network: Network, layout: str | None) -> LayerInputs:
+    if recording.is_recorded(contents):
+        if layout == "time-major":
+            raise contents.error("a recording is always batch-first. Leave the layout option out.")
+        contents, layout = _recorded(contents, network.name), "batch-first"
+    if isinstance(network, GraphNetwork):
+        return network.feed(contents, layout)
+    return FeedReader(contents, network, layout).feed()
+
+
+def _recorded(contents: Contents, name: str) -> Contents:
+    """The feed of the RNN called `name`, which a checkpoint may have given a longer or shorter prefix."""
+    feeds = recording.feeds(contents)
+    if name in feeds:
+        return feeds[name]
+
+    def shared_tail(other: str) -> int:
+        pairs = zip(reversed(name.split(".")), reversed(other.split(".")), strict=False)
+        return [*(mine == theirs for mine, theirs in pairs), False].index(False)
+
+    best = max(map(shared_tail, feeds), default=0)
+    matches = [other for other in feeds if shared_tail(other) == best]
+    if len(matches) != 1:
+        raise contents.error(f"it has inputs for {listing(feeds) or 'no RNN'}, but none for {label(name)}.")
+    return feeds[matches[0]]

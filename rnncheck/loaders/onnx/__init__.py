@@ -1,0 +1,1 @@
+"""ONNX files. Only `session` and `network` may be imported without the `onnx` extra."""

@@ -1,0 +1,314 @@
+"""Running a graph on an inputs file, to record what reaches its RNNs."""
+
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from onnx import (
+    GraphProto,
+    ModelProto,
+    NodeProto,
+    TensorProto,
+    ValueInfoProto,
+    helper,
+    numpy_helper,
+)
+
+from rnncheck import limits
+from rnncheck.cells.network import Network
+from rnncheck.errors import InputError, summary
+from rnncheck.loaders.contents import Contents, flatten, listing, over_limit
+from rnncheck.loaders.onnx.session import RNNS_OWN, Place, Site, open_session
+
+Arrays = dict[str, np.ndarray]
+
+_SIDE_WORDS = re.compile(r"^(new|next|prev|past|present|initial|final|in|out|input|output)$")
+_OR_ITS_OWN = f"Or give what the RNN itself is fed, as an array called {RNNS_OWN}."
+
+
+def subgraphs_of(node: NodeProto) -> dict[str, GraphProto]:
+    return {attribute.name: attribute.g for attribute in node.attribute if attribute.HasField("g")}
+
+
+def _stem(name: str) -> str:
+    """What both names of a state share: `state` and `stateN`, `h0` and `hn`, `cache` and `cache_out`."""
+    words = [word for word in re.split(r"[\W_]+", name.lower()) if not _SIDE_WORDS.match(word)]
+    return re.sub(r"[0n]$", "", "".join(words))
+
+
+def _successors(model: ModelProto) -> dict[str, str]:
+    """By input, the output that is its next value."""
+    pairs = {}
+    for value in model.graph.input:
+        stem = _stem(value.name)
+        outputs = [output.name for output in model.graph.output if stem and _stem(output.name) == stem]
+        if len(outputs) == 1:
+            pairs[value.name] = outputs[0]
+    return pairs
+
+
+def _dtype(value: ValueInfoProto) -> np.dtype:
+    return helper.tensor_dtype_to_np_dtype(value.type.tensor_type.elem_type)
+
+
+def described_inputs(model: ModelProto) -> list[dict[str, Any]]:
+    stored, successors = {tensor.name for tensor in model.graph.initializer}, _successors(model)
+    return [
+        {
+            "name": value.name,
+            "shape": [dim.dim_value or dim.dim_param or "?" for dim in value.type.tensor_type.shape.dim],
+            "dtype": _dtype(value).name if value.type.tensor_type.elem_type else None,
+            "carried_from": successors.get(value.name),
+        }
+        for value in model.graph.input
+        if value.name not in stored
+    ]
+
+
+def _array(contents: Contents, value: ValueInfoProto) -> np.ndarray:
+    dtype = _dtype(value)
+    if dtype.kind not in "biu":
+        return contents.values(value.name).numpy().astype(dtype, copy=False)
+    numbers = contents.whole_numbers(value.name)
+    if numbers is None:
+        raise contents.error(f"{value.name} must hold whole numbers, since the graph takes it as {dtype}.")
+    return numbers.to(torch.int64).numpy().astype(dtype)
+
+
+def _has_call_axis(array: np.ndarray, value: ValueInfoProto) -> bool:
+    declared = value.type.tensor_type
+    return declared.HasField("shape") and array.ndim == len(declared.shape.dim) + 1
+
+
+class Calls:
+    """An array with one axis more than the graph takes has an entry for each call. Others are used in all
+    of them, unless an output is their next value."""
+
+    def __init__(self, model: ModelProto, contents: Contents) -> None:
+        self.contents = contents
+        stored = {tensor.name for tensor in model.graph.initializer}
+        declared = {value.name: value for value in model.graph.input}
+        needed = [name for name in declared if name not in stored]
+        names = [*contents.tensors, *contents.others]
+        if unknown := [name for name in names if name not in declared]:
+            raise contents.error(
+                f"the graph has no input called {listing(unknown)}. It takes {listing(needed)}."
+            )
+        given = {name: _array(contents, declared[name]) for name in declared if name in names}
+        stacked = {name: array for name, array in given.items() if _has_call_axis(array, declared[name])}
+        if empty := [name for name, array in stacked.items() if not len(array)]:
+            raise contents.error(f"{listing(empty)} is empty.")
+        self.each = {name: array for name, array in stacked.items() if len(array) > 1}
+        if len({len(array) for array in self.each.values()}) > 1:
+            counts = [f"{name} for {len(array)}" for name, array in self.each.items()]
+            raise contents.error(f"the arrays are for different numbers of calls: {listing(counts)}.")
+        self.carried = {name: output for name, output in _successors(model).items() if name not in self.each}
+        if missing := [name for name in needed if name not in given and name not in self.carried]:
+            raise contents.error(f"the graph also takes {listing(missing)}. Add that. {_OR_ITS_OWN}")
+        first = {name: array[0, ...] if name in stacked else array for name, array in given.items()}
+        self.first = {
+            name: self._zeros(declared, name, first) for name in needed if name not in given
+        } | first
+
+    @staticmethod
+    def _zeros(declared: dict[str, ValueInfoProto], name: str, given: Arrays) -> np.ndarray:
+        """A state's size that the graph leaves open is the same-named one of an input, or else the batch."""
+        sizes = {
+            dim.dim_param: size
+            for other, array in given.items()
+            for dim, size in zip(declared[other].type.tensor_type.shape.dim, array.shape, strict=False)
+            if dim.dim_param
+        }
+        batch = next((len(array) for array in given.values() if array.ndim), 1)
+        dims = declared[name].type.tensor_type.shape.dim
+        return np.zeros([d.dim_value or sizes.get(d.dim_param, batch) for d in dims], _dtype(declared[name]))
+
+    def run(self, model: ModelProto, wanted: list[str]) -> Iterator[Arrays]:
+        """The `wanted` outputs of each call."""
+        outputs, now = [*wanted, *self.carried.values()], dict(self.first)
+        try:
+            session: Any = open_session(model)
+            for call in range(max(map(len, self.each.values()), default=1)):
+                now |= {name: array[call, ...] for name, array in self.each.items()}
+                results = dict(zip(outputs, session.run(outputs, now), strict=True))
+                now |= {name: results[output] for name, output in self.carried.items()}
+                yield results
+        except Exception as error:  # ONNX Runtime's errors have no common type.
+            raise self._failure(error, now) from error
+
+    def _failure(self, error: Exception, given: Arrays) -> InputError:
+        shapes = listing(f"{name} {list(array.shape)}" for name, array in given.items())
+        return self.contents.error(
+            f"ONNX Runtime cannot run the graph on {shapes} ({summary(error)}). Give each input in the shape "
+            f"that the graph takes, or with a new first axis for the calls. {_OR_ITS_OWN}"
+        )
+
+
+_SAME_STATE = 1e-4
+"""A state that the user has recorded may come from another runtime."""
+
+
+def _expose(graph: GraphProto, place: Place, value: str, name: str) -> None:
+    """Make `value`, which lies in the subgraph at `place`, an fp32 output of `graph` called `name`.
+
+    A loop adds an axis for its iterations. The branch that is not taken gives an empty array.
+    """
+    graph.output.append(helper.make_tensor_value_info(name, TensorProto.FLOAT, None))
+    if not place:
+        graph.node.append(helper.make_node("Cast", [value], [name], to=TensorProto.FLOAT))
+        return
+    index, entered = place[0]
+    node = graph.node[index]
+    node.output.append(name)
+    for attribute in node.attribute:
+        if attribute.name in ("scan_output_axes", "scan_output_directions"):
+            attribute.ints.append(0)
+    for attribute_name, inner in subgraphs_of(node).items():
+        inner_name = f"{name} in {attribute_name}"
+        if attribute_name == entered:
+            _expose(inner, place[1:], value, inner_name)
+        else:
+            empty = numpy_helper.from_array(np.zeros(0, np.float32))
+            inner.node.append(helper.make_node("Constant", [], [inner_name], value=empty))
+            inner.output.append(helper.make_tensor_value_info(inner_name, TensorProto.FLOAT, None))
+
+
+def _output_name(site: Site, value: str) -> str:
+    return f"{value} at {site.place}"
+
+
+@dataclass(frozen=True)
+class _Application:
+    """One run of the RNN."""
+
+    x: np.ndarray
+    """[B, T, I]"""
+    lengths: np.ndarray
+    start: np.ndarray
+    """[parts, directions, B, H]"""
+    final: np.ndarray
+
+
+def _applications(site: Site, results: Arrays) -> Iterator[_Application]:
+    def stacked(value: str) -> np.ndarray:
+        """[runs, steps or directions, B, features]"""
+        array = results[_output_name(site, value)]
+        if site.one_step:
+            return array.reshape(-1, 1, *array.shape[-2:])
+        array = array.reshape(-1, *array.shape[-3:])
+        return array.swapaxes(1, 2) if site.batch_first else array
+
+    if not results[_output_name(site, site.x)].size:
+        return
+    inputs, finals = stacked(site.x), np.stack([stacked(value) for value in site.final], 1)
+    starts = np.zeros_like(finals)
+    for part, value in enumerate(site.start):
+        if value:
+            starts[:, part] = stacked(value)
+    runs, steps, batch = inputs.shape[:3]
+    lengths = np.full((runs, batch), steps)
+    if site.lengths:
+        lengths = results[_output_name(site, site.lengths)].reshape(runs, batch).astype(int)
+    yield from map(_Application, inputs.swapaxes(1, 2), lengths, starts, finals)
+
+
+def _run(original: ModelProto, sites: tuple[Site, ...], contents: Contents) -> Iterator[_Application]:
+    calls, model = Calls(original, contents), ModelProto()
+    model.CopyFrom(original)
+    wanted = {
+        _output_name(site, value): (site.place, value)
+        for site in sites
+        for value in (site.x, site.lengths, *site.start, *site.final)
+        if value
+    }
+    for name, (place, value) in wanted.items():
+        _expose(model.graph, place, value, name)
+    for results in calls.run(model, list(wanted)):
+        for site in sites:
+            yield from _applications(site, results)
+
+
+def is_reached(model: ModelProto, sites: tuple[Site, ...], contents: Contents) -> bool:
+    """Whether the graph runs this RNN at all for these inputs."""
+    return next(_run(model, sites, contents), None) is not None
+
+
+class _Joiner:
+    """Runs that take up each other's state make long sequences. Runs that never do are rows of a batch."""
+
+    def __init__(self, can_carry: bool) -> None:
+        self.can_carry = can_carry
+        self.inputs: list[np.ndarray] = []
+        self.lengths: list[np.ndarray] = []
+        self.starts: dict[int, tuple[np.ndarray, np.ndarray]] = {}
+        """By run, where some rows do not go on from the run before: those rows, and the run's state."""
+        self.is_stream, self.size = False, 0
+        self.final = np.zeros(0)
+
+    def add(self, run: _Application) -> None:
+        batch = len(run.x)
+        goes_on = np.zeros(batch, bool)
+        if self.final.shape == run.start.shape and self.can_carry and run.start.any():
+            goes_on = np.isclose(run.start, self.final, _SAME_STATE, _SAME_STATE).all((0, 1, 3))
+        if not goes_on.all():
+            self.starts[len(self.inputs)] = ~goes_on, run.start
+        self.is_stream |= bool(goes_on.any())
+        self.inputs.append(run.x)
+        self.lengths.append(run.lengths)
+        self.final, self.size = run.final, self.size + run.x.nbytes
+
+    def as_rows(self, parts: list[str]) -> Arrays:
+        steps = max(x.shape[1] for x in self.inputs)
+        inputs = np.concatenate([np.pad(x, [(0, 0), (0, steps - x.shape[1]), (0, 0)]) for x in self.inputs])
+        start = np.concatenate([start for _, start in self.starts.values()], 2)
+        states = {f"{name}0": values for name, values in zip(parts, start, strict=True)}
+        return {"inputs": inputs, "lengths": np.concatenate(self.lengths), **states}
+
+    def as_stream(self, parts: list[str]) -> Arrays:
+        inputs, first = np.concatenate(self.inputs, 1), self.starts[0][1]
+        offsets = np.cumsum([0, *(x.shape[1] for x in self.inputs)])
+        resets = np.zeros(inputs.shape[:2], bool)
+        stored = np.zeros((len(parts), *resets.shape, 1, first.shape[-1]), np.float32)
+        for run, (rows, start) in self.starts.items():
+            if run:
+                resets[:, offsets[run]] = rows
+                stored[:, rows, offsets[run], 0] = start[:, 0, rows]
+        arrays = {"inputs": inputs, "resets": resets}
+        arrays |= {f"{name}0": values for name, values in zip(parts, first, strict=True)}
+        if stored.any():
+            arrays |= {f"stored_{name}": values for name, values in zip(parts, stored, strict=True)}
+        return arrays
+
+    def is_even(self) -> bool:
+        """Whether every run has the same rows, and none of them is padded."""
+        pairs = zip(self.inputs, self.lengths, strict=True)
+        return all(len(x) == len(self.inputs[0]) and (lengths == x.shape[1]).all() for x, lengths in pairs)
+
+
+def node_inputs(
+    network: Network, model: ModelProto, sites: tuple[Site, ...], can_carry: bool, contents: Contents
+) -> Contents:
+    joiner = _Joiner(can_carry)
+    for run in _run(model, sites, contents):
+        joiner.add(run)
+        if joiner.size > limits.FILE_BYTES:
+            raise contents.error(f"{network.name} is fed too much data, {over_limit(joiner.size)}")
+    if not joiner.inputs:
+        raise contents.error(
+            f"with these inputs, the graph does not take the branch that holds {network.name}."
+        )
+    if joiner.is_stream and not joiner.is_even():
+        raise contents.error(
+            f"{network.name} carries its state between calls with padding or with other rows."
+        )
+    parts = [part.name for part in network.recurrence.state]
+    arrays = joiner.as_stream(parts) if joiner.is_stream else joiner.as_rows(parts)
+    if arrays["inputs"].shape[1] == 1:
+        raise contents.error(
+            f"{network.name} never took a step from its own last state. Stack a stream's frames along a "
+            "new first axis. If no output is named after the state that it renews, stack the states too."
+        )
+    return flatten(f"{contents.origin}, as it reaches {network.name}", arrays)

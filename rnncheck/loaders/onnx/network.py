@@ -1,0 +1,72 @@
+"""A network that remembers where it sits in its graph, so that it can be fed by running that."""
+
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from rnncheck.cells.inputs import LayerInputs
+from rnncheck.cells.network import Network
+from rnncheck.errors import InputError
+from rnncheck.loaders.contents import Contents, listing
+from rnncheck.loaders.onnx.session import RNNS_OWN, Site
+from rnncheck.loaders.sequences import FeedReader
+
+
+@dataclass(frozen=True)
+class GraphNetwork(Network):
+    model: Any = field(default=None, repr=False, compare=False)
+    sites: tuple[Site, ...] = ()
+    backwards: bool = False
+    """It runs from the last step to the first, and is audited on inputs that are turned round."""
+
+    def takes_graph_inputs(self, contents: Contents) -> bool:
+        of_graph, given = {value.name for value in self.model.graph.input}, contents.tensors.keys()
+        return bool(given & of_graph) and RNNS_OWN not in given - of_graph
+
+    def is_reached_by(self, contents: Contents) -> bool:
+        if not self.takes_graph_inputs(contents) or not all(site.place for site in self.sites):
+            return True
+        from rnncheck.loaders.onnx.capture import is_reached
+
+        return is_reached(self.model, self.sites, contents)
+
+    def feed(self, contents: Contents, layout: str | None) -> LayerInputs:
+        if self.takes_graph_inputs(contents):
+            from rnncheck.loaders.onnx.capture import node_inputs
+
+            can_carry = not (self.bidirectional or self.backwards)
+            arrays = node_inputs(self, self.model, self.sites, can_carry, contents)
+            feed = FeedReader(arrays, self, "batch-first").feed()
+        else:
+            feed = self._own_feed(contents, layout)
+        return _turned_round(feed) if self.backwards else feed
+
+    def _own_feed(self, contents: Contents, layout: str | None) -> LayerInputs:
+        try:
+            return FeedReader(contents, self, layout).feed()
+        except InputError as error:
+            from rnncheck.loaders.onnx.capture import described_inputs
+
+            names = [each["name"] for each in described_inputs(self.model)]
+            raise InputError(
+                f"{error} If these are the graph's inputs, call them {listing(names)}."
+            ) from error
+
+
+def _turned_round(feed: LayerInputs) -> LayerInputs:
+    """Each row's sequence from its end to its start. Padding stays at the end."""
+    steps = torch.arange(feed.steps).expand(feed.batch, -1)
+    lengths = feed.steps if feed.lengths is None else feed.lengths[:, None]
+    mirrored = torch.where(steps < lengths, lengths - 1 - steps, steps)
+    rows = torch.arange(feed.batch)[:, None]
+
+    def boundaries(marks: Tensor) -> Tensor:
+        """A reset lies between two steps, and is now met before the other one."""
+        return marks[rows, mirrored].roll(1, 1) * (steps > 0)
+
+    turned = feed.rearranged(lambda values: values[rows, mirrored])
+    resets = None if feed.resets is None else boundaries(feed.resets)
+    stored = feed.stored and replace(feed.stored, index=boundaries(feed.stored.index))
+    return replace(turned, resets=resets, stored=stored)

@@ -1,0 +1,250 @@
+"""A model's graphs, and their LSTM, GRU and RNN nodes."""
+
+from collections import ChainMap, defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from onnx import GraphProto, ModelProto, NodeProto, TensorProto, helper, numpy_helper
+from torch import Tensor
+
+from rnncheck.cells.gated import GRU, OPERATORS, QUANTISED_LSTM, RUNTIME_DOMAIN, Operator
+from rnncheck.cells.reset_first import from_gru
+from rnncheck.errors import summary
+from rnncheck.formats.rounding import Integers, StoredInt8
+from rnncheck.loaders.contents import (
+    ALREADY_INT8,
+    DiscoveredRNN,
+    Unusable,
+    check_sizes,
+    checked_layer,
+    served_modes,
+)
+from rnncheck.loaders.onnx.capture import subgraphs_of
+from rnncheck.loaders.onnx.network import GraphNetwork
+from rnncheck.loaders.onnx.session import Place, Site, open_session
+
+_FIRST_IR_WITHOUT_INITIALIZER_INPUTS = 4
+
+
+def attributes_of(node: NodeProto) -> dict[str, Any]:
+    return {attribute.name: helper.get_attribute_value(attribute) for attribute in node.attribute}
+
+
+def tensors_of(nodes: Sequence[NodeProto]) -> list[TensorProto]:
+    return [attribute.t for node in nodes for attribute in node.attribute if attribute.HasField("t")]
+
+
+@dataclass(frozen=True)
+class Constant:
+    values: Tensor
+    """In fp32."""
+    dtype: str
+    """That of the largest stored tensor that it is made from."""
+
+
+class Scope:
+    """A graph, which also sees the values of those around it."""
+
+    def __init__(self, model: ModelProto, graph: GraphProto, place: Place, outer: "Scope | None") -> None:
+        self.model, self.graph, self.place = model, graph, place
+        self.stored: ChainMap[str, TensorProto] = outer.stored.new_child() if outer else ChainMap()
+        self.makers: ChainMap[str, NodeProto] = outer.makers.new_child() if outer else ChainMap()
+        self.fixed: set[str] = set(outer.fixed) if outer else {""}
+        self.stored.update({tensor.name: tensor for tensor in graph.initializer})
+        self.fixed -= {value.name for value in graph.input}
+        self.fixed |= {tensor.name for tensor in graph.initializer}
+        for node in graph.node:
+            self.makers.update(dict.fromkeys(filter(None, node.output), node))
+            is_pure = not (subgraphs_of(node) or node.op_type.startswith("Random"))
+            if is_pure and self.fixed.issuperset(node.input):
+                self.fixed.update(node.output)
+
+    def and_inner(self) -> Iterator["Scope"]:
+        yield self
+        for index, node in enumerate(self.graph.node):
+            for name, graph in subgraphs_of(node).items():
+                yield from Scope(self.model, graph, (*self.place, (index, name)), self).and_inner()
+
+    def maker(self, value: str, operator: str) -> NodeProto | None:
+        """The node that gives `value`, if it is an `operator`."""
+        node = self.makers.get(value)
+        return node if node is not None and node.op_type == operator else None
+
+    def origins(self, value: str) -> tuple[list[NodeProto], list[TensorProto]]:
+        """The nodes, in the order in which they run, and the initializers that a fixed value comes from."""
+        nodes: dict[str, NodeProto] = {}
+        tensors: dict[str, TensorProto] = {}
+
+        def visit(name: str) -> None:
+            if name in self.stored:
+                tensors[name] = self.stored[name]
+            elif name and (node := self.makers[name]).output[0] not in nodes:
+                for operand in node.input:
+                    visit(operand)
+                nodes[node.output[0]] = node
+
+        if value in self.fixed:
+            visit(value)
+        return list(nodes.values()), list(tensors.values())
+
+    def constant(self, value: str, what: str) -> Constant:
+        if not value or value not in self.fixed:
+            raise Unusable(f"its {what} is not stored in the file, but given or computed when the graph runs")
+        nodes, tensors = self.origins(value)
+        largest = max([*tensors, *tensors_of(nodes)], key=lambda tensor: np.prod(tensor.dims), default=None)
+        dtype = helper.tensor_dtype_to_np_dtype(TensorProto.FLOAT if largest is None else largest.data_type)
+        values = self._computed(value, what) if nodes else numpy_helper.to_array(tensors[0])
+        with np.errstate(over="ignore"):
+            return Constant(torch.from_numpy(values.astype(np.float32)), dtype.name)
+
+    def _computed(self, value: str, what: str) -> np.ndarray:
+        """Exporters slice, transpose, cast and dequantise weights in the graph itself."""
+        nodes, tensors = self.origins(value)
+        result = helper.make_tensor_value_info(f"{value} in fp32", TensorProto.FLOAT, None)
+        cast = helper.make_node("Cast", [value], [result.name], to=TensorProto.FLOAT)
+        part = helper.make_model(
+            helper.make_graph([*nodes, cast], "constant", [], [result], tensors),
+            opset_imports=self.model.opset_import,
+            ir_version=max(self.model.ir_version, _FIRST_IR_WITHOUT_INITIALIZER_INPUTS),
+        )
+        try:
+            return open_session(part).run(None, {})[0]
+        except Exception as error:  # ONNX Runtime's errors have no common type.
+            raise Unusable(f"ONNX Runtime cannot compute its {what} ({summary(error)})") from error
+
+
+def scopes_of(model: ModelProto) -> list[Scope]:
+    return list(Scope(model, model.graph, (), None).and_inner())
+
+
+BACKENDS = ("onnxruntime",)
+
+_OPERANDS = (
+    *("X", "W", "R", "B", "sequence_lens", "initial_h", "initial_c", "P"),
+    *("W_scale", "W_zero_point", "R_scale", "R_zero_point"),
+)
+_DIRECTIONS = {b"forward": 1, b"reverse": 1, b"bidirectional": 2}
+_BACKWARDS = "The RNN runs from the last step to the first, so its steps are counted from the end."
+_OWN_START = (
+    "The initial state in the file is not zero, and is used only if --inputs holds the graph's inputs."
+)
+
+
+def is_recurrent(node: NodeProto) -> bool:
+    if node.domain == RUNTIME_DOMAIN:
+        return node.op_type == QUANTISED_LSTM
+    return node.domain in ("", "ai.onnx") and any(node.op_type == each.name for each in OPERATORS.values())
+
+
+def _operator(node: NodeProto, attributes: dict[str, Any], directions: int) -> Operator:
+    kind = "LSTM" if node.op_type == QUANTISED_LSTM else node.op_type
+    candidates = [operator for operator in OPERATORS.values() if operator.name == kind]
+    given = [name.decode(errors="replace") for name in attributes.get("activations", ())]
+    if not given:
+        return candidates[0]
+    for operator in candidates:
+        wanted = [name.lower() for name in operator.activations * directions]
+        # An RNN's default lists two, and exporters write that out for one direction too.
+        if [name.lower() for name in given[: len(wanted)]] == wanted:
+            return operator
+    known = " or ".join(", ".join(operator.activations) for operator in candidates)
+    raise Unusable(f"its activations are {', '.join(given)}, and only {known} are modelled")
+
+
+def _refuse_other_equations(scope: Scope, attributes: dict[str, Any], peepholes: str) -> None:
+    if "clip" in attributes:
+        raise Unusable(f"it clips its gates' inputs (clip={attributes['clip']:g}), which is not modelled")
+    if attributes.get("input_forget"):
+        raise Unusable("it couples its input and forget gates (input_forget=1), which is not modelled")
+    if peepholes and (peepholes not in scope.fixed or scope.constant(peepholes, "P").values.any()):
+        raise Unusable("it has peepholes (the input P), which are not modelled")
+
+
+def integers_of(values: Constant, scale: Tensor, zero_point: Tensor) -> Integers:
+    """From a matrix as ONNX Runtime keeps it: transposed, and signed or not."""
+    if values.values.ndim != 2 or scale.numel() not in (1, values.values.shape[1]):
+        raise Unusable("its int8 weights and their scales do not fit each other")
+    offset = 128 if values.dtype == "uint8" else 0
+    scale, zero_point = torch.broadcast_tensors(scale.flatten(), zero_point.flatten())
+    return Integers((values.values.T - offset).to(torch.int8), scale, (zero_point - offset).to(torch.int8))
+
+
+def _by_direction(scope: Scope, operands: dict[str, str], name: str, directions: int) -> list[Constant]:
+    whole = scope.constant(operands[name], name)
+    if whole.values.shape[:1] != (directions,):
+        raise Unusable(f"its {name} has shape {list(whole.values.shape)}, for {directions} direction(s)")
+    return [Constant(values, whole.dtype) for values in whole.values]
+
+
+def _quantised(
+    scope: Scope, operands: dict[str, str], name: str, operator: Operator, count: int
+) -> list[Integers]:
+    parts = (_by_direction(scope, operands, name + suffix, count) for suffix in ("", "_scale", "_zero_point"))
+    each = [
+        integers_of(values, scale.values, zero.values) for values, scale, zero in zip(*parts, strict=True)
+    ]
+    return [Integers(*map(operator.from_onnx, (one.values, one.scale, one.zero_point))) for one in each]
+
+
+def _site(scope: Scope, node: NodeProto, operands: dict[str, str], parts: int, batch_first: bool) -> Site:
+    """Names the node's final state, if the graph had no use for it."""
+    node.output.extend([""] * (1 + parts - len(node.output)))
+    for index in range(1, 1 + parts):
+        node.output[index] = node.output[index] or f"final state {index} of {'+'.join(node.output)}"
+    start = (operands["initial_h"], operands["initial_c"])[:parts]
+    final = tuple(node.output[1:])
+    return Site(scope.place, operands["X"], start, final, operands["sequence_lens"], batch_first=batch_first)
+
+
+def read_node(scope: Scope, node: NodeProto, name: str) -> DiscoveredRNN:
+    attributes, operands = attributes_of(node), defaultdict(str, zip(_OPERANDS, node.input, strict=False))
+    direction = attributes.get("direction", b"forward")
+    if direction not in _DIRECTIONS:
+        raise Unusable(f"its direction is {direction!r}, which ONNX does not define")
+    count = _DIRECTIONS[direction]
+    operator = _operator(node, attributes, count)
+    _refuse_other_equations(scope, attributes, operands["P"])
+    check_sizes(0, attributes.get("hidden_size", 0))
+
+    integers: list[Integers] = []
+    if node.op_type == QUANTISED_LSTM:
+        by_matrix = [_quantised(scope, operands, matrix, operator, count) for matrix in "WR"]
+        integers, dtype = [*by_matrix[0], *by_matrix[1]], "int8"
+        weights = [[one.real() for one in each] for each in by_matrix]
+    else:
+        matrices = [_by_direction(scope, operands, matrix, count) for matrix in "WR"]
+        weights = [[operator.from_onnx(one.values) for one in each] for each in matrices]
+        dtype = matrices[1][0].dtype
+    if operands["B"]:
+        halves = [
+            bias.values.flatten().tensor_split(2) for bias in _by_direction(scope, operands, "B", count)
+        ]
+        weights += [[operator.from_onnx(half[side]) for half in halves] for side in range(2)]
+    layers = tuple(checked_layer(operator.cell, own) for own in zip(*weights, strict=True))
+    if (hidden := layers[0].recurrence.output.size) != attributes.get("hidden_size", hidden):
+        raise Unusable(f"its hidden_size is {attributes['hidden_size']}, but its weights are for {hidden}")
+    if operator.cell is GRU and not attributes.get("linear_before_reset"):
+        layers = tuple(map(from_gru, layers))
+
+    site = _site(scope, node, operands, len(operator.cell.state_names), bool(attributes.get("layout")))
+    own_start = any(
+        v and v in scope.fixed and scope.constant(v, "initial state").values.any() for v in site.start
+    )
+    backwards = direction == b"reverse"
+    notes = {ALREADY_INT8: dtype.endswith("int8"), _BACKWARDS: backwards, _OWN_START: own_start}
+    network = GraphNetwork(
+        layers,
+        count == 2,
+        name,
+        notes=tuple(note for note, holds in notes.items() if holds),
+        backends=BACKENDS,
+        modes=served_modes(operator.cell, bool(integers)),
+        stored_int8=StoredInt8(tuple(integers)),
+        model=scope.model,
+        sites=(site,),
+        backwards=backwards,
+    )
+    return DiscoveredRNN(name, network, dtype)

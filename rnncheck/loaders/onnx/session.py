@@ -1,0 +1,38 @@
+"""Starting ONNX Runtime, and where in a graph an RNN is applied. It needs no extra to be imported."""
+
+from dataclasses import dataclass
+from typing import Any
+
+INSTALL = "pip install 'rnncheck[onnx]'"
+_FATAL_ONLY = 4
+
+
+def open_session(model: Any) -> Any:
+    """On the CPU, with one thread: more would split the batch, and each part would get its own int8 scale."""
+    import onnxruntime
+
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = options.inter_op_num_threads = 1
+    options.log_severity_level = _FATAL_ONLY  # An error is raised too, and would otherwise be shown twice.
+    return onnxruntime.InferenceSession(model.SerializeToString(), options, ["CPUExecutionProvider"])
+
+
+Place = tuple[tuple[int, str], ...]
+"""The way to a subgraph. Each step is a node's index, and the attribute of that node that holds a graph."""
+
+RNNS_OWN = "inputs"
+"""An inputs file with an array of this name holds what the RNN itself is fed."""
+
+
+@dataclass(frozen=True)
+class Site:
+    """One application of an RNN, by the names of the graph's values. An absent one is ""."""
+
+    place: Place
+    x: str
+    start: tuple[str, ...]
+    final: tuple[str, ...]
+    lengths: str = ""
+    one_step: bool = False
+    """The values are [B, features], where a node's have an axis for the steps or directions before that."""
+    batch_first: bool = False

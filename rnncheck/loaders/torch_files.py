@@ -1,0 +1,363 @@
+"""torch's own files: `torch.save`, TorchScript and quantised modules. Their code is never run."""
+
+import io
+import pickle
+import re
+import warnings
+import zipfile
+from collections import Counter, OrderedDict, defaultdict
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import IO, Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from rnncheck.cells.gated import BY_TORCH_MODE, GRU, LSTM, RNN, RNN_RELU, Gates
+from rnncheck.cells.network import Network
+from rnncheck.cells.protocol import Layer
+from rnncheck.errors import InputError
+from rnncheck.formats.rounding import Integers, StoredInt8
+from rnncheck.loaders.contents import (
+    ALREADY_INT8,
+    Contents,
+    DiscoveredRNN,
+    Unusable,
+    check_sizes,
+    checked_layer,
+    directions_of,
+    flatten,
+    join,
+    unpacked,
+)
+
+# Files from `torch.save`, through torch's restricted unpickler.
+#
+# Every class or function that the unpickler does not know is replaced by an inert stand-in. Nothing
+# that a file names is imported or called, and a config object beside the weights does no harm.
+
+
+EXPORT = 'torch.save(model.state_dict(), "weights.pt")'
+
+_NUMPY_ARRAYS = {"numpy.core.multiarray._reconstruct", "numpy._core.multiarray._reconstruct"}
+# torch cannot list the names in a file of its format from before 1.6, so these are always offered.
+_USUAL = _NUMPY_ARRAYS | {
+    "argparse.Namespace",
+    "numpy.core.multiarray.scalar",
+    "numpy._core.multiarray.scalar",
+    "numpy.dtype",
+    "numpy.ndarray",
+    "torch.ScriptObject",
+}
+_CODE = re.compile(
+    r"(os|posix|nt|sys|subprocess|shutil|runpy|importlib|_?io)\.|builtins\.(eval|exec|compile|open|__import__)$"
+)
+
+
+class _Inert(Mapping[str, object]):
+    """Keeps what an object would have been built from, and reads as a mapping of its attributes."""
+
+    arguments: tuple[Any, ...] = ()
+    state: Any = None
+
+    def __new__(cls, *arguments: object) -> "_Inert":
+        self = super().__new__(cls)
+        self.arguments = arguments
+        return self
+
+    def __setstate__(self, state: object) -> None:
+        self.state = state
+
+    def attributes(self) -> dict[str, object]:
+        return self.state if isinstance(self.state, dict) else {}
+
+    def __getitem__(self, key: str) -> object:
+        return self.attributes()[key]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.attributes())
+
+    def __len__(self) -> int:
+        return len(self.attributes())
+
+
+class _Array(_Inert):
+    def attributes(self) -> dict[str, object]:
+        return {}
+
+    def array(self) -> np.ndarray | None:
+        _, shape, kind, fortran, data = self.state
+        if not isinstance(data, bytes):
+            return None
+        dtype = np.dtype(kind.arguments[0]).newbyteorder(kind.state[1])
+        if dtype.kind not in "biufc":
+            return None
+        return np.frombuffer(data, dtype).reshape(shape, order="F" if fortran else "C")
+
+
+class _Packed(_Inert):
+    """One of torch's objects in C++."""
+
+    def __getstate__(self) -> object:
+        return self.state
+
+    def attributes(self) -> dict[str, object]:
+        return unpacked(self)
+
+
+def _stand_in(name: str) -> type:
+    if name == "torch.ScriptObject" or name.startswith("__torch__.torch.classes."):
+        return type(name, (_Packed,), {})
+    if name.startswith("torch.jit._pickle."):  # These only say what type a list or a dict has.
+        return type(name, (), {"__new__": lambda _, value, *tag: value})
+    if name in _NUMPY_ARRAYS:
+        return type("ndarray", (_Array,), {})
+    if name == "tensordict._reductions._make_td":
+        return type(name, (), {"__new__": lambda _, kind, state: state["_tensordict"]})
+    # The unpickler fills only plain dicts and lists, so their subclasses become those.
+    if name.lower().endswith("dict") and not name.startswith(("tensordict.", "__torch__.")):
+        return type(name, (), {"__new__": lambda *_: OrderedDict()})
+    if name == "collections.deque":
+        return type(name, (), {"__new__": lambda *_: []})
+    return type(name, (_Inert,), {})
+
+
+def _decoded(node: object, done: dict[int, object]) -> object:
+    """`node` with numpy's arrays in place of their stand-ins."""
+    if id(node) in done:
+        return done[id(node)]
+    if isinstance(node, _Array):
+        array = node.array()
+        done[id(node)] = node if array is None else array
+    elif isinstance(node, dict | _Inert) and node:
+        mapping: dict[object, object] = {}
+        done[id(node)] = mapping
+        mapping.update((key, _decoded(value, done)) for key, value in node.items())
+    elif isinstance(node, list | tuple):
+        items: list[object] = []
+        done[id(node)] = items
+        items.extend(_decoded(item, done) for item in node)
+    return done.get(id(node), node)
+
+
+def _refusal(origin: str, what: str) -> InputError:
+    return InputError(
+        f"{origin}: it holds {what}, and loading that would run code. Export the weights alone: {EXPORT}"
+    )
+
+
+@contextmanager
+def _without_the_callers_numpy() -> Iterator[None]:
+    """If the caller has allowed numpy's real classes, torch would mix those with the stand-ins at random."""
+    allowed = torch.serialization.get_safe_globals()
+
+    def home(entry: Any) -> str:
+        return entry[1] if isinstance(entry, tuple) else entry.__module__
+
+    torch.serialization.clear_safe_globals()
+    try:
+        torch.serialization.add_safe_globals(
+            [entry for entry in allowed if not home(entry).startswith("numpy")]
+        )
+        yield
+    finally:
+        torch.serialization.add_safe_globals(allowed)
+
+
+def read_pickle(origin: str, file: IO[bytes], *, zipped: bool) -> object:
+    with warnings.catch_warnings(), _without_the_callers_numpy():
+        warnings.simplefilter("ignore")
+        try:
+            names = set(torch.serialization.get_unsafe_globals_in_checkpoint(file)) if zipped else set()
+            if any(name.startswith("torch.nn.modules.rnn.") for name in names):
+                raise _refusal(origin, "a pickled module")
+            if calls := sorted(filter(_CODE.match, names)):
+                raise _refusal(origin, f"a call to {calls[0]}")
+            file.seek(0)
+            with torch.serialization.safe_globals([(_stand_in(name), name) for name in names | _USUAL]):
+                tree = torch.load(file, map_location="cpu", weights_only=True, mmap=False)
+        except pickle.UnpicklingError as error:
+            raise _explained(origin, str(error)) from error
+    if isinstance(tree, _Inert) and "_modules" in tree:
+        raise _refusal(origin, "a pickled module")
+    return _decoded(tree, {})
+
+
+def _explained(origin: str, message: str) -> InputError:
+    """torch's own message advises switching the restriction off, so it is not passed on."""
+    if found := re.search(r"GLOBAL (\S+)", message):
+        return _refusal(origin, f"a pickled {found[1]}")
+    if "Unsupported operand" in message:
+        cause = "it is damaged, or was not written by torch.save with its default pickle protocol"
+    else:
+        cause = "it holds objects that cannot be read without running their code"
+    return InputError(f"{origin}: {cause}. Save the tensors alone, as in: {EXPORT}")
+
+
+_UNCHECKED = (
+    "A TorchScript archive's code is never run. So the RNN's equations cannot be checked, "
+    "and are taken to be torch's."
+)
+_SECOND_LIST = re.compile(r"(^|\.)_flat_weights\.\d+$")
+"""A scripted RNN lists its parameters once more."""
+
+# Freezing turns the weights into numbered constants, and only the code's text says whose they are.
+_CONSTANTS = r"CONSTANTS\.c\d+(?:, CONSTANTS\.c\d+)*"
+_OPERATOR = r"torch\.(?P<kind>lstm|gru|rnn_tanh|rnn_relu)"
+_LIST = re.compile(rf"\s*(?P<name>\w+) = (?P<weights>\[{_CONSTANTS}\])")
+_CELL_CALL = re.compile(rf"{_OPERATOR}_cell\(.*?, (?P<weights>{_CONSTANTS})(?:, None)*\)")
+_MODULE_CALL = re.compile(
+    rf"{_OPERATOR}\(.*, (?P<weights>\w+|\[{_CONSTANTS}\]), (?:True|False), (?P<depth>\d+), [\d.e-]+, "
+    r"(?:True|False), (?P<bidirectional>True|False)"
+)
+
+
+def _pickled(origin: str, archive: zipfile.ZipFile, part: str) -> Contents:
+    """The `data` or the `constants`. Taken alone, either is a file of `torch.save`."""
+    members = re.compile(rf"[^/]+/({part}\.pkl|{part}/[^/]+|version|\.data/version|byteorder)")
+    copy = io.BytesIO()
+    with zipfile.ZipFile(copy, "w") as alone:
+        for match in filter(None, map(members.fullmatch, archive.namelist())):
+            alone.writestr(f"model/{match[1].replace(part, 'data', 1)}", archive.read(match[0]))
+    copy.seek(0)
+    return flatten(origin, read_pickle(origin, copy, zipped=True))
+
+
+def _frozen_calls(code: str) -> Iterator[tuple[Gates, tuple[str, ...], int, bool]]:
+    """For each RNN that is run on constants: the cell, their numbers, the depth and `bidirectional`."""
+    lists = {}
+    for line in code.splitlines():
+        if match := _LIST.fullmatch(line):
+            lists[match["name"]] = match["weights"]
+        elif match := _CELL_CALL.search(line) or _MODULE_CALL.search(line):
+            numbers = re.findall(r"CONSTANTS\.c(\d+)", lists.get(match["weights"], match["weights"]))
+            options = match.groupdict()
+            depth, bidirectional = int(options.get("depth", 1)), options.get("bidirectional") == "True"
+            if numbers:
+                yield BY_TORCH_MODE[match["kind"].upper()], tuple(numbers), depth, bidirectional
+
+
+def _frozen_rnns(origin: str, archive: zipfile.ZipFile) -> Iterator[DiscoveredRNN]:
+    code = "\n".join(archive.read(name).decode() for name in archive.namelist() if name.endswith(".py"))
+    if not (calls := dict.fromkeys(_frozen_calls(code))):
+        return
+    constants, seen = _pickled(origin, archive, "constants"), Counter[str]()
+    for cell, numbers, depth, bidirectional in calls:
+        seen[cell.name] += 1
+        name, count = f"frozen.{cell.name}{seen[cell.name]}", depth * (1 + bidirectional)
+        try:
+            check_sizes(0, 0, depth)
+            if len(numbers) not in (2 * count, 4 * count):
+                raise Unusable("it is a frozen LSTM with a projection. Give the model before it was frozen")
+            weights, each = list(map(constants.values, numbers)), len(numbers) // count
+            layers = [checked_layer(cell, weights[n * each : (n + 1) * each]) for n in range(count)]
+            network = Network(
+                tuple(layers), directions_of(layers, bidirectional) == 2, name, notes=(_UNCHECKED,)
+            )
+            yield DiscoveredRNN(
+                name, network, str(constants.tensors[numbers[1]].dtype).removeprefix("torch.")
+            )
+        except Unusable as reason:
+            yield DiscoveredRNN(name, refused=str(reason))
+
+
+def read_torchscript(origin: str, archive: zipfile.ZipFile) -> Contents:
+    contents, frozen = _pickled(origin, archive, "data"), tuple(_frozen_rnns(origin, archive))
+    if not (contents.tensors or frozen) and any("/constants/" in name for name in archive.namelist()):
+        raise contents.error(
+            "it is a frozen TorchScript archive, and calls none of torch's RNNs on its constants. "
+            "Give the model as it was before torch.jit.freeze."
+        )
+    tensors = {key: tensor for key, tensor in contents.tensors.items() if not _SECOND_LIST.search(key)}
+    return replace(contents, tensors=tensors, defined=frozen, notes=(_UNCHECKED,))
+
+
+_KEY = re.compile(
+    r"(?:(?P<name>.*)\.)?(?:_all_weight_values\.(?P<layer>\d{1,9})\.param\.|_packed_weight_)"
+    r"(?P<side>ih|hh)\.(?P<kind>weight|bias)",
+    re.DOTALL,
+)
+_PACKED_ATTRIBUTES = ("param", "_packed_weight_ih", "_packed_weight_hh")
+_CELL_BY_GATES = {len(cell.gates): cell for cell in (GRU, LSTM, RNN)}
+
+_Entries = dict[tuple[str, str], Tensor]
+"""A layer's tensors, by side and kind."""
+
+
+def packed_entries(model: torch.nn.Module) -> dict[str, Any]:
+    """What a live model's quantised RNNs hold, which its state dict says only in part."""
+    entries: dict[str, Any] = {}
+    for path, module in model.named_modules(remove_duplicate=False):
+        for attribute in _PACKED_ATTRIBUTES:
+            if isinstance(packed := getattr(module, attribute, None), torch.ScriptObject):
+                entries[join(path, attribute)] = packed
+        if hasattr(module, "_all_weight_values"):
+            entries[join(path, "bidirectional")] = getattr(module, "bidirectional", None)
+        if hasattr(module, "_packed_weight_hh") and hasattr(module, "nonlinearity"):
+            entries[join(path, "is_relu")] = module.nonlinearity == "relu"
+    return entries
+
+
+def _integers(weight: Tensor) -> Integers:
+    if weight.dtype != torch.qint8 or weight.ndim != 2:
+        raise Unusable(f"a weight is {weight.dtype} {list(weight.shape)}, and not a matrix of qint8")
+    if weight.qscheme() == torch.per_tensor_affine:
+        scale, zero_point = torch.tensor([weight.q_scale()]), torch.tensor([weight.q_zero_point()])
+    else:
+        scale, zero_point = weight.q_per_channel_scales(), weight.q_per_channel_zero_points()
+    return Integers(weight.int_repr(), scale.float(), zero_point.to(torch.int8))
+
+
+def _layer(entries: _Entries, is_relu: bool) -> tuple[Layer, list[Integers]]:
+    if not entries.keys() >= {("ih", "weight"), ("hh", "weight")}:
+        raise Unusable("a layer lacks one of its two matrices")
+    stored = [entries[side, "weight"] for side in ("ih", "hh")]
+    integers = [_integers(weight) for weight in stored if stored[1].is_quantized]
+    matrices = [each.real() for each in integers] or [weight.float() for weight in stored]
+    rows, hidden = matrices[1].shape
+    cell = _CELL_BY_GATES.get(rows // max(hidden, 1), LSTM)
+    biases = [entries.get((side, "bias"), torch.zeros(rows)).detach().float() for side in ("ih", "hh")]
+    return checked_layer(RNN_RELU if cell is RNN and is_relu else cell, [*matrices, *biases]), integers
+
+
+def _defined(contents: Contents, name: str, by_layer: dict[str | None, _Entries]) -> DiscoveredRNN:
+    def setting(key: str) -> object:
+        return contents.integers.get(join(name, key))
+
+    is_cell = None in by_layer
+    numbers = [None] if is_cell else [str(number) for number in range(len(by_layer))]
+    found = [_layer(by_layer.get(number, {}), bool(setting("is_relu"))) for number in numbers]
+    layers = [layer for layer, _ in found]
+    directions = directions_of(layers, setting("bidirectional"))
+    check_sizes(0, 0, len(layers) // directions)
+    network = Network(tuple(layers), directions == 2, name, backends=("torch-cpu",), modes=("ieee",))
+    assumes_tanh = network.recurrence.name == RNN.name and setting("is_relu") is None
+    if not (integers := tuple(one for _, each in found for one in each)):
+        return DiscoveredRNN(name, network, "float16", assumes_tanh=assumes_tanh)
+    full_range = not (is_cell or setting("_all_weight_values.0.param.reduce_range"))
+    stored = StoredInt8(integers, full_range, is_cell)
+    network = replace(network, notes=(ALREADY_INT8,), modes=("int8",), stored_int8=stored)
+    return DiscoveredRNN(name, network, "int8", assumes_tanh=assumes_tanh)
+
+
+def with_packed_rnns(contents: Contents) -> Contents:
+    """With the quantised RNNs as defined ones, in place of their tensors."""
+    groups: dict[str, dict[str | None, _Entries]] = defaultdict(lambda: defaultdict(dict))
+    rest = {}
+    for key, tensor in contents.tensors.items():
+        if match := _KEY.fullmatch(key):
+            groups[match["name"] or ""][match["layer"]][match["side"], match["kind"]] = tensor
+        else:
+            rest[key] = tensor
+    defined = []
+    for name, by_layer in groups.items():
+        for side in ("ih", "hh"):  # A cell has its biases once more, outside the packed objects.
+            rest.pop(join(name, f"bias_{side}"), None)
+        try:
+            defined.append(_defined(contents, name, by_layer))
+        except Unusable as reason:
+            defined.append(DiscoveredRNN(name, refused=str(reason)))
+    others = {key: kind for key, kind in contents.others.items() if not _KEY.fullmatch(key)}
+    return replace(contents, tensors=rest, others=others, defined=(*contents.defined, *defined))

@@ -1,1 +1,0 @@
-"""GPU arithmetic, modelled on any device."""

@@ -1,1 +1,0 @@
-"""Precision modes, the presets that name them, and torch's flags."""

@@ -1,1 +1,0 @@
-"""What is audited: recurrences, networks of them, and the sequences that they are fed."""

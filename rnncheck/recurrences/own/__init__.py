@@ -1,1 +1,0 @@
-"""A user's own step function as a recurrence."""

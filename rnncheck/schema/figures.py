@@ -1,0 +1,218 @@
+"""The figures that the audit's stages return. A report's row is all of these sections together."""
+
+from typing import Literal
+
+from pydantic import BaseModel, ConfigDict
+
+from rnncheck.formats.modes import BF16, TF32, Arithmetic
+
+
+class Record(BaseModel):
+    """A part of a saved report. JSON has no NaN and no infinity."""
+
+    model_config = ConfigDict(allow_inf_nan=False)
+
+
+class Section(BaseModel):
+    """Its figures may be NaN or infinite, and become null in the row."""
+
+    model_config = ConfigDict(extra="forbid")
+
+    reasons: dict[str, str] = {}
+    """By field, why a figure that one would expect is null."""
+
+
+Trend = Literal["flat", "growing"]
+
+
+class DriftFigures(Section):
+    rel_error: float | None = None
+    rel_error_ci: float | None = None
+    gain: float | None = None
+    gain_ci: float | None = None
+    mean_error: float | None = None
+    """Mean signed error over the reference's root mean square."""
+    mean_error_ci: float | None = None
+    worst_row_error: float | None = None
+    final_errors: dict[str, float | None] = {}
+    """By state part."""
+
+    # One point for each window of steps, which ends at `curve_steps[i]`. Windows double in length.
+    curve_steps: list[int] = []
+    curve_rel_error: list[float | None] = []
+    curve_gain: list[float | None] = []
+    # The same by age: the steps since the last reset.
+    age_steps: list[int] = []
+    age_rel_error: list[float | None] = []
+    age_gain: list[float | None] = []
+    trend: Trend | None = None
+    """Whether the error still grows at the oldest ages. None when the episodes are too short to know."""
+    growth: float | None = None
+    """Error in the oldest window of ages, over the error two windows earlier."""
+    levels_off_at: int | None = None
+    """The age at which an error that rose at first, and is then flat, has stopped rising."""
+
+
+class GradientFigures(Section):
+    grad_rel_error: float | None = None
+    worst_grad: str | None = None
+    """The gradient that has `grad_rel_error`, e.g. `weight_hh_l0` or `x`."""
+    grad_hh_error: float | None = None
+    """The worst error among the gradients of the step's own weights, which sum over every step."""
+
+
+class RepeatFigures(Section):
+    repeat_noise: float | None = None
+    """Relative difference of the outputs of two identical runs."""
+    grad_repeat_noise: float | None = None
+    reruns: dict[str, list[float | None]] = {}
+    """By figure, its values in further runs. Only a row whose noise moves its errors has any."""
+
+
+class LongEpisodeFigures(Section):
+    """Forward only and with no resets, on slow units or on the user's weights."""
+
+    long_rel_error: float | None = None
+    """Over the episode's last half, as is `long_gain`."""
+    long_gain: float | None = None
+    long_growth: float | None = None
+    """`long_rel_error` over the error of steps 9 to 16."""
+    long_trend: Trend | None = None
+    long_levels_off_at: int | None = None
+    long_curve_steps: list[int] = []
+    long_curve_rel_error: list[float | None] = []
+    long_curve_gain: list[float | None] = []
+
+
+ObservedRounding = Literal["exact", "nearest", "truncate", "stochastic", "quantised", "unknown"]
+CheckStatus = Literal["held", "violated", "not checked"]
+
+
+class ProductReading(Record):
+    """How one product treats its operands."""
+
+    rounding: ObservedRounding | None = None
+    bits: int | None = None
+    shrink: float | None = None
+    """By what share the product comes out too small or too large, on average."""
+    shrink_ci: float | None = None
+    reason: str | None = None
+    """Why the shrink is null, or the rounding unknown."""
+
+
+class ArithmeticFigures(Section):
+    step_rel_error: float | None = None
+    """Error of single steps taken from the reference's states."""
+    products: dict[str, ProductReading] = {}
+    output_dtype: str | None = None
+    forward_dtype: str | None = None
+    """The dtypes of the forward products that torch ran, joined by `+`. Set when executions are compared."""
+    backward_dtype: str | None = None
+    mismatch: str | None = None
+    """Set when the observed arithmetic is not what the row was set to; says how it differs."""
+
+
+class CheckFigures(Section):
+    wrong: str | None = None
+    """Set when the backend computes something other than this network; says where it goes wrong."""
+    checks: dict[str, CheckStatus] = {}
+    check_notes: dict[str, str] = {}
+    """By check, what was planted and what happened, or why it was not checked."""
+    informing_checks: list[str] = []
+    """The violated checks that fail nothing, since the workload does not depend on what they check."""
+    state_grad_error: float | None = None
+    """The worst error among the gradients through the final state and of the initial state."""
+    batch_invariant: bool | None = None
+    """Whether a row has the same bits alone as in its batch, and in single steps as in one call."""
+
+
+class Throughput(Section):
+    timed_steps: int | None = None
+    """Steps in each timed run: fewer than the workload's when it was streamed in chunks."""
+    forward_ms: float | None = None
+    forward_spread: float | None = None
+    forward_steps_per_s: float | None = None
+    """Batch rows times steps, per second."""
+    forward_speedup: float | None = None
+    """Over the row named by `speedup_over`."""
+    forward_peak_bytes: int | None = None
+    train_ms: float | None = None
+    train_spread: float | None = None
+    train_steps_per_s: float | None = None
+    train_speedup: float | None = None
+    train_peak_bytes: int | None = None
+    speedup_over: str | None = None
+    """`backend mode` of the first timed row of this workload and cell."""
+    compile_s: float | None = None
+    """What the first calls took beyond a warm one: compiling, tracing and loading."""
+
+
+PolicyPart = Literal["rnn", "cell", "whole"]
+
+
+class PolicyFigures(Section):
+    stepping_error: float | None = None
+    policy_kl: float | None = None
+    ratio_spread: float | None = None
+    bias_spread: float | None = None
+    """The part of `ratio_spread` that bias causes."""
+    ratio_worst: float | None = None
+    """The largest distance of the ratio from 1, over the actions that collection drew."""
+    changed_actions: float | None = None
+    value_error: float | None = None
+    """The relative error of a value head's outputs."""
+    policy_part: PolicyPart | None = None
+    """What ran in the row's arithmetic: the RNN or a user's cell before a head, or the whole policy."""
+    collected_by: str | None = None
+    """What these figures are against: the setting that `--collect` named, or None for fp32 stepping."""
+
+
+INPUT_ROUNDINGS = {
+    "bf16": Arithmetic(BF16, "nearest"),
+    "truncated bf16": Arithmetic(BF16, "truncate"),
+    "fp16 or tf32": Arithmetic(TF32, "nearest"),
+    "truncated tf32": Arithmetic(TF32, "truncate"),
+}
+"""The values of `rounded_inputs`, coarsest first. fp16 and TF32 keep the same bits."""
+
+
+class LinearFigures(Section):
+    output_floor: float | None = None
+    """The error that rounding the true outputs to `output_dtype` leaves. No backend can do better."""
+    worst_head: int | None = None
+    worst_head_error: float | None = None
+    """Relative to that head's own outputs."""
+
+    # Both are taken over the last half of the first draw's first 4,096 steps.
+    prefill_decode_gap: float | None = None
+    """How far decode's outputs are from prefill's, relative to the true outputs."""
+    handover_error: float | None = None
+    """The error of decode, where it starts from the state that prefill left after the first half."""
+    served_with: str | None = None
+    """The backend that took the other half of those two. It is the row's own if that does both."""
+
+    corner_errors: dict[str, float | None] = {}
+    """By hard corner, the error on planted inputs. Null where it was not finite."""
+    rounded_inputs: dict[str, str] = {}
+    """By input, what it was seen to pass through beyond the row's mode. `decay` stands for exp(g)."""
+    rounded_in_decode: dict[str, str] = {}
+    """The same for those that are rounded only in calls of one step."""
+    exact_products: str | None = None
+    """What makes the products keep fp32's bits, where no mode does."""
+    state_format: str | None = None
+    """`bf16` or `fp16`, if the state that the backend returns has no more bits than that."""
+
+
+class DeployedFigures(Section):
+    """An int8 row when it is fed frame by frame, which gives each step's inputs a scale of their own."""
+
+    stream_rel_error: float | None = None
+    stream_gain: float | None = None
+    stream_trend: Trend | None = None
+    stream_growth: float | None = None
+    stream_curve_rel_error: list[float | None] = []
+    """At `curve_steps`."""
+    stream_gap: float | None = None
+    """The distance of those outputs from the row's own, over the size of the reference's."""
+    whole_call_steps: int | None = None
+    """The steps in each of the row's own calls, where no reset ends one sooner."""
