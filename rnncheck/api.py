@@ -13,7 +13,6 @@ from rnncheck.errors import InputError, unknown_name
 from rnncheck.gate import judge
 from rnncheck.render import formats
 from rnncheck.report import Report
-from rnncheck.schema.report import Report as SavedReport
 
 
 def compare(**options: Any) -> Report:
@@ -103,16 +102,6 @@ def files_read(config: Config) -> list[str | None]:
     return [config.gate.baseline, *(path for w in config.workloads for path in (w.weights, w.inputs))]
 
 
-def _with_modes_of(baseline: SavedReport | None, config: Config) -> Config:
-    """A baseline with no checks is from before a module's precision chose the modes, and keeps its own."""
-    if baseline is None or config.matrix.modes or any(row.checks for row in baseline.rows):
-        return config
-    modes = baseline.config.matrix.modes
-    if modes != list(catalog.USUAL_MODES):
-        return config
-    return config.model_copy(update={"matrix": config.matrix.model_copy(update={"modes": modes})})
-
-
 def audit(
     config: Config,
     deliver: Callable[[Report], None],
@@ -127,7 +116,6 @@ def audit(
     # A fork is safe only on Linux, and only before torch has started threads or CUDA.
     can_fork = sys.platform == "linux" and "torch" not in sys.modules
     baseline = judge.load_baseline(config.gate)
-    config = _with_modes_of(baseline, config)
 
     from rnncheck.audit.run import Interrupted, Objects, run_audit
 
@@ -140,9 +128,9 @@ def audit(
             workers=workers if can_fork else 1,
         )
     except Interrupted as interruption:
-        interruption.report = judge.judged(interruption.report, baseline)
+        interruption.report = interruption.report.judged(baseline)
         deliver(interruption.report)
         raise
-    report = judge.judged(report, baseline)
+    report = report.judged(baseline)
     deliver(report)
     return report

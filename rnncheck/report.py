@@ -3,8 +3,10 @@
 from pathlib import Path
 from typing import TYPE_CHECKING, Self
 
+from rnncheck.gate import judge
 from rnncheck.schema import json_file, report
 from rnncheck.schema.labels import setting
+from rnncheck.verdict.rules import conclude
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -15,7 +17,16 @@ class Report(report.Report):
     @classmethod
     def load(cls, path: str | Path) -> Self:
         """Read a saved JSON report. Raises `InputError` if it is damaged or from a newer schema."""
-        return json_file.load(path, cls)
+        loaded = json_file.load(path, cls)
+        return loaded if loaded.verdict else loaded.concluded()
+
+    def judged(self, baseline: report.Report | None = None) -> Self:
+        """A copy with the outcome of the gate in its config, and the verdict."""
+        return judge.judged(self, baseline).concluded()
+
+    def concluded(self) -> Self:
+        """A copy with the verdict on its rows as they are now."""
+        return self.model_copy(update={"verdict": conclude(self)})
 
     def save(self, path: str | Path) -> None:
         """Write atomically: CSV, Markdown, HTML or JUnit for .csv, .md, .html or .xml, and otherwise JSON."""

@@ -1,15 +1,23 @@
 """Reports made by hand, so that each test states the figures that it is about."""
 
+import copy
+from functools import reduce
+
 from rnncheck.config.load import override
 from rnncheck.config.model import Config, Matrix, WorkloadConfig
-from rnncheck.gate import judge as gate
 from rnncheck.report import Report
 from rnncheck.schema.report import Environment, Workload
 from rnncheck.schema.row import Row
 
 GPU = {"device": "cuda:0", "gpu": "NVIDIA H100", "triton": "3.6.0", "cudnn": "9.19.0", "driver": "580.1"}
-TF32 = {"rounding_ih": "nearest", "rounding_hh": "nearest", "bits_ih": 10, "bits_hh": 10, "ran": "tf32"}
-TRUNCATING = TF32 | {"rounding_hh": "truncate", "shrink_hh": -6.8e-4}
+TF32 = {
+    "products.ih.rounding": "nearest",
+    "products.hh.rounding": "nearest",
+    "products.ih.bits": 10,
+    "products.hh.bits": 10,
+    "ran": "tf32",
+}
+TRUNCATING = TF32 | {"products.hh.rounding": "truncate", "products.hh.shrink": -6.8e-4}
 
 
 def row(backend="triton", mode="ieee", error=3e-7, **fields):
@@ -26,8 +34,8 @@ def row(backend="triton", mode="ieee", error=3e-7, **fields):
         "mean_error": -error / 100,
         "mean_error_ci": error / 50,
         "worst_row_error": error * 1.2,
-        "final_h_error": error,
-        "final_c_error": error,
+        "final_errors.h": error,
+        "final_errors.c": error,
         "grad_rel_error": error * 2,
         "worst_grad": "weight_hh_l0",
         "curve_steps": [16, 128, 1024],
@@ -39,16 +47,25 @@ def row(backend="triton", mode="ieee", error=3e-7, **fields):
         "trend": "flat",
         "dynamics": "stable",
         "step_rel_error": error / 4,
-        "shrink_ih": 1e-9,
-        "shrink_hh": -1e-9,
-        "rounding_ih": "exact",
-        "rounding_hh": "exact",
-        "bits_ih": 23,
-        "bits_hh": 23,
+        "products.ih.shrink": 1e-9,
+        "products.hh.shrink": -1e-9,
+        "products.ih.rounding": "exact",
+        "products.hh.rounding": "exact",
+        "products.ih.bits": 23,
+        "products.hh.bits": 23,
         "output_dtype": "float32",
         "stepping_error": error,
     }
-    return Row(backend=backend, mode=mode, **healthy | fields)
+    return Row(backend=backend, mode=mode, **nested(healthy | fields))
+
+
+def nested(fields):
+    """With names such as `products.hh.bits` put into their maps."""
+    found = {}
+    for name, value in fields.items():
+        *path, last = name.split(".")
+        reduce(lambda inner, key: inner.setdefault(key, {}), path, found)[last] = copy.copy(value)
+    return found
 
 
 def lost(backend, status, mode="ieee", **fields):
@@ -133,7 +150,7 @@ def report(*rows, workload=None, environment=None, matrix=None, **fields):
 def judge(report, baseline=None, **options):
     """`report`, judged under these options."""
     config = override(report.config, baseline=baseline and "baseline.json", **options)
-    return gate.judged(report.model_copy(update={"config": config}), baseline)
+    return report.model_copy(update={"config": config}).judged(baseline)
 
 
 def default_audit():

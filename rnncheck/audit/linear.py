@@ -29,7 +29,6 @@ from rnncheck.errors import summary
 from rnncheck.formats.matmul import Product
 from rnncheck.formats.modes import EXACT, MODES, TF32_NEAREST, Arithmetic
 from rnncheck.schema.figures import ArithmeticFigures, LinearFigures, ProductReading, Section
-from rnncheck.schema.row import product_field
 
 _CORNER_STEPS = 320
 """More than the longest chunk in use, which is Mamba-2's 256."""
@@ -241,7 +240,7 @@ def chunk_products(finished: RowContext) -> Section | None:
     feed = LayerInputs(check_inputs.inputs(2 * CHUNK), check_inputs.state())
     products = dict(row.products)
     for name, seen in confirmed(box, check_inputs.network, feed).items():
-        reason = row.reasons.get(product_field(name, "shrink"))
+        reason = row.reasons.get(f"products.{name}.shrink")
         products[name] = products[name].model_copy(
             update={"rounding": seen.rounding, "bits": seen.bits, "reason": reason}
         )

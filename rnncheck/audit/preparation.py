@@ -19,11 +19,11 @@ from rnncheck.cells.network import Network, RandomInputs, draw_network
 from rnncheck.cells.protocol import CellFactory, Layer, Sizes
 from rnncheck.config.model import DRAWN, SIZES, Run, WorkloadConfig
 from rnncheck.errors import InputError
-from rnncheck.loaders.arrays import linear_network
 from rnncheck.loaders.checkpoint import load_network, module_names
 from rnncheck.loaders.containers import read
 from rnncheck.loaders.head import load_head
 from rnncheck.loaders.inputs import input_width, is_recording, load_feed
+from rnncheck.loaders.linear_inputs import linear_network
 from rnncheck.schema.report import Workload
 
 _SET_BY_WEIGHTS = ("input_size", "hidden", "layers", "regime", "bidirectional", "heads", "key_size")

@@ -22,7 +22,6 @@ from rnncheck.formats.flags import VARIABLE, auto_choice, has_tf32, resolve
 from rnncheck.formats.modes import EAGER, EXECUTIONS, MODES, PRESETS
 from rnncheck.schema.machine import Availability, Machine, Probed
 from rnncheck.schema.report import Environment
-from rnncheck.schema.row import product_field
 
 _BATCH, _INPUT_SIZE, _STEPS = 64, 256, 8
 
@@ -135,9 +134,7 @@ def _probe(
         return asked.model_copy(update={"reason": failure(error).reason})
     dtype = str(y.dtype).removeprefix("torch.")
     found = {"output_dtype": dtype, "mismatch": mismatch(readings(seen, {}), dtype, implementation, request)}
-    figures = {
-        product_field(n, f): getattr(each, f) for n, each in seen.items() for f in ("rounding", "bits")
-    }
+    figures = {f"{f}_{n}": getattr(each, f) for n, each in seen.items() for f in ("rounding", "bits")}
     return asked.model_copy(update=found | figures)
 
 

@@ -1,134 +1,78 @@
 """The commands that run an audit: `compare` and `explain`."""
 
+from collections.abc import Callable
 from contextlib import ExitStack
-from typing import Any
+from typing import TYPE_CHECKING, Any, NoReturn
 
 import typer
 
 from rnncheck.cli import options as o
 from rnncheck.cli import output
+from rnncheck.errors import InputError
 
-
-def compare(
-    modes: o.Modes = None,
-    backends: o.Backends = None,
-    cells: o.Cells = None,
-    executions: o.Executions = None,
-    state_dtypes: o.StateDtypes = None,
-    projection: o.Projection = None,
-    batch: o.Batch = None,
-    steps: o.Steps = None,
-    input_size: o.InputSize = None,
-    hidden: o.Hidden = None,
-    layers: o.Layers = None,
-    bidirectional: o.Bidirectional = False,
-    heads: o.Heads = None,
-    key_size: o.KeySize = None,
-    reset_prob: o.ResetProb = None,
-    regime: o.Regime = None,
-    draws: o.Draws = None,
-    seed: o.Seed = None,
-    weights: o.Weights = None,
-    module: o.Module = None,
-    inputs: o.Inputs = None,
-    layout: o.Layout = None,
-    time_major: o.TimeMajor = False,
-    head: o.Head = None,
-    collect: o.Collect = None,
-    device: o.Device = None,
-    no_grad: o.NoGrad = False,
-    no_timing: o.NoTiming = False,
-    no_long_episode: o.NoLongEpisode = False,
-    workers: o.Workers = None,
-    config: o.ConfigFile = None,
-    max_rel_error: o.MaxRelError = None,
-    max_gain: o.MaxGain = None,
-    max_grad_error: o.MaxGradError = None,
-    max_state_grad_error: o.MaxStateGradError = None,
-    max_long_error: o.MaxLongError = None,
-    max_policy_kl: o.MaxPolicyKl = None,
-    max_ratio_spread: o.MaxRatioSpread = None,
-    max_bias_spread: o.MaxBiasSpread = None,
-    max_changed_actions: o.MaxChangedActions = None,
-    baseline: o.Baseline = None,
-    no_baseline: o.NoBaseline = False,
-    baseline_ratio: o.BaselineRatio = None,
-    max_slowdown: o.MaxSlowdown = None,
-    require_gpu: o.RequireGpu = False,
-    error_budget: o.ErrorBudget = None,
-    details: o.Details = False,
-    json: o.Json = None,
-    csv: o.Csv = None,
-    markdown: o.Markdown = None,
-    html: o.Html = None,
-    junit: o.Junit = None,
-) -> None:
-    """Measure each backend's drift from float64, and gate on it.
-
-    With no GPU, the rows that need one are emulated. Lists are comma-separated.
-    """
-    options: dict[str, Any] = dict(
-        locals(), require_gpu=require_gpu or None, bidirectional=bidirectional or None
-    )
-    del options["details"], options["workers"]
-
-    from rnncheck.api import audit, files_read
-    from rnncheck.config.load import build_config
-    from rnncheck.render import terminal
+if TYPE_CHECKING:
+    from rnncheck.config.model import Config
     from rnncheck.report import Report
 
-    outputs = output.take_outputs(options)
-    settings = build_config(options.pop("config"), **options)
-    output.check_outputs(*outputs.values(), inputs=[config, *files_read(settings)])
+Progress = Callable[[int, int, str], None]
+Measure = Callable[["Config", Callable[["Report"], None], Progress], "Report"]
+"""Takes the config, a function that delivers the judged report, and a progress callback."""
+
+
+def run_and_exit(options: dict[str, Any], measure: Measure, *reads: str | None) -> NoReturn:
+    """What every command that measures does around `measure`: it reads the config under `options`, guards
+    the outputs, writes and shows the report, and exits with the gate's code. `reads` are further inputs."""
+    from rnncheck.api import files_read
+    from rnncheck.config.load import build_config
+    from rnncheck.render import terminal
+
+    outputs, details, file = output.take_outputs(options), options.pop("details"), options.pop("config")
+    settings = build_config(file, **options)
+    output.check_outputs(*outputs.values(), inputs=[file, *reads, *files_read(settings)])
     if output.STDOUT in outputs.values():
         output.reserve_stdout()
 
     with output.no_stale_files(outputs.values()), ExitStack() as bar:
 
-        def deliver(report: Report) -> None:
+        def deliver(report: "Report") -> None:
             bar.close()
-            terminal.show(report, output.write_outputs(report, outputs), details)
+            terminal.show(report, output.write_outputs(report, outputs), bool(details))
 
-        report = audit(settings, deliver, progress=bar.enter_context(output.progress()), workers=workers)
+        report = measure(settings, deliver, bar.enter_context(output.progress()))
     assert report.gate is not None
     raise typer.Exit(report.gate.exit_code)
 
 
-def explain(
-    modes: o.Modes = None,
-    backends: o.Backends = None,
-    cells: o.Cells = None,
-    executions: o.Executions = None,
-    state_dtypes: o.StateDtypes = None,
-    projection: o.Projection = None,
-    batch: o.Batch = None,
-    steps: o.Steps = None,
-    input_size: o.InputSize = None,
-    hidden: o.Hidden = None,
-    layers: o.Layers = None,
-    bidirectional: o.Bidirectional = False,
-    heads: o.Heads = None,
-    key_size: o.KeySize = None,
-    reset_prob: o.ResetProb = None,
-    regime: o.Regime = None,
-    draws: o.Draws = None,
-    seed: o.Seed = None,
-    weights: o.Weights = None,
-    module: o.Module = None,
-    inputs: o.Inputs = None,
-    layout: o.Layout = None,
-    time_major: o.TimeMajor = False,
-    device: o.Device = None,
-    no_grad: o.NoGrad = False,
-    no_long_episode: o.NoLongEpisode = False,
-    config: o.ConfigFile = None,
-) -> None:
+@o.with_options(
+    o.MATRIX,
+    o.DRAWN_WORKLOAD,
+    o.OWN_WORKLOAD,
+    o.POLICY,
+    o.RUN,
+    o.EFFORT,
+    o.CONFIG,
+    o.GATE,
+    o.DETAILS,
+    o.OUTPUTS,
+)
+def compare(**options: Any) -> None:
+    """Measure each backend's drift from float64, and gate on it.
+
+    With no GPU, the rows that need one are emulated. Lists are comma-separated.
+    """
+    from rnncheck.api import audit
+
+    if (workers := options.pop("workers")) is not None and workers < 1:
+        raise InputError("--workers must be 1 or more.")
+    run_and_exit(options, lambda config, deliver, progress: audit(config, deliver, None, progress, workers))
+
+
+@o.with_options(o.MATRIX, o.DRAWN_WORKLOAD, o.OWN_WORKLOAD, o.RUN, o.CONFIG)
+def explain(**options: Any) -> None:
     """Say which rounding causes each row's error, and what would help.
 
     Switches one source at a time in emulation. Uses one draw unless --draws says more.
     """
-    options: dict[str, Any] = dict(locals(), bidirectional=bidirectional or None)
-
     from rnncheck.config.load import build_config
 
     settings = build_config(options.pop("config"), **options)

@@ -1,161 +1,128 @@
-"""The options that commands share. Name each parameter as its flag; the default is None, or False."""
+"""The options that commands share, in groups. Each is declared once, by its parameter's name."""
 
+import inspect
+from collections.abc import Callable, Mapping
 from typing import Annotated, Any
 
 import typer
 
 from rnncheck import catalog
+from rnncheck.metrics import LIMITS
 
+Option = tuple[type, str | None, str]
+"""The type of its value, what `--help` calls that value, and its help. A list that is given twice adds up."""
+Command = Callable[..., None]
 
-def _option(flag: str, metavar: str | None, text: str) -> Any:
-    return typer.Option(flag, metavar=metavar, help=text, show_default=False)
-
-
-# Matrix. A list that is given twice adds up.
-Modes = Annotated[
-    list[str] | None,
-    _option(
-        "--modes",
+MATRIX: dict[str, Option] = {
+    "modes": (
+        list[str],
         "LIST",
         "ieee (or fp32), tf32, tf32x3 (the default three), tf32-rn, fp16x3, fp16, bf16, int8; "
         "or fast, high-prec, auto.",
     ),
-]
-Backends = Annotated[
-    list[str] | None,
-    _option(
-        "--backends",
+    "backends": (
+        list[str],
         "LIST",
         f"{', '.join(catalog.BACKENDS)}; or your own, as package.module:function. "
         "By default those that suit the cell.",
     ),
-]
-Cells = Annotated[
-    list[str] | None,
-    _option(
-        "--cells",
+    "cells": (
+        list[str],
         "LIST",
         f"{', '.join(catalog.CELLS)}; or your own, as package.module:name. The first two by default.",
     ),
-]
-Executions = Annotated[
-    list[str] | None,
-    _option(
-        "--executions",
+    "executions": (
+        list[str],
         "LIST",
         "eager (the default), autocast, autocast-nocache, compile, compile-casts, func-grad, vmap.",
     ),
-]
-StateDtypes = Annotated[
-    list[str] | None,
-    _option(
-        "--state-dtypes",
+    "state_dtypes": (
+        list[str],
         "LIST",
         "How the state is stored between steps: fp32, fp16, bf16; fp16-sr, bf16-sr round stochastically.",
     ),
-]
-Projection = Annotated[
-    str | None, _option("--projection", "MODE", "Another mode for the products around the recurrent kernel.")
-]
-
-# Synthetic workload
-Batch = Annotated[int | None, _option("--batch", "N", "Sequences in the batch.")]
-Steps = Annotated[int | None, _option("--steps", "N", "Steps in the rollout.")]
-InputSize = Annotated[int | None, _option("--input-size", "N", "Features of each input.")]
-Hidden = Annotated[int | None, _option("--hidden", "N", "Hidden units.")]
-Layers = Annotated[int | None, _option("--layers", "N", "Stacked layers.")]
-Bidirectional = Annotated[bool, _option("--bidirectional", None, "Draw layers that run in both directions.")]
-Heads = Annotated[
-    int | None, _option("--heads", "N", "Heads of a linear cell. --hidden is each one's values.")
-]
-KeySize = Annotated[int | None, _option("--key-size", "N", "Size of a linear cell's keys.")]
-ResetProb = Annotated[float | None, _option("--reset-prob", "P", "Chance of an episode reset at each step.")]
-Regime = Annotated[
-    str | None,
-    _option("--regime", "NAME", "Synthetic weights: long-memory (unless told), default, slow, chaotic."),
-]
-Draws = Annotated[int | None, _option("--draws", "N", "Independent draws behind each interval.")]
-Seed = Annotated[int | None, _option("--seed", "N", "Seed of all that is drawn.")]
-
-# Own workload
-Weights = Annotated[str | None, _option("--weights", "FILE", "Your checkpoint, or a saved recording.")]
-Module = Annotated[
-    str | None, _option("--module", "NAME", "Which RNN in it, or all; `rnncheck inspect` lists them.")
-]
-Inputs = Annotated[str | None, _option("--inputs", "FILE", "Your inputs, with any resets and states.")]
-Layout = Annotated[str | None, _option("--layout", "NAME", "Axes of the inputs: batch-first or time-major.")]
-TimeMajor = Annotated[bool, _option("--time-major", None, "Short for --layout time-major.")]
-Head = Annotated[
-    str | None,
-    _option("--head", "NAME", "The policy's last linear layer in the checkpoint, for KL and more."),
-]
-
-# Run
-Device = Annotated[str | None, _option("--device", "NAME", "auto (the default), cpu, cuda or cuda:N.")]
-NoGrad = Annotated[bool, _option("--no-grad", None, "Skip the backward pass.")]
-NoTiming = Annotated[bool, _option("--no-timing", None, "Skip the timing.")]
-NoLongEpisode = Annotated[bool, _option("--no-long-episode", None, "Skip the long episode.")]
-Collect = Annotated[
-    str | None,
-    _option("--collect", '"BACKEND MODE"', "What collects the rollouts, a step at a time. fp32 unless told."),
-]
-Workers = Annotated[
-    int | None,
-    typer.Option(
-        "--workers", metavar="N", min=1, max=64, help="The most processes that run rows.", show_default=False
-    ),
-]
-ConfigFile = Annotated[str | None, _option("--config", "FILE", "A TOML config. Flags override it.")]
-
-# Gate
-MaxRelError = Annotated[
-    float | None, _option("--max-rel-error", "X", "Limit on the outputs' relative error.")
-]
-MaxGain = Annotated[float | None, _option("--max-gain", "X", "Limit on the size of the gain (the bias).")]
-MaxGradError = Annotated[
-    float | None, _option("--max-grad-error", "X", "Limit on the worst gradient's error.")
-]
-MaxStateGradError = Annotated[
-    float | None,
-    _option(
-        "--max-state-grad-error", "X", "Limit on the gradients through the final and of the initial state."
-    ),
-]
-MaxLongError = Annotated[
-    float | None, _option("--max-long-error", "X", "Limit on the error late in the long episode.")
-]
-MaxBiasSpread = Annotated[
-    float | None,
-    _option("--max-bias-spread", "X", "Limit on the part of the PPO ratio's spread that is bias."),
-]
-MaxPolicyKl = Annotated[float | None, _option("--max-policy-kl", "X", "Limit on the policy's KL divergence.")]
-MaxRatioSpread = Annotated[
-    float | None, _option("--max-ratio-spread", "X", "Limit on the PPO ratio's spread.")
-]
-MaxChangedActions = Annotated[
-    float | None, _option("--max-changed-actions", "X", "Limit on the share of changed actions, from 0 to 1.")
-]
-Baseline = Annotated[str | None, _option("--baseline", "FILE", "An earlier JSON report to hold this one to.")]
-NoBaseline = Annotated[bool, _option("--no-baseline", None, "Ignore the config's baseline, to record one.")]
-BaselineRatio = Annotated[
-    float | None, _option("--baseline-ratio", "X", "How many times the baseline's error is allowed (1.5).")
-]
-MaxSlowdown = Annotated[
-    float | None, _option("--max-slowdown", "X", "By what factor a speed-up may fall below the baseline's.")
-]
-RequireGpu = Annotated[bool, _option("--require-gpu", None, "Emulated rows, or no GPU, are inconclusive.")]
-ErrorBudget = Annotated[
-    float | None, _option("--error-budget", "X", "Recommend the fastest row within this relative error.")
-]
-
-# Output
-Details = Annotated[bool, _option("--details", None, "Show every table.")]
-Json = Annotated[
-    str | None, _option("--json", "FILE", "Save everything as JSON. For any output, - is stdout.")
-]
-Csv = Annotated[str | None, _option("--csv", "FILE", "Save the rows as CSV.")]
-Markdown = Annotated[str | None, _option("--markdown", "FILE", "Save Markdown, for a job summary.")]
-Html = Annotated[str | None, _option("--html", "FILE", "Save one self-contained page with plots.")]
-Junit = Annotated[str | None, _option("--junit", "FILE", "Save JUnit XML, one test case for each row.")]
+    "projection": (str, "MODE", "Another mode for the products around the recurrent kernel."),
+}
+DRAWN_WORKLOAD: dict[str, Option] = {
+    "batch": (int, "N", "Sequences in the batch."),
+    "steps": (int, "N", "Steps in the rollout."),
+    "input_size": (int, "N", "Features of each input."),
+    "hidden": (int, "N", "Hidden units."),
+    "layers": (int, "N", "Stacked layers."),
+    "bidirectional": (bool, None, "Draw layers that run in both directions."),
+    "heads": (int, "N", "Heads of a linear cell. --hidden is each one's values."),
+    "key_size": (int, "N", "Size of a linear cell's keys."),
+    "reset_prob": (float, "P", "Chance of an episode reset at each step."),
+    "regime": (str, "NAME", "Synthetic weights: long-memory (unless told), default, slow, chaotic."),
+    "draws": (int, "N", "Independent draws behind each interval."),
+    "seed": (int, "N", "Seed of all that is drawn."),
+}
+OWN_WORKLOAD: dict[str, Option] = {
+    "weights": (str, "FILE", "Your checkpoint, or a saved recording."),
+    "module": (str, "NAME", "Which RNN in it, or all; `rnncheck inspect` lists them."),
+    "inputs": (str, "FILE", "Your inputs, with any resets and states."),
+    "layout": (str, "NAME", "Axes of the inputs: batch-first or time-major."),
+    "time_major": (bool, None, "Short for --layout time-major."),
+}
+POLICY: dict[str, Option] = {
+    "head": (str, "NAME", "The policy's last linear layer in the checkpoint, for KL and more."),
+    "collect": (str, '"BACKEND MODE"', "What collects the rollouts, a step at a time. fp32 unless told."),
+}
+DEVICE: dict[str, Option] = {"device": (str, "NAME", "auto (the default), cpu, cuda or cuda:N.")}
+RUN: dict[str, Option] = {
+    **DEVICE,
+    "no_grad": (bool, None, "Skip the backward pass."),
+    "no_long_episode": (bool, None, "Skip the long episode."),
+}
+EFFORT: dict[str, Option] = {
+    "no_timing": (bool, None, "Skip the timing."),
+    "workers": (int, "N", "The most processes that compile kernels side by side."),
+}
+CONFIG: dict[str, Option] = {"config": (str, "FILE", "A TOML config. Flags override it.")}
+BUDGET: dict[str, Option] = {
+    "error_budget": (float, "X", "Recommend the fastest row within this relative error.")
+}
+GATE: dict[str, Option] = {
+    **{limit: (float, "X", f"Limit on {metric.name} ({metric.label}).") for limit, metric in LIMITS.items()},
+    "baseline": (str, "FILE", "An earlier JSON report to hold this one to."),
+    "no_baseline": (bool, None, "Ignore the config's baseline, to record one."),
+    "baseline_ratio": (float, "X", "How many times the baseline's error is allowed (1.5)."),
+    "max_slowdown": (float, "X", "By what factor a speed-up may fall below the baseline's."),
+    "require_gpu": (bool, None, "Emulated rows, or no GPU, are inconclusive."),
+    **BUDGET,
+}
+DETAILS: dict[str, Option] = {"details": (bool, None, "Show every table.")}
+JSON: dict[str, Option] = {"json": (str, "FILE", "Save everything as JSON. For any output, - is stdout.")}
+OUTPUTS: dict[str, Option] = {
+    **JSON,
+    "csv": (str, "FILE", "Save the rows as CSV."),
+    "markdown": (str, "FILE", "Save Markdown, for a job summary."),
+    "html": (str, "FILE", "Save one self-contained page with plots."),
+    "junit": (str, "FILE", "Save JUnit XML, one test case for each row."),
+}
 
 ReportFile = Annotated[str, typer.Argument(metavar="REPORT", help="A report saved with --json.")]
+
+
+def flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def _parameter(name: str, option: Option) -> inspect.Parameter:
+    kind, metavar, text = option
+    declared = typer.Option(flag(name), metavar=metavar, help=text, show_default=False)
+    annotation: Any = Annotated[kind | None, declared]
+    return inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation)
+
+
+def with_options(*groups: Mapping[str, Option]) -> Callable[[Command], Command]:
+    """Gives a command these options, which it takes as `**options`. One that is not given is None."""
+
+    def decorate(command: Command) -> Command:
+        own = [p for p in inspect.signature(command).parameters.values() if p.kind is not p.VAR_KEYWORD]
+        parameters = own + [_parameter(*item) for group in groups for item in group.items()]
+        command.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+        command.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
+        return command
+
+    return decorate

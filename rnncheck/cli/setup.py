@@ -107,14 +107,15 @@ def _table(out: "Console", columns: dict[str, str], rows: list[dict[str, Any]]) 
     out.print(table)
 
 
+@o.with_options(o.DEVICE, o.DETAILS, o.JSON)
 def device_info(
     probe: Annotated[
         bool, typer.Option("--probe", help="Also find out by experiment how each library rounds.")
     ] = False,
-    device: o.Device = None,
-    json: o.Json = None,
+    **options: Any,
 ) -> None:
     """Show the GPU, what can run on it, and the settings that decide its precision."""
+    device, json = options["device"], options["json"]
     output.check_outputs(json)
     if json == output.STDOUT:
         output.reserve_stdout()

@@ -12,7 +12,6 @@ from pydantic import BaseModel, ValidationError
 
 from rnncheck import catalog, limits
 from rnncheck.config.model import (
-    LIMIT_NAMES,
     SAVED,
     Config,
     Gate,
@@ -23,6 +22,7 @@ from rnncheck.config.model import (
     WorkloadConfig,
 )
 from rnncheck.errors import InputError, unknown_name
+from rnncheck.metrics import LIMITS
 
 
 def read_limited(path: str | Path, kind: str) -> bytes:
@@ -52,13 +52,12 @@ def complaint(error: ValidationError) -> tuple[tuple[int | str, ...], str]:
     return first["loc"], f"{wanted.removeprefix('Input ')} (got {reprlib.repr(first['input'])})."
 
 
-_LIMIT_OPTIONS = tuple(name for name in LIMIT_NAMES if name.startswith("max_"))
 _GATE_OPTIONS = tuple(name for name in Gate.model_fields if name != "thresholds")
 OPTIONS = (
     *Matrix.model_fields,
     *WorkloadConfig.model_fields,
     *Run.model_fields,
-    *_LIMIT_OPTIONS,
+    *LIMITS,
     *_GATE_OPTIONS,
     *("thresholds", "no_grad", "no_timing", "no_long_episode", "no_baseline", "time_major"),
 )
@@ -143,7 +142,7 @@ def _overridden(config: Config, given: Mapping[str, Any], context: str | None) -
     for table in (*settings["workloads"], settings["matrix"], settings["run"], gate):
         table.update({name: value for name, value in given.items() if name in table})
     merged = _validated(settings, context)
-    if limits := {name: given[name] for name in _LIMIT_OPTIONS if name in given}:
+    if limits := {name: given[name] for name in LIMITS if name in given}:
         # A limit given as an option holds for every row, in place of that limit wherever the file set it.
         kept = [
             threshold.model_dump(exclude=set(limits))

@@ -10,6 +10,7 @@ from pydantic import (
     ConfigDict,
     Field,
     ValidationInfo,
+    create_model,
     field_validator,
     model_validator,
 )
@@ -18,6 +19,7 @@ from rnncheck import catalog, limits
 from rnncheck.errors import InputError, unknown_name
 from rnncheck.formats.codecs import STATE_DTYPES
 from rnncheck.formats.modes import EAGER, EXECUTIONS, MODES, float_mode_name, mode_name
+from rnncheck.metrics import LIMITS
 
 SIZES = {
     "cuda": {"batch": 64, "steps": 2048, "hidden": 256},
@@ -203,7 +205,14 @@ class Run(_Settings):
 SELECTORS = ("workload", "cell", "backend", "mode", "execution", "state_dtype")
 
 
-class Threshold(_Settings):
+_Limits: Any = create_model(
+    "_Limits",
+    __base__=_Settings,
+    **dict.fromkeys(LIMITS, (Limit | None, None)),  # type: ignore[call-overload]
+)
+
+
+class Threshold(_Limits):
     """Limits for the rows that every given selector matches."""
 
     workload: Annotated[list[str] | None, _names(str.strip)] = None
@@ -213,20 +222,6 @@ class Threshold(_Settings):
     execution: Executions = None
     state_dtype: StateDtypes = None
 
-    max_rel_error: Limit | None = None
-    max_gain: Limit | None = None
-    max_grad_error: Limit | None = None
-    max_state_grad_error: Limit | None = None
-    max_long_error: Limit | None = None
-    max_worst_row_error: Limit | None = None
-    max_final_error: Limit | None = None
-    max_step_error: Limit | None = None
-    max_shrink: Limit | None = None
-    max_stepping_error: Limit | None = None
-    max_policy_kl: Limit | None = None
-    max_ratio_spread: Limit | None = None
-    max_bias_spread: Limit | None = None
-    max_changed_actions: float | None = Field(default=None, ge=0, le=1)
     min_forward_speedup: float | None = Field(default=None, gt=0)
     min_train_speedup: float | None = Field(default=None, gt=0)
     speedup_over: Annotated[str, _name(_row_name)] | None = None
@@ -245,6 +240,8 @@ class Threshold(_Settings):
             return self
         if not self.limits:
             raise InputError("this threshold sets no limit. Add one, such as max_rel_error.")
+        if (self.max_changed_actions or 0) > 1:
+            raise InputError("max_changed_actions is a share of the steps, from 0 to 1.")
         if any(name.startswith("min_") for name in self.limits) != (self.speedup_over is not None):
             raise InputError(
                 'a speed-up limit and speedup_over (such as "cudnn tf32") go together: give both or neither.'

@@ -8,17 +8,15 @@ from typing import Any
 
 from rnncheck.config.model import Gate
 from rnncheck.errors import InputError
-from rnncheck.gate import linear
 from rnncheck.gate.findings import Findings
-from rnncheck.schema.labels import setting
+from rnncheck.gate.thresholds import is_chaotic, step_time
+from rnncheck.metrics import METRICS, Metric
 from rnncheck.schema.report import Report, Workload
-from rnncheck.schema.row import Key, Row, error_figures, product_field
+from rnncheck.schema.row import Key, Row
 from rnncheck.text import apart, decimal, listing, number
 
 _SIZES = ("batch", "steps", "input_size", "hidden", "layers", "bidirectional", "draws")
 _IDENTITY = ("cell", *_SIZES, "weights_hash", "inputs_hash")
-_ERRORS = ("rel_error", "grad_rel_error")
-_GRADIENTS = ("grad_rel_error", "grad_hh_error")
 
 
 def _differing(old: Workload, new: Workload) -> list[str]:
@@ -65,19 +63,18 @@ def rows_of(baseline: Report, report: Report) -> dict[Key, Row]:
 def conditions(report: Report) -> dict[str, object]:
     """The versions, the device and the settings under which all of its rows ran."""
     environment = report.environment
-    plain = environment.model_dump(exclude={"flags", "variables"})
+    plain = environment.model_dump(exclude={"flags", "variables", "unrecorded"})
     settings = {"projection": report.config.matrix.projection, "collect": report.config.run.collect}
     return plain | environment.flags | environment.variables | settings
 
 
 def differences(baseline: Report, report: Report) -> list[str]:
     old, new = conditions(baseline), conditions(report)
-    if "onnxruntime" not in baseline.environment.model_fields_set:  # The first reports did not record it.
-        del old["onnxruntime"], new["onnxruntime"]
+    unrecorded = [*baseline.environment.unrecorded, *report.environment.unrecorded]
     return [
         f"{name}: {old.get(name) or 'none'} -> {new.get(name) or 'none'}"
         for name in old | new
-        if old.get(name) != new.get(name)
+        if old.get(name) != new.get(name) and name not in unrecorded
     ]
 
 
@@ -103,23 +100,32 @@ def _runs(row: Row, name: str, value: float) -> list[float]:
 
 def _noise(row: Row, name: str) -> float:
     """How far apart two runs are, in the outputs or the gradients that the figure is taken of."""
-    return (row.grad_repeat_noise if name in _GRADIENTS else row.repeat_noise) or 0.0
+    return (row.grad_repeat_noise if "grad" in name else row.repeat_noise) or 0.0
 
 
 def _observed(row: Row) -> dict[str, Any]:
+    """The arithmetic that the probes saw, which may change in neither direction."""
     # The bits of a product that rounds by a scale are an estimate.
-    estimated = [name for name, read in row.products.items() if read.rounding == "quantised"]
-    bits = row.product_figures("bits") | dict.fromkeys(product_field(name, "bits") for name in estimated)
+    estimated = [f"products.{n}.bits" for n, read in row.products.items() if read.rounding == "quantised"]
+    bits = row.product_figures("bits") | dict.fromkeys(estimated)
     return row.product_figures("rounding") | bits | {"output_dtype": row.output_dtype}
 
 
-def _scatter(values: int, deviations: int = 4) -> float:
-    """By what share chance may move a figure that rests on so many values, which are far from independent."""
-    return max(0.25, deviations / math.sqrt(values))
+def _rounded(row: Row) -> dict[str, str]:
+    """What a linear cell's backend was seen to round beyond its mode."""
+    names = ("state_format", "rounded_inputs.", "rounded_in_decode.")
+    return {name: value for name, value in row.flat().items() if name.startswith(names) and value}
+
+
+def _outdated(name: str, row: Row, old: Row) -> str | None:
+    """Why the two rows' figures of this metric do not mean the same."""
+    return None if (name in row.outdated) == (name in old.outdated) else (row.outdated | old.outdated)[name]
 
 
 @dataclass(frozen=True)
 class _Comparison:
+    """One row beside its earlier self."""
+
     row: Row
     old: Row
     workload: Workload
@@ -129,55 +135,72 @@ class _Comparison:
     def run(self) -> None:
         row, old, findings = self.row, self.old, self.findings
         if old.rel_error is None:
-            findings.undecided(
-                row.key, "the baseline's row has no rel_error: record a new baseline", "rel_error"
-            )
-        chaotic = "chaotic" in (row.dynamics or self.workload.dynamics, old.dynamics)
-        for name, before, now in self._pairs(lambda each: error_figures(each, each)):
-            if not chaotic:
-                self._hold_size(name, before, now)
-            elif name in _ERRORS:
-                findings.undecided(row.key, f"{name} cannot be judged on a chaotic workload", name)
+            message = "the baseline's row has no rel_error: record a new baseline"
+            findings.undecided(row.key, message, "rel_error")
+        for metric in METRICS.values():
+            if metric.baseline:
+                self._hold_metric(metric)
+        self._hold_arithmetic()
+        self._hold_checks()
+
+    def _hold_metric(self, metric: Metric) -> None:
+        row, old = self.row, self.old
+        for name, before, now in self._pairs(metric.figures):
+            if why := _outdated(metric.name, row, old):
+                self.findings.skipped(row.key, name, why)
+            elif old.reruns and name not in old.reruns:
+                self.findings.skipped(row.key, name, "the row differs between runs, and this is of one run")
+            elif not any(is_chaotic(metric, each, self.workload) for each in (row, old)):
+                self._hold_size(metric, name, before, now)
+            elif metric.measured_on == "long episode":
+                self.findings.skipped(row.key, name, "the long episode is chaotic")
+            elif metric.baseline and metric.baseline.scale is None:  # The others are parts of these.
+                self.findings.undecided(row.key, f"{name} cannot be judged on a chaotic workload", name)
+
+    def _hold_arithmetic(self) -> None:
+        row, old, findings = self.row, self.old, self.findings
         for name, before, now in self._pairs(_observed):
             message = f"{name} changed from {before} to {now}"
             findings.check(row.key, now == before, message, name, str(now), str(before))
-        self._hold_checks()
-        linear.hold(row, old, self.gate, findings)
+        if old.output_floor is not None:
+            for name, rounding in sorted(_rounded(row).items() - _rounded(old).items()):
+                was = _rounded(old).get(name, "not rounded")
+                findings.fail(row.key, f"{name} changed from {was} to {rounding}", name, rounding, was)
 
     def _pairs(self, figures: Callable[[Row], Mapping[str, Any]]) -> Iterator[tuple[str, Any, Any]]:
         """Each figure that both rows have, with its earlier and its present value."""
-        olds, news = figures(self.old), figures(self.row)
+        key, olds, news = self.row.key, figures(self.old), figures(self.row)
         for name in {**olds, **news}:
             before, now = olds.get(name), news.get(name)
             if before is not None and now is not None:
                 yield name, before, now
-            elif before is not None:
-                self.findings.undecided(
-                    self.row.key, f"{name} is in the baseline, but was not measured now", name
+            elif before is not None and name in self.row.not_finite and self.row.status == "ok":
+                self.findings.fail(
+                    key, f"{name} is not finite, and was {number(before)} in the baseline", name
                 )
+            elif before is not None:
+                self.findings.undecided(key, f"{name} is in the baseline, but was not measured now", name)
             elif now is not None and name != "rel_error":
-                self.findings.notes.append(f"Where the baseline has no {name}, it was not compared.")
+                self.findings.skipped(key, name, "the baseline has no such figure")
 
     def _worst_before(self, name: str, before: float, sign: float = 1.0) -> float:
-        """Of the baseline's runs. A gain is excused only by one of the same sign."""
+        """The largest of the baseline's runs. A gain is excused only by one of the same sign."""
         return max(0.0, *(sign * each for each in _runs(self.old, name, before)))
 
-    def _limit(self, name: str, before: float) -> float:
-        workload, ratio = self.workload, self.gate.baseline_ratio
-        usual = self._worst_before("rel_error", self.old.rel_error or 0.0)
-        if name in _ERRORS:
-            limit = before * ratio
-        elif name == "grad_hh_error":  # It can double unseen behind another gradient's error.
-            limit = max(before, usual) * ratio
-        elif name == "gain":  # An unbiased row's gain is near zero, so its error sets the scale.
-            chance = _scatter(workload.batch * workload.hidden * workload.steps)
-            limit = max(before * ratio, before + usual * max((ratio - 1) / 2, chance))
+    def _limit(self, metric: Metric, before: float) -> float:
+        rule, ratio = metric.baseline, self.gate.baseline_ratio
+        assert rule is not None
+        scale = self._worst_before(rule.scale, getattr(self.old, rule.scale) or 0.0) if rule.scale else 0.0
+        # The values behind a figure are far from independent, so chance is counted generously.
+        values = math.prod(getattr(self.workload, size) for size in rule.rests_on)
+        deviation = values**-0.5 if rule.rests_on else 0.0
+        if metric.signed:  # An unbiased row's gain is near zero, so its error sets the scale.
+            limit = max(before * ratio, before + scale * max((ratio - 1) / 2, rule.slack, 4 * deviation))
         else:
-            values = workload.hidden * (workload.steps if name == "worst_row_error" else workload.batch)
-            limit = max(before, usual) * ratio * (1 + _scatter(values, 2))
+            limit = max(before, scale) * ratio * (1 + max(rule.slack, 2 * deviation))
         return max(limit, self.gate.baseline_floor)
 
-    def _hold_size(self, name: str, before: float, now: float) -> None:
+    def _hold_size(self, metric: Metric, name: str, before: float, now: float) -> None:
         """Where the baseline differs between runs, the row's runs are held to the worst of the baseline's.
 
         The row passes if their mean is within the limit, and fails if every one of them is beyond it.
@@ -186,10 +209,10 @@ class _Comparison:
         runs = _runs(self.row, name, now) if noise or has_reruns else [now]
         sign = math.copysign(1.0, fmean(runs))
         sizes, worst = [sign * each for each in runs], self._worst_before(name, before, sign)
-        limit = self._limit(name, worst)
+        limit = self._limit(metric, worst)
         # A baseline of one run may have been lucky, by as much as two runs differ.
         luck = 0.0 if has_reruns else max(noise, max(sizes) - min(sizes))
-        if fmean(sizes) > limit and min(sizes) <= self._limit(name, worst + luck):
+        if fmean(sizes) > limit and min(sizes) <= self._limit(metric, worst + luck):
             found, allowed = apart(fmean(runs), limit)
             message = (
                 f"{name} averages {found}, and the baseline's limit is {allowed}, but the row differs so "
@@ -223,27 +246,31 @@ def judge_speed(
     """Compare a row's speed-ups, each taken within its own run, so that a slower host does not count."""
     assert gate.max_slowdown is not None
     row, old = rows[key], olds[key]
-    if row.speedup_over is None or old.speedup_over is None:
-        findings.undecided(key, "speed cannot be judged: the row was not timed in both runs")
-        return
-    over = [_yardstick(key, timed, row.speedup_over) for timed in (rows, olds)]
-    if row.speedup_over != old.speedup_over or None in over:
-        findings.undecided(key, "speed cannot be judged: the two runs took speed-ups over different rows")
-    elif over[0] is not row:
-        for which in ("forward", "train"):
-            metric = f"{which}_speedup"
-            before, now = getattr(old, metric), getattr(row, metric)
-            if before is not None and now is not None:
-                spreads = [getattr(timed, f"{which}_spread") for timed in (row, old, *over)]
-                least = before / gate.max_slowdown
-                findings.check_speedup(row, metric, now, least, spreads, gate.max_timing_spread)
-            elif before is not None or which == "forward":
-                findings.undecided(key, f"{metric} was not measured in both runs", metric)
-    elif not any(other[:2] == key[:2] and other != key and rows[other].forward_ms for other in rows):
-        findings.undecided(key, "speed cannot be judged: no second row was timed to take a ratio with")
+    if why := _outdated("forward_ms", row, old):
+        return findings.skipped(key, "speed", why)
+    comparable = [
+        other
+        for other in rows
+        if other[:2] == key[:2] and other in olds and rows[other].forward_ms and olds[other].forward_ms
+        if not _outdated("forward_ms", rows[other], olds[other])
+    ]
+    if key not in comparable:
+        return findings.undecided(key, "speed cannot be judged: the row was not timed in both runs")
+    if len(comparable) == 1:
+        return findings.undecided(key, "speed cannot be judged: no second row was timed to take a ratio with")
+    over = comparable[0]
+    for which in ("forward", "train") if over != key else ():
+        metric = f"{which}_speedup"
+        before, now = (_speedup(timed[key], timed[over], which) for timed in (olds, rows))
+        if before and now:
+            spreads = [getattr(timed, f"{which}_spread") for timed in (row, old, rows[over], olds[over])]
+            findings.check_speedup(
+                row, metric, now, before / gate.max_slowdown, spreads, gate.max_timing_spread
+            )
+        elif before:
+            findings.undecided(key, f"{metric} was not measured in both runs", metric)
 
 
-def _yardstick(key: Key, rows: Mapping[Key, Row], name: str) -> Row | None:
-    """The first timed row beside `key`, if it is the one that `name` says."""
-    first = next((row for other, row in rows.items() if other[:2] == key[:2] and row.forward_ms), None)
-    return first if first and name in (setting(first), f"{first.backend} {first.mode}") else None
+def _speedup(row: Row, over: Row, which: str) -> float | None:
+    own, theirs = step_time(row, which), step_time(over, which)
+    return own and theirs and theirs / own

@@ -5,7 +5,7 @@ from typing import Literal
 
 from rnncheck.schema.report import Finding, GateResult
 from rnncheck.schema.row import Key, Row
-from rnncheck.text import decimal, percent
+from rnncheck.text import decimal, listing, percent
 
 Value = float | str | None
 
@@ -17,12 +17,17 @@ class Findings:
     differences: list[str] = field(default_factory=list)
     decided: list[Key] = field(default_factory=list)
     """The row of each comparison that was decided, either way."""
+    _skipped: dict[str, list[tuple[str, str]]] = field(default_factory=dict)
 
     def fail(self, key: Key, message: str, metric: str, value: Value = None, limit: Value = None) -> None:
         self._add("fail", key, message, metric, value, limit)
 
     def undecided(self, key: Key | None, message: str, metric: str | None = None) -> None:
         self._add("inconclusive", key, message, metric, None, None)
+
+    def skipped(self, key: Key, figure: str, why: str) -> None:
+        """Record that a figure is rightly not compared with the baseline."""
+        self._skipped.setdefault(why, []).append((key.backend, figure))
 
     def check(self, key: Key, holds: bool, message: str, metric: str, value: Value, limit: Value) -> None:
         """Record a comparison. `message` is for the case that it does not hold."""
@@ -62,6 +67,9 @@ class Findings:
     def close(self) -> GateResult:
         distinct = {(finding.key, finding.message): finding for finding in self.findings}
         findings = sorted(distinct.values(), key=lambda finding: finding.status != "fail")
+        for why, skipped in self._skipped.items():
+            backends, figures = (listing(names, 4) for names in zip(*skipped, strict=True))
+            self.notes.append(f"Not compared with the baseline, since {why}: {figures} of {backends}.")
         return GateResult(
             status=findings[0].status if findings else "pass",
             checks=len(self.decided),

@@ -3,6 +3,8 @@
 import os
 from typing import TypeVar
 
+from pydantic import BaseModel
+
 from rnncheck.config.model import Gate
 from rnncheck.errors import InputError
 from rnncheck.gate import baseline as baselines
@@ -94,7 +96,8 @@ def _judge_whole(report: Report, findings: Findings) -> None:
     elif not any(row.status == "ok" for row in report.rows):
         findings.undecided(None, "no row has the status ok")
     gate = report.config.gate
-    if unknown := [key for table in (gate, *gate.thresholds) for key in table.model_extra or ()]:
+    tables: list[BaseModel] = [gate, *gate.thresholds]
+    if unknown := [key for table in tables for key in table.model_extra or ()]:
         findings.undecided(None, f"this rnncheck does not know the gate's {listing(unknown)}: upgrade it")
     if gate.require_gpu and not report.environment.device.startswith("cuda"):
         findings.undecided(None, f"a GPU is required, and the audit ran on {report.environment.device}")

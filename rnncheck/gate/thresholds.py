@@ -1,59 +1,17 @@
 """Rows against the limits of a config."""
 
-from collections.abc import Callable, Collection, Mapping
-from dataclasses import dataclass
+from collections.abc import Collection, Mapping
 from difflib import get_close_matches
-from typing import Literal
 
 from rnncheck.config.model import Gate, Threshold
 from rnncheck.errors import InputError
 from rnncheck.gate.findings import Findings
+from rnncheck.metrics import LIMITS, METRICS, Metric
 from rnncheck.schema.labels import setting
 from rnncheck.schema.report import Workload
 from rnncheck.schema.row import Key, Row
 from rnncheck.text import apart, listing
 
-
-@dataclass(frozen=True)
-class Metric:
-    field: str
-    """The row field whose size is limited, or the map whose entries are."""
-    measured_on: Literal["rollout", "short calls", "long episode"] = "rollout"
-    """Chaos makes a figure meaningless, unless it comes from short calls."""
-    needs: str = ""
-    signed: bool = False
-    entries: Callable[[Row], Mapping[str, float | None]] | None = None
-
-    def figures(self, row: Row) -> Mapping[str, float | None]:
-        if self.entries is None:
-            return {self.field: getattr(row, self.field)}
-        return self.entries(row) or {self.field: None}
-
-
-_HEAD = "it needs --head, with a policy that has such a figure"
-_GRADIENTS = "it needs gradients, which --no-grad turns off"
-METRICS = {
-    "max_rel_error": Metric("rel_error"),
-    "max_gain": Metric("gain", signed=True),
-    "max_grad_error": Metric("grad_rel_error", needs=_GRADIENTS),
-    "max_state_grad_error": Metric("state_grad_error", "short calls", _GRADIENTS),
-    "max_long_error": Metric(
-        "long_rel_error",
-        "long episode",
-        "it needs the long episode, which --inputs and --no-long-episode skip",
-    ),
-    "max_worst_row_error": Metric("worst_row_error"),
-    "max_final_error": Metric("final_errors", entries=Row.final_figures),
-    "max_step_error": Metric("step_rel_error", "short calls"),
-    "max_shrink": Metric(
-        "shrink", "short calls", signed=True, entries=lambda row: row.product_figures("shrink")
-    ),
-    "max_stepping_error": Metric("stepping_error"),
-    "max_policy_kl": Metric("policy_kl", needs=_HEAD),
-    "max_ratio_spread": Metric("ratio_spread", needs=_HEAD),
-    "max_bias_spread": Metric("bias_spread", needs=_HEAD),
-    "max_changed_actions": Metric("changed_actions", needs=_HEAD),
-}
 _PASSES = {"min_forward_speedup": "forward", "min_train_speedup": "train"}
 
 
@@ -103,20 +61,29 @@ def judge(row: Row, workload: Workload, rows: Mapping[Key, Row], gate: Gate, fin
             continue
         over = _reference(threshold, row.key)
         for name, limit in threshold.limits.items():
-            if name in METRICS:
-                _judge_size(row, workload, METRICS[name], limit, findings)
+            if name in LIMITS:
+                for metric in METRICS.values():
+                    if metric.limit == name:
+                        _judge_size(row, workload, metric, limit, findings)
             elif over is not None and over != row.key:
                 _judge_speed(row, rows.get(over), _PASSES[name], limit, gate, findings)
 
 
-def _judge_size(row: Row, workload: Workload, metric: Metric, limit: float, findings: Findings) -> None:
+def is_chaotic(metric: Metric, row: Row, workload: Workload) -> bool:
+    """Whether chaos in what the metric is measured on makes it meaningless."""
     dynamics = {"rollout": row.dynamics or workload.dynamics, "long episode": workload.long_dynamics}
-    figures = metric.figures(row)
+    return dynamics.get(metric.measured_on) == "chaotic"
+
+
+def _judge_size(row: Row, workload: Workload, metric: Metric, limit: float, findings: Findings) -> None:
+    figures = metric.figures(row) or {metric.name: None}
     for name, value in figures.items():
-        if dynamics.get(metric.measured_on) == "chaotic":
+        if value is None and metric.shares_limit:
+            continue
+        if is_chaotic(metric, row, workload):
             findings.undecided(row.key, f"{name} cannot be judged on a chaotic workload", name)
         elif value is None:
-            why = row.reasons.get(name) or row.reasons.get(metric.field) or metric.needs
+            why = row.reasons.get(name) or row.reasons.get(metric.name) or metric.needs
             findings.undecided(row.key, ": ".join(filter(None, [f"{name} was not measured", why])), name)
         else:
             found, allowed = apart(value, limit)
@@ -124,10 +91,8 @@ def _judge_size(row: Row, workload: Workload, metric: Metric, limit: float, find
             where = f" ({row.worst_grad})" if name == "grad_rel_error" and row.worst_grad else ""
             message = f"{name}{where} is {found}, {side}{allowed}"
             findings.check(row.key, abs(value) <= limit, message, name, value, limit)
-    if metric.field in row.reasons and None not in figures.values():
-        findings.undecided(
-            row.key, f"{metric.field} is incomplete: {row.reasons[metric.field]}", metric.field
-        )
+    if metric.name in row.reasons and None not in figures.values():
+        findings.undecided(row.key, f"{metric.name} is incomplete: {row.reasons[metric.name]}", metric.name)
 
 
 def step_time(row: Row, which: str) -> float | None:

@@ -11,7 +11,7 @@ from rnncheck.cells.gated import CELLS, GRU, LSTM, PARAMETERS, RNN, RNN_RELU
 from rnncheck.cells.inputs import is_continuous
 from rnncheck.cells.network import Network
 from rnncheck.loaders import recording
-from rnncheck.loaders.arrays import has_a_role, linear_feeds, linear_network
+from rnncheck.loaders.arrays import has_a_role
 from rnncheck.loaders.containers import Source, read
 from rnncheck.loaders.contents import (
     Contents,
@@ -29,6 +29,7 @@ from rnncheck.loaders.contents import (
 from rnncheck.loaders.equations import checked_by_running
 from rnncheck.loaders.head import describes_noise, find_linears
 from rnncheck.loaders.inputs import is_recording
+from rnncheck.loaders.linear_inputs import linear_feeds, linear_network
 from rnncheck.loaders.live import with_cell
 from rnncheck.loaders.onnx.network import GraphNetwork
 

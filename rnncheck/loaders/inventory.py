@@ -6,12 +6,12 @@ from typing import Any
 from rnncheck.cells.network import Network
 from rnncheck.errors import InputError
 from rnncheck.loaders import recording
-from rnncheck.loaders.arrays import linear_feeds, network_for
 from rnncheck.loaders.checkpoint import Found, find_rnns, network_of, nothing_found
 from rnncheck.loaders.containers import read
 from rnncheck.loaders.contents import Contents, Unusable
 from rnncheck.loaders.head import Linear, find_linears, is_hidden, log_std_of
 from rnncheck.loaders.inputs import feed_of
+from rnncheck.loaders.linear_inputs import linear_feeds, network_for
 from rnncheck.loaders.onnx.network import GraphNetwork
 from rnncheck.policy.names import is_value_head
 

@@ -12,8 +12,9 @@ from rnncheck.cells.matrix import MatrixState
 from rnncheck.cells.network import Network
 from rnncheck.cells.protocol import Part
 from rnncheck.errors import InputError
-from rnncheck.loaders.arrays import check_gates, roles_of
+from rnncheck.loaders.arrays import roles_of
 from rnncheck.loaders.contents import Contents, shape
+from rnncheck.loaders.linear_inputs import check_gates
 
 
 def _after_zeros(states: State) -> State:

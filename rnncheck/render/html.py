@@ -13,7 +13,7 @@ from rnncheck.schema.report import Report
 from rnncheck.text import printable
 from rnncheck.verdict import gate, overview
 from rnncheck.verdict.rows import Rows
-from rnncheck.verdict.verdict import verdict
+from rnncheck.verdict.rules import verdict
 
 _Plots = Mapping[str, Callable[[Rows, str, str], bytes | None]]
 _LEADING_PLOTS: _Plots = {

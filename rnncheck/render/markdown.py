@@ -8,7 +8,7 @@ from rnncheck.schema.report import Report
 from rnncheck.text import Table, printable
 from rnncheck.verdict import gate, overview
 from rnncheck.verdict.rows import Rows
-from rnncheck.verdict.verdict import verdict
+from rnncheck.verdict.rules import verdict
 
 # Markup, and then what GitHub would turn into a link or an emoji.
 _INLINE = re.compile(r"[\\`*\[\]<>|&~$@#]|(?<![^\W_])_|_(?![^\W_])|:(?=\S)|(?<=www)\.")

@@ -16,7 +16,7 @@ from rnncheck.text import Statement, Table, printable
 from rnncheck.verdict import gate, overview
 from rnncheck.verdict.recommend import within_budget
 from rnncheck.verdict.rows import Rows
-from rnncheck.verdict.verdict import verdict
+from rnncheck.verdict.rules import verdict
 
 _COLOURS = {"fail": "bold red", "inconclusive": "bold yellow", "pass": "bold green"}
 _FEW_ROWS = 6

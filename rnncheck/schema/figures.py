@@ -61,6 +61,25 @@ class GradientFigures(Section):
     """The worst error among the gradients of the step's own weights, which sum over every step."""
 
 
+class ExpectedFigures(Section):
+    """What a plain, right implementation gets in the row's arithmetic, and how far the row is from that."""
+
+    expected_error: float | None = None
+    """Its `rel_error`."""
+    expected: dict[str, float | None] = {}
+    """Each of its errors, by the figure's name. Null where that is not finite either."""
+    excess: float | None = None
+    """The largest ratio of one of the row's errors to the expected one."""
+    excess_figure: str | None = None
+    """The figure that has that ratio, such as `long_rel_error`."""
+    excess_from_step: int | None = None
+    """The step from which that figure stands out, if it is measured along the steps."""
+    excess_cause: str | None = None
+    """The observed arithmetic that accounts for a large excess."""
+    unexplained: dict[str, str] = {}
+    """By figure, a gross error that no observed rounding explains, in words."""
+
+
 class RepeatFigures(Section):
     repeat_noise: float | None = None
     """Relative difference of the outputs of two identical runs."""
@@ -183,7 +202,8 @@ class LinearFigures(Section):
     worst_head_error: float | None = None
     """Relative to that head's own outputs."""
 
-    # Both are taken over the last half of the first draw's first 4,096 steps.
+    # These three are taken over the last half of the first draw's first 4,096 steps.
+    decode_error: float | None = None
     prefill_decode_gap: float | None = None
     """How far decode's outputs are from prefill's, relative to the true outputs."""
     handover_error: float | None = None

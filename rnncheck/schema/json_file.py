@@ -1,13 +1,15 @@
 """The report as JSON: the one format that is read back."""
 
+import copy
 import json
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from pydantic import ValidationError
 
 from rnncheck.config.load import complaint, place, read_limited
 from rnncheck.errors import InputError
+from rnncheck.schema.migration import migrated
 from rnncheck.schema.report import SCHEMA_VERSION, Report
 
 _Report = TypeVar("_Report", bound=Report)
@@ -37,7 +39,7 @@ def load(path: str | Path, model: type[_Report], kind: str = "report") -> _Repor
     try:
         if "rows" not in fields:
             raise InputError("rows: this field is missing.")
-        report = model.model_validate(fields)
+        report = model.model_validate(_upgraded(fields))
         _check_rows(report)
     except ValidationError as error:
         location, problem = complaint(error)
@@ -45,6 +47,13 @@ def load(path: str | Path, model: type[_Report], kind: str = "report") -> _Repor
     except InputError as error:
         raise InputError(f"the {kind} {path} is damaged: {error}") from error
     return report
+
+
+def _upgraded(fields: dict[str, Any]) -> dict[str, Any]:
+    try:
+        return migrated(copy.deepcopy(fields))
+    except (AttributeError, LookupError, TypeError):
+        return fields  # It is damaged, and validation says where.
 
 
 def _check_rows(report: Report) -> None:

@@ -2,13 +2,13 @@
 
 from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator
+from pydantic import BeforeValidator, PlainSerializer
 
 from rnncheck.config.model import SAVED, Config
 from rnncheck.schema.figures import Record
 from rnncheck.schema.row import Dynamics, Key, Name, Row
 
-SCHEMA_VERSION = 1
+SCHEMA_VERSION = 2
 
 
 class Environment(Record):
@@ -31,6 +31,8 @@ class Environment(Record):
     """torch's effective precision flags, as the caller had them."""
     variables: dict[str, str] = {}
     """The environment variables that affect numerics and are set."""
+    unrecorded: list[str] = []
+    """The fields that an earlier version did not record, so that null says nothing."""
 
 
 class Workload(Record):
@@ -114,6 +116,19 @@ class GateResult(Record):
         return {"pass": 0, "fail": 1, "inconclusive": 3}[self.status]
 
 
+class Conclusion(Record):
+    """One thing that the rows show."""
+
+    kind: str
+    rows: list[Annotated[Key, PlainSerializer(Key._asdict)]] = []
+    """Those that it is about."""
+    text: str
+    code: list[str] | None = None
+    """Lines to paste."""
+    values: dict[str, float | int | str | None] = {}
+    """The figures and names behind its text."""
+
+
 def _as_saved(config: Any) -> Any:
     return Config.model_validate(config, context=SAVED) if isinstance(config, dict) else config
 
@@ -130,6 +145,8 @@ class Report(Record):
     """Resolved: the matrix has concrete lists and every workload has a name."""
     workloads: list[Workload] = []
     rows: list[Row] = []
+    verdict: list[Conclusion] = []
+    """The gravest first."""
     gate: GateResult | None = None
     """None until the report has been judged."""
 

@@ -4,20 +4,20 @@ import math
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Annotated, Any, Literal, NamedTuple, Self, get_origin
 
-from pydantic import AfterValidator, ConfigDict, model_validator
+from pydantic import AfterValidator, ConfigDict
 
 from rnncheck.config.model import backend_name
+from rnncheck.metrics import metric_of
 from rnncheck.schema.figures import (
     ArithmeticFigures,
     CheckFigures,
     DeployedFigures,
     DriftFigures,
+    ExpectedFigures,
     GradientFigures,
     LinearFigures,
     LongEpisodeFigures,
-    ObservedRounding,
     PolicyFigures,
-    ProductReading,
     RepeatFigures,
     Section,
     Throughput,
@@ -58,6 +58,10 @@ class RowStatus(Section):
     reason: str | None = None
     """Why the status is not `ok`."""
     dynamics: Dynamics | None = None
+    not_finite: list[str] = []
+    """The figures that are null because they were measured as NaN or infinite."""
+    outdated: dict[str, str] = {}
+    """By metric, why an earlier version's figure cannot be compared with today's."""
 
 
 class WhatRan(Section):
@@ -77,66 +81,17 @@ class WhatRan(Section):
         return self.note.split("; ") if self.note else []
 
 
-class _GatedNames(Section):
-    """The entries of `products` and `final_errors` that torch's cells have, as fields of their own."""
-
-    final_h_error: float | None = None
-    final_c_error: float | None = None
-    shrink_ih: float | None = None
-    shrink_ih_ci: float | None = None
-    shrink_hh: float | None = None
-    shrink_hh_ci: float | None = None
-    rounding_ih: ObservedRounding | None = None
-    rounding_hh: ObservedRounding | None = None
-    bits_ih: int | None = None
-    bits_hh: int | None = None
-
-
-_GATED_PRODUCTS, _GATED_PARTS = ("ih", "hh"), ("h", "c")
-_PRODUCT_FIELDS = {
-    "rounding": "rounding_{}",
-    "bits": "bits_{}",
-    "shrink": "shrink_{}",
-    "shrink_ci": "shrink_{}_ci",
-}
-
-
-def product_field(product: str, figure: str) -> str:
-    """The name under which a product's figure appears in findings and in flat rows."""
-    return (
-        _PRODUCT_FIELDS[figure].format(product)
-        if product in _GATED_PRODUCTS
-        else f"products.{product}.{figure}"
-    )
-
-
-def final_field(part: str) -> str:
-    return f"final_{part}_error" if part in _GATED_PARTS else f"final_errors.{part}"
-
-
-def error_figures(drift: DriftFigures, gradients: GradientFigures) -> dict[str, float | None]:
-    """The figures of one run that a baseline holds, by field."""
-    return {
-        "rel_error": drift.rel_error,
-        "grad_rel_error": gradients.grad_rel_error,
-        "grad_hh_error": gradients.grad_hh_error,
-        "gain": drift.gain,
-        "worst_row_error": drift.worst_row_error,
-        **{final_field(part): error for part, error in drift.final_errors.items()},
-    }
-
-
 # pydantic lists the fields of the last base first.
 class Row(
     DeployedFigures,
     LinearFigures,
     Throughput,
     PolicyFigures,
-    _GatedNames,
     CheckFigures,
     ArithmeticFigures,
     LongEpisodeFigures,
     RepeatFigures,
+    ExpectedFigures,
     GradientFigures,
     DriftFigures,
     WhatRan,
@@ -147,41 +102,22 @@ class Row(
 
     @classmethod
     def of(cls, *sections: Section) -> Self:
-        """With what each section has set. A figure that is not finite becomes null."""
+        """With what each section has set. A figure that is not finite becomes null, and is listed."""
         fields: dict[str, Any] = {}
         for section in sections:
             reasons = fields.get("reasons", {}) | section.reasons
             fields |= section.model_dump(exclude_unset=True) | {"reasons": reasons}
+        not_finite = [
+            name
+            for name, value in _flattened("", fields)
+            if isinstance(value, float) and not math.isfinite(value) and metric_of(name)
+        ]
+        fields["not_finite"] = list(dict.fromkeys([*fields.get("not_finite", ()), *not_finite]))
         return cls.model_validate(_finite(fields))
 
-    @model_validator(mode="after")
-    def _agree_with_gated_names(self) -> Self:
-        """A field that was given wins over its entry, which older reports lack. The others are filled in."""
-        given = self.model_fields_set
-        products, final_errors = dict(self.products), dict(self.final_errors)
-        for product in _GATED_PRODUCTS:
-            fields = {figure: product_field(product, figure) for figure in _PRODUCT_FIELDS}
-            figures = {figure: getattr(self, field) for figure, field in fields.items() if field in given}
-            if product in products or any(value is not None for value in figures.values()):
-                products[product] = products.get(product, ProductReading()).model_copy(update=figures)
-                for figure, field in fields.items():
-                    setattr(self, field, getattr(products[product], figure))
-        if "final_errors" not in given and (self.final_h_error, self.final_c_error) != (None, None):
-            final_errors = dict.fromkeys(_GATED_PARTS[: 2 if self.cell == "lstm" else 1])
-        for part in _GATED_PARTS:
-            field = final_field(part)
-            if field in given and (part in final_errors or getattr(self, field) is not None):
-                final_errors[part] = getattr(self, field)
-            setattr(self, field, final_errors.get(part))
-        self.products, self.final_errors = products, final_errors
-        return self
-
-    def final_figures(self) -> dict[str, float | None]:
-        return {final_field(part): error for part, error in self.final_errors.items()}
-
     def product_figures(self, figure: str) -> dict[str, Any]:
-        """One figure of every product, such as `shrink`, under the names that `product_field` gives."""
-        return {product_field(name, figure): getattr(read, figure) for name, read in self.products.items()}
+        """One figure of every product, under names such as `products.hh.bits`."""
+        return {f"products.{name}.{figure}": getattr(read, figure) for name, read in self.products.items()}
 
     def flat(self) -> dict[str, Any]:
         """The fields, with one entry such as `checks.resets` for each item of a map."""

@@ -3,10 +3,10 @@
 from collections.abc import Iterator
 from typing import Literal
 
+from rnncheck.metrics import FP32_GRADE
 from rnncheck.schema.figures import Trend
 from rnncheck.schema.row import Row
 from rnncheck.text import Statement, count, factor, listing, number, span
-from rnncheck.verdict.bias import FP32_GRADE
 from rnncheck.verdict.rows import Rows, grouped
 
 Course = Literal["grows", "levels off", "flat", "unknown"]

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 from rnncheck.formats.modes import BF16, FP16, TF32
 from rnncheck.gate.judge import dynamics
+from rnncheck.metrics import FP32_GRADE
 from rnncheck.schema.explanation import HELPS
 from rnncheck.schema.figures import ObservedRounding
 from rnncheck.schema.labels import product_name, setting
@@ -11,9 +12,6 @@ from rnncheck.schema.row import Row
 from rnncheck.text import Statement, listing, number, span
 from rnncheck.verdict.rows import Rows, grouped, place_of
 from rnncheck.verdict.settings import class_name, has_weights
-
-FP32_GRADE = 1e-5
-"""Below this, errors and gains are those of fp32's own rounding."""
 
 # A gain is at most the error. Unbiased rounding of fixed weights leaves it a share of that by chance, and
 # a larger share where one draw is all there is, as in the long episode.

@@ -4,11 +4,11 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from rnncheck.gate.baseline import conditions
+from rnncheck.metrics import FP32_GRADE
 from rnncheck.schema.labels import product_name, setting
 from rnncheck.schema.report import Report, Workload
 from rnncheck.schema.row import Key, Row
 from rnncheck.text import factor, listing, number
-from rnncheck.verdict.bias import FP32_GRADE
 from rnncheck.verdict.checks import check_name
 from rnncheck.verdict.rows import Rows
 

@@ -2,11 +2,11 @@
 
 from collections.abc import Iterator
 
+from rnncheck.metrics import FP32_GRADE
 from rnncheck.schema.labels import setting
 from rnncheck.schema.row import Row
 from rnncheck.text import Columns, Statement, Table, count, factor, filled, listing, number, span
 from rnncheck.verdict.accumulation import course
-from rnncheck.verdict.bias import FP32_GRADE
 from rnncheck.verdict.rows import Rows, grouped
 
 

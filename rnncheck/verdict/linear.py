@@ -4,10 +4,10 @@ import math
 from collections.abc import Iterator
 
 from rnncheck.formats.codecs import STATE_DTYPES
+from rnncheck.metrics import FP32_GRADE
 from rnncheck.schema.report import Report
 from rnncheck.schema.row import Row
 from rnncheck.text import listing, number, span
-from rnncheck.verdict.bias import FP32_GRADE
 from rnncheck.verdict.recommend import error_budget
 from rnncheck.verdict.rows import Rows, grouped, place_of
 

@@ -6,10 +6,11 @@ from pathlib import PurePath
 
 from rnncheck import catalog
 from rnncheck.config.model import DRAWN, SIZES
+from rnncheck.metrics import FP32_GRADE
 from rnncheck.schema.report import Report
 from rnncheck.schema.row import Row
 from rnncheck.text import Statement
-from rnncheck.verdict.bias import FP32_GRADE, is_biased
+from rnncheck.verdict.bias import is_biased
 from rnncheck.verdict.rows import Rows
 from rnncheck.verdict.settings import class_name, has_weights
 

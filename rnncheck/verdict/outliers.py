@@ -3,10 +3,11 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from rnncheck.metrics import FP32_GRADE
 from rnncheck.schema.row import Row
 from rnncheck.text import Statement, factor, number
 from rnncheck.verdict.accumulation import long_course
-from rnncheck.verdict.bias import FP32_GRADE, is_biased
+from rnncheck.verdict.bias import is_biased
 from rnncheck.verdict.rows import Rows, grouped, place_of
 
 # Times the outputs' error. Sound backends reach 2 in a final state or a row, and 10 in a gradient.

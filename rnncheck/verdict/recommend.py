@@ -5,12 +5,13 @@ from dataclasses import dataclass
 
 from rnncheck.config.model import Gate
 from rnncheck.gate.thresholds import step_time
+from rnncheck.metrics import FP32_GRADE
 from rnncheck.policy.yardstick import LIMIT
 from rnncheck.schema.labels import setting
 from rnncheck.schema.row import Row
 from rnncheck.text import MISSING, Columns, Statement, Table, decimal, factor, filled, listing, number, span
 from rnncheck.verdict import settings
-from rnncheck.verdict.bias import FP32_GRADE, is_biased
+from rnncheck.verdict.bias import is_biased
 from rnncheck.verdict.rows import Rows, grouped, place_of
 from rnncheck.verdict.speed import PASS_WORDS, Pass, speed, timed, yardstick
 

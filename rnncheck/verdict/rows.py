@@ -37,13 +37,7 @@ def place_of(row: Row) -> tuple[str, str]:
 def _is_copy(row: Row, earlier: Row) -> bool:
     if (row.execution, row.state_dtype) != (earlier.execution, earlier.state_dtype):
         return False
-    if row.same_as is not None:
-        return row.same_as in (setting(earlier), f"{earlier.backend} {earlier.mode}")
-    # Reports from before `same_as` show a shared run only by agreeing in every figure.
-    if row.backend != earlier.backend or row.rel_error != earlier.rel_error or not row.rel_error:
-        return False
-    names = {"mode", "note", "mismatch"}
-    return row.model_dump(exclude=names) == earlier.model_dump(exclude=names)
+    return row.same_as in (setting(earlier), f"{earlier.backend} {earlier.mode}")
 
 
 def _originals(rows: Iterable[Row]) -> dict[Key, Row]:

@@ -35,7 +35,9 @@ def test_streaming_changes_no_figure_and_keeps_no_past(monkeypatch):
     assert max(lengths) == 16 and max(most) <= 6
     assert streamed.workloads[0].inputs_hash == whole.workloads[0].inputs_hash
     for a, b in zip(whole.rows, streamed.rows, strict=True):
-        assert (b.rel_error, b.final_c_error) == pytest.approx((a.rel_error, a.final_c_error), rel=0.05)
+        assert (b.rel_error, b.final_errors["c"]) == pytest.approx(
+            (a.rel_error, a.final_errors["c"]), rel=0.05
+        )
 
 
 def test_with_no_gpu_rows_are_emulated_untimed_and_say_what_ran():
@@ -43,7 +45,7 @@ def test_with_no_gpu_rows_are_emulated_untimed_and_say_what_ran():
     assert {key for key, row in rows.items() if not row.emulated} == {("scan", "ieee"), ("scan", "tf32x3")}
     assert all((row.forward_ms is None) == row.emulated for row in rows.values())
     assert rows["cudnn", "tf32x3"].ran == "fp32" and "fp32 ran" in rows["scan", "tf32x3"].note
-    assert [rows[b, "tf32"].rounding_hh for b in ("scan", "cudnn", "triton")] == [
+    assert [rows[b, "tf32"].products["hh"].rounding for b in ("scan", "cudnn", "triton")] == [
         "nearest",
         "nearest",
         "truncate",
@@ -78,7 +80,9 @@ def test_chaos_is_inconclusive_and_one_step_figures_stand(cell):
     assert 5 < report.workloads[0].horizon < 100
     assert {(row.status, row.dynamics, row.wrong) for row in report.rows} == {("ok", "chaotic", None)}
     # Weights lose 3.5e-4. Saturated states lie just under 1, where truncation takes only 2.4e-4.
-    assert by(report, "backend", "mode")["triton", "tf32"].shrink_hh == pytest.approx(-5.9e-4, abs=5e-5)
+    assert by(report, "backend", "mode")["triton", "tf32"].products["hh"].shrink == pytest.approx(
+        -5.9e-4, abs=5e-5
+    )
     assert report.rows[0].rel_error > 0.1 > 1e-6 > report.rows[0].step_rel_error
 
 
@@ -107,7 +111,7 @@ def test_edge_sizes_raise_no_false_alarm(sizes):
         cells="gru,lstm", backends="loop,triton", modes="ieee,tf32-rn,bf16", **{"steps": 12, **sizes}
     )
     assert {(row.status, row.wrong) for row in report.rows} == {("ok", None)}
-    assert {row.bits_hh for row in report.rows if row.backend == "triton"} == {23, 10, 7}
+    assert {row.products["hh"].bits for row in report.rows if row.backend == "triton"} == {23, 10, 7}
 
 
 @pytest.mark.parametrize(

@@ -10,7 +10,7 @@ from rnncheck import Report
 from rnncheck.audit import run
 from rnncheck.audit.rows.case_audit import CaseAudit
 from rnncheck.gate.judge import planned
-from rnncheck.verdict.verdict import verdict
+from rnncheck.verdict.rules import verdict
 from tests.reports import default_audit, judge, report, row
 
 ROOT = Path(__file__).parents[2]
@@ -86,7 +86,7 @@ def test_a_baseline_passes_a_repeat_and_catches_a_real_change(cli):
     assert cli(f"{line} --baseline old.json").exit_code == 0
     result = cli(f"{line} --baseline old.json --projection tf32")
     assert result.exit_code == 1
-    assert "rounding_ih changed from exact to nearest" in result.stdout
+    assert "products.ih.rounding changed from exact to nearest" in result.stdout
     assert "projection: none -> tf32" in result.stdout
 
 

@@ -115,7 +115,7 @@ def test_code_is_named_by_options_only(read):
         ("[[gate.thresholds]]\nmax_gain = nan", "max_gain: should be a finite number"),
         ("[[gate.thresholds]]\nmax_gain = inf", "max_gain: should be a finite number"),
         ("[[gate.thresholds]]\nmax_gain = true", "not true or false"),
-        ("[[gate.thresholds]]\nmax_changed_actions = 5", "less than or equal to 1"),
+        ("[[gate.thresholds]]\nmax_changed_actions = 5", "from 0 to 1"),
         ("[[gate.thresholds]]\nmin_train_speedup = 2", "speedup_over"),
         ("[[workloads]]\n[[workloads]]\nbatch = 0", "workloads[2].batch"),
         ("[[workloads]]\nname = 'a'\n[[workloads]]\nname = 'a'", "two workloads are named 'a'"),

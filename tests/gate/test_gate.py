@@ -4,23 +4,25 @@ import pytest
 
 from rnncheck import InputError
 from rnncheck.config.model import LIMIT_NAMES
-from rnncheck.gate.thresholds import METRICS
+from rnncheck.metrics import LIMITS
 from rnncheck.verdict.gate import describe
 from tests.reports import TF32, TRUNCATING, default_audit, judge, lost, report, row, timed
 
 LIMIT = {"max_rel_error": 1e-5}
-EVERY_ERROR = {"rel_error", "grad_rel_error", "gain", "worst_row_error", "final_h_error", "final_c_error"}
+EVERY_ERROR = {"rel_error", "grad_rel_error", "gain", "worst_row_error", "final_errors.h", "final_errors.c"}
+EVERY_ERROR |= {"step_rel_error", "stepping_error"}
 CHAOS = {"dynamics": "chaotic"}
 FIELDS = [
     ("max_rel_error", "rel_error"),
     ("max_gain", "gain"),
+    ("max_excess", "excess"),
     ("max_grad_error", "grad_rel_error"),
     ("max_worst_row_error", "worst_row_error"),
-    ("max_final_error", "final_h_error"),
-    ("max_final_error", "final_c_error"),
+    ("max_final_error", "final_errors.h"),
+    ("max_final_error", "final_errors.c"),
     ("max_step_error", "step_rel_error"),
-    ("max_shrink", "shrink_ih"),
-    ("max_shrink", "shrink_hh"),
+    ("max_shrink", "products.ih.shrink"),
+    ("max_shrink", "products.hh.shrink"),
     ("max_stepping_error", "stepping_error"),
     ("max_policy_kl", "policy_kl"),
     ("max_ratio_spread", "ratio_spread"),
@@ -41,12 +43,12 @@ def words(judged):
 
 
 def test_every_limit_in_a_config_is_judged_and_tested():
-    assert {name for name in LIMIT_NAMES if name.startswith("max_")} == set(METRICS) == set(dict(FIELDS))
+    assert {name for name in LIMIT_NAMES if name.startswith("max_")} == set(LIMITS) == set(dict(FIELDS))
 
 
 @pytest.mark.parametrize(("limit", "field"), FIELDS)
 def test_a_limit_holds_up_to_its_value_and_never_for_a_missing_figure(limit, field):
-    sign = -1 if field.startswith(("gain", "shrink")) else 1
+    sign = -1 if field.endswith(("gain", "shrink")) else 1
     assert code(row(**{field: sign * 0.01}), **{limit: 0.01}) == 0
     assert code(row(**{field: None}), **{limit: 0.01}) == 3
     (finding,) = judge(report(row(**{field: sign * 0.02})), **{limit: 0.01}).gate.findings
@@ -56,7 +58,7 @@ def test_a_limit_holds_up_to_its_value_and_never_for_a_missing_figure(limit, fie
         sign * 0.02,
         0.01,
     )
-    one_step = field.startswith(("step_rel", "shrink", "state_grad", "long"))
+    one_step = field.startswith(("step_rel", "products", "state_grad", "long"))
     assert code(row(**{field: 0.02}, **CHAOS), **{limit: 0.01}) == (1 if one_step else 3)
 
 
@@ -66,7 +68,7 @@ def test_a_failure_names_row_metric_value_and_limit_with_enough_digits():
 
 
 def test_a_gru_has_no_final_c_to_miss():
-    assert code(row(cell="gru", final_c_error=None), max_final_error=1e-5) == 0
+    assert code(row(cell="gru", final_errors={"h": 3e-7}), max_final_error=1e-5) == 0
 
 
 @pytest.mark.parametrize(
@@ -189,17 +191,18 @@ def test_a_speedup_is_a_ratio_within_the_run(timing, expected):
         (
             row(),
             row(error=4.8e-4, **TF32),
-            EVERY_ERROR | {"rounding_ih", "rounding_hh", "bits_ih", "bits_hh"},
+            EVERY_ERROR
+            | {"products.ih.rounding", "products.hh.rounding", "products.ih.bits", "products.hh.bits"},
         ),
         (
             row(error=4e-4, **TF32),
             row(error=7.2e-4, **TRUNCATING),
-            {"rel_error", "grad_rel_error", "rounding_hh"},
+            {"rel_error", "grad_rel_error", "products.hh.rounding"},
         ),
         (row(error=1.2e-6), row(error=2e-4), EVERY_ERROR),
         (row(error=4e-4), row(error=4e-4, gain=-3e-4), {"gain"}),
         (row(error=4e-4), row(error=4e-4, worst_row_error=2e-3), {"worst_row_error"}),
-        (row(error=4e-4), row(error=4e-4, final_c_error=2e-3), {"final_c_error"}),
+        (row(error=4e-4), row(error=4e-4, **{"final_errors.c": 2e-3}), {"final_errors.c"}),
         (row(checks={"resets": "held"}), row(checks={"resets": "violated"}), {"checks.resets"}),
         (row(checks={"resets": "violated"}), row(checks={"resets": "violated"}), set()),
         (row(), row(grad_rel_error=4e-4), {"grad_rel_error"}),
@@ -243,7 +246,7 @@ def test_the_baseline_catches_regressions_and_lets_noise_through(old, new, metri
         (row("cudnn", wrong="wrong"), row("cudnn"), 3),
         (lost("cudnn", "error"), lost("cudnn", "error"), 3),
         (lost("cudnn", "unsupported"), lost("cudnn", "unsupported"), 0),
-        (row("cudnn", **CHAOS), row("cudnn", error=1, **CHAOS), 3),
+        (row("cudnn", **CHAOS), row("cudnn", rel_error=1, **CHAOS), 3),
         (row("cudnn", **TF32, **CHAOS), row("cudnn", **TRUNCATING, **CHAOS), 1),
     ],
 )
@@ -279,7 +282,7 @@ def test_what_changed_between_the_environments_is_listed():
 def test_a_version_that_a_baseline_never_recorded_is_not_listed_as_a_change():
     new = report(row(), environment={"onnxruntime": "1.24.0"})
     recorded_as_absent = report(row(), environment={"onnxruntime": None})
-    assert judge(new, report(row())).gate.differences == []
+    assert judge(new, report(row(), environment={"unrecorded": ["onnxruntime"]})).gate.differences == []
     assert judge(new, recorded_as_absent).gate.differences == ["onnxruntime: none -> 1.24.0"]
 
 

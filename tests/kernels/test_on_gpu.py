@@ -177,8 +177,11 @@ def test_the_audit_sees_one_arithmetic_under_every_plan(kind, mode):
     assert (row.status, row.reason, row.mismatch) == ("ok", None, None)
     rounding, bits = MODES[mode].kernel.seen_as
     # Two parts of 11 significant bits, and the low part's sign, hold 22 stored bits.
-    assert (row.rounding_hh, row.bits_hh) == (rounding, 22 if MODES[mode].kernel.products > 1 else bits)
-    assert (row.rounding_ih, row.bits_ih) == MODES[mode].library.seen_as
+    assert (row.products["hh"].rounding, row.products["hh"].bits) == (
+        rounding,
+        22 if MODES[mode].kernel.products > 1 else bits,
+    )
+    assert (row.products["ih"].rounding, row.products["ih"].bits) == MODES[mode].library.seen_as
 
 
 @pytest.mark.parametrize("projection", ["ieee", "tf32", "fp16", "bf16"])

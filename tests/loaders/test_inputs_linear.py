@@ -4,9 +4,9 @@ import pytest
 import torch
 
 from rnncheck.errors import InputError
-from rnncheck.loaders.arrays import linear_network
 from rnncheck.loaders.containers import read
 from rnncheck.loaders.inputs import load_feed
+from rnncheck.loaders.linear_inputs import linear_network
 from tests.linear import MATRIX_CELLS, awkward, drawn
 
 

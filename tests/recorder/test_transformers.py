@@ -6,10 +6,10 @@ import torch
 
 import rnncheck
 from rnncheck.errors import InputError
-from rnncheck.loaders.arrays import linear_network
 from rnncheck.loaders.containers import read
 from rnncheck.loaders.inputs import load_feed
 from rnncheck.loaders.inventory import inventory
+from rnncheck.loaders.linear_inputs import linear_network
 from tests.linear import distance
 
 transformers = pytest.importorskip("transformers")

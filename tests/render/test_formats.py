@@ -166,7 +166,7 @@ def test_built_in_names_in_a_report_ignore_case(tmp_path):
     for name in ("tf32x3", "cudnn", "lstm", "eager"):
         text = re.sub(rf'"{name}"(?!:)', f'"{name.upper()}"', text)
     (tmp_path / "r.json").write_text(text)
-    assert Report.load(tmp_path / "r.json") == default_audit()
+    assert Report.load(tmp_path / "r.json") == default_audit().concluded()
 
 
 def test_a_report_cut_anywhere_is_refused(tmp_path):
@@ -180,7 +180,7 @@ def test_a_report_cut_anywhere_is_refused(tmp_path):
 @pytest.mark.parametrize(
     ("damage", "message"),
     [
-        (lambda r: r.update(schema_version=2, rows={}), "Upgrade rnncheck"),
+        (lambda r: r.update(schema_version=3, rows={}), "Upgrade rnncheck"),
         (lambda r: r.pop("schema_version"), "not an rnncheck report"),
         (lambda r: r.pop("rows"), "rows: this field is missing"),
         (lambda r: r["rows"][1].update(rel_error=float("nan")), r"rows\[2\].rel_error: should be a finite"),

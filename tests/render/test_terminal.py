@@ -85,8 +85,13 @@ def test_each_figure_is_under_its_own_heading():
         "gain_ci": 2e-5,
         "grad_rel_error": 3e-3,
     }
-    figures |= {"mean_error": 4e-3, "mean_error_ci": None, "worst_row_error": 5e-3, "final_h_error": 6e-3}
-    figures |= {"final_c_error": 7e-3, "shrink_ih": 8e-3, "step_rel_error": 9e-3, "stepping_error": 1e-2}
+    figures |= {"mean_error": 4e-3, "mean_error_ci": None, "worst_row_error": 5e-3, "final_errors.h": 6e-3}
+    figures |= {
+        "final_errors.c": 7e-3,
+        "products.ih.shrink": 8e-3,
+        "step_rel_error": 9e-3,
+        "stepping_error": 1e-2,
+    }
     figures |= {"policy_kl": 2e-2, "ratio_spread": 3e-2, "changed_actions": 4e-2, "bias_spread": 5e-2}
     figures |= {"age_rel_error": [0.1, 0.2, 0.3], "age_gain": [-0.4, -0.5, -0.6], "batch_invariant": False}
     figures |= long_episode(7e-2, 12) | checked(rows=("not checked", "one row")) | {"state_grad_error": 8e-2}

@@ -5,7 +5,7 @@ import pytest
 from rnncheck.config.load import override
 from rnncheck.formats.modes import MODES
 from rnncheck.schema.row import Row
-from rnncheck.verdict.verdict import verdict
+from rnncheck.verdict.rules import verdict
 from tests.reports import TF32, TRUNCATING, checked, default_audit, long_episode, lost, report, row
 
 
@@ -25,7 +25,7 @@ def test_truncation_is_blamed_on_the_row_that_shows_it_whatever_its_name():
     assert "tf32-rn" in text
     assert "truncat" not in said(row("triton", "tf32", 4.8e-4, **TF32))
     assert "The mode tf32-rn" not in said(row("triton", "tf32-rn", **TRUNCATING))
-    assert "tf32-rn" not in said(row("mine", "bf16", **TRUNCATING | {"bits_hh": 7}))
+    assert "tf32-rn" not in said(row("mine", "bf16", **TRUNCATING | {"products.hh.bits": 7}))
 
 
 def test_chaos_blames_no_backend_but_keeps_the_one_step_figures():
@@ -50,14 +50,17 @@ def test_chaos_blames_no_backend_but_keeps_the_one_step_figures():
         ({"trend": "growing", "growth": 2.5}, "error grows in triton ieee, by up to 2.5 times"),
         ({"grad_repeat_noise": 2e-7}, "differ in triton ieee: gradients by up to 2.0e-7"),
         ({"policy_kl": 3e-8, "ratio_spread": 2e-4}, "ratio spreads by 2.0e-4 in triton ieee"),
-        ({"final_c_error": 0.49}, "the final c is off by 4.9e-1, where the outputs are off by 3.0e-7"),
+        ({"final_errors.c": 0.49}, "the final c is off by 4.9e-1, where the outputs are off by 3.0e-7"),
         ({"worst_row_error": 1e-3}, "the worst row of the batch is off by 1.0e-3"),
         ({"grad_rel_error": 2e-2}, "the gradient of weight_hh_l0 is off by 2.0e-2"),
         (long_episode(1e-3), "the long episode is off by 1.0e-3"),
         ({"rel_error": 3e-4}, "triton ieee is off by 3.0e-4, which is 1000 times as much as lstm scan ieee"),
-        ({"rounding_hh": "stochastic", "bits_hh": 10}, "rounds stochastically to 10 bits"),
-        ({"rel_error": 2e-3, "gain": -1e-3, "shrink_hh": -7e-4}, "recurrent product has a shrink of -7.0e-4"),
-        ({"rounding_ih": "quantised"}, "the input product is quantised"),
+        ({"products.hh.rounding": "stochastic", "products.hh.bits": 10}, "rounds stochastically to 10 bits"),
+        (
+            {"rel_error": 2e-3, "gain": -1e-3, "products.hh.shrink": -7e-4},
+            "recurrent product has a shrink of -7.0e-4",
+        ),
+        ({"products.ih.rounding": "quantised"}, "the input product is quantised"),
         ({"rel_error": 6e-2, "gain": 2.3e-2, "state_dtype": "bf16"}, "but the state is stored in bf16"),
         (
             {"grad_rel_error": None, "reasons": {"grad_rel_error": "it has no backward"}},

@@ -21,7 +21,7 @@ from rnncheck.errors import summary
 from rnncheck.schema.figures import ArithmeticFigures, Section
 from rnncheck.schema.labels import product_title, setting
 from rnncheck.schema.report import Workload
-from rnncheck.schema.row import Row, RowStatus, WhatRan, product_field
+from rnncheck.schema.row import Row, RowStatus, WhatRan
 from rnncheck.text import listing
 
 
@@ -165,7 +165,7 @@ class CaseAudit:
             yield "called from each reset to the next, to be given the stored states"
         if self.sensitivity.exploded:
             yield f"gradients explode over this rollout, so they were checked on {SHORT} steps only"
-        fields = {name: product_field(name, "shrink") for name in row.products}
+        fields = {name: f"products.{name}.shrink" for name in row.products}
         unmeasured = {name: row.reasons[field] for name, field in fields.items() if field in row.reasons}
         if unmeasured and self.case.network.recurrence.product_weights:
             titles = listing(map(product_title, unmeasured), 2)

@@ -16,7 +16,6 @@ from rnncheck.config.model import Config
 from rnncheck.formats.codecs import STATE_DTYPES
 from rnncheck.formats.modes import BF16, EAGER, FP16, FP32
 from rnncheck.schema.figures import ArithmeticFigures, CheckFigures, Section
-from rnncheck.schema.row import product_field
 
 STATE_IGNORED = "the backend does not go on from the state that it is given"
 
@@ -52,7 +51,7 @@ def diagnose(
     else:
         step_error, shrinks = arithmetic.single_steps(box, check_inputs, seen)
         products = arithmetic.readings(seen, shrinks)
-        reasons = {product_field(n, "shrink"): each.reason for n, each in shrinks.items() if each.reason}
+        reasons = {f"products.{n}.shrink": each.reason for n, each in shrinks.items() if each.reason}
         yield ArithmeticFigures(step_rel_error=step_error, products=products, reasons=reasons)
     if config.matrix.executions != [EAGER.name] and not box.implementation.emulated:
         feed = box.like_the_rollout(check_inputs.inputs(box.short_steps), check_inputs.state())

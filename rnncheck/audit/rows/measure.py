@@ -20,8 +20,9 @@ from rnncheck.backends.runner import Cotangent, Result
 from rnncheck.cells.inputs import State
 from rnncheck.cells.network import Network
 from rnncheck.errors import summary
+from rnncheck.metrics import held_figures
 from rnncheck.schema.figures import GradientFigures, RepeatFigures, Throughput
-from rnncheck.schema.row import RowStatus, error_figures
+from rnncheck.schema.row import RowStatus
 
 
 def failure(error: BaseException) -> RowStatus:
@@ -165,9 +166,8 @@ class Measurement(DriftAccumulator):
     def rerun_figures(self) -> RepeatFigures:
         reruns: dict[str, list[float | None]] = {}
         for run in self.reruns:
-            for name, value in error_figures(run.drift.figures("none"), run.gradients).items():
-                if value is not None:
-                    reruns.setdefault(name, []).append(value)
+            for name, value in held_figures(run.drift.figures("none"), run.gradients).items():
+                reruns.setdefault(name, []).append(value)
         return RepeatFigures(reruns=reruns)
 
     def not_finite(self) -> str | None:

@@ -40,8 +40,12 @@ def test_right_backends_pass_whatever_their_bits(function):
 
 def test_truncation_is_drift_with_a_cause():
     row, code = one(faults.truncating, modes="tf32", hidden=64, batch=16)
-    assert (row.rounding_ih, row.rounding_hh, row.bits_hh) == ("exact", "truncate", 10)
-    assert -7.4e-4 < row.shrink_hh < -6.2e-4
+    assert (row.products["ih"].rounding, row.products["hh"].rounding, row.products["hh"].bits) == (
+        "exact",
+        "truncate",
+        10,
+    )
+    assert -7.4e-4 < row.products["hh"].shrink < -6.2e-4
     assert (code, row.wrong) == (0, None)
     assert "truncates to 10 bits" in one(faults.truncating)[0].mismatch
 
@@ -50,15 +54,18 @@ def test_truncation_is_drift_with_a_cause():
 @pytest.mark.parametrize(("operand", "bits"), [("data", 4), ("weights", 7), ("data", 13), ("weights", 18)])
 def test_the_probe_finds_any_width_on_either_operand(operand, bits, nearest):
     row, _ = one(faults.lstm(**{operand: faults.cut(bits, nearest)}), no_grad=True, steps=8)
-    assert (row.rounding_hh, row.bits_hh) == ("nearest" if nearest else "truncate", bits)
-    assert (row.rounding_ih, row.bits_ih, row.wrong) == ("exact", 23, None)
+    assert (row.products["hh"].rounding, row.products["hh"].bits) == (
+        "nearest" if nearest else "truncate",
+        bits,
+    )
+    assert (row.products["ih"].rounding, row.products["ih"].bits, row.wrong) == ("exact", 23, None)
 
 
 def test_a_rounding_of_no_known_kind_is_called_unknown():
     def upward(t):
         return ((t.view(torch.int32) + 0x1FFF) & -0x2000).view(torch.float32)
 
-    assert one(faults.lstm(data=upward), no_grad=True)[0].rounding_hh == "unknown"
+    assert one(faults.lstm(data=upward), no_grad=True)[0].products["hh"].rounding == "unknown"
 
 
 @pytest.mark.parametrize(
@@ -156,5 +163,5 @@ def test_a_rounding_that_only_long_calls_have_is_found():
         return faults.lstm()(rnn, faults.cut(10)(x) if x.shape[1] > 32 else x, state, resets, mode)
 
     row, _ = one(by_length, device="cuda", no_grad=True)
-    assert (row.rounding_ih, row.bits_ih) == ("truncate", 10)
-    assert row.shrink_ih == pytest.approx(-3.5e-4, abs=1e-4)
+    assert (row.products["ih"].rounding, row.products["ih"].bits) == ("truncate", 10)
+    assert row.products["ih"].shrink == pytest.approx(-3.5e-4, abs=1e-4)

@@ -45,8 +45,8 @@ def test_a_random_rows_reruns_cover_every_draw_and_are_saved(tmp_path):
     report = one(RANDOM, draws=2, json=tmp_path / "report.json")
     (row,) = Report.load(tmp_path / "report.json").rows
     assert row.reruns == report.rows[0].reruns
-    for name in ("rel_error", "gain", "worst_row_error", "final_c_error", "grad_rel_error", "grad_hh_error"):
-        assert len({getattr(row, name), *row.reruns[name]}) == 1 + RERUNS
+    for name in ("rel_error", "gain", "worst_row_error", "final_errors.c", "grad_rel_error", "grad_hh_error"):
+        assert len({row.flat()[name], *row.reruns[name]}) == 1 + RERUNS
     assert row.reruns["rel_error"] == pytest.approx([row.rel_error] * RERUNS, rel=0.5)
 
 

@@ -104,7 +104,7 @@ def test_a_cell_state_that_sticks_in_fp16_is_drift_and_is_mentioned():
     inputs, sticking = torch.randn(2, 4096, 1), UNUSUAL["c in fp16"].backend
     report = own_audit(weights=rnn, inputs=inputs, backends={"mine": sticking}, no_grad=True)
     (row,) = report.rows
-    assert row.wrong is None and row.rel_error < 1e-3 < 0.2 < row.final_c_error
+    assert row.wrong is None and row.rel_error < 1e-3 < 0.2 < row.final_errors["c"]
     assert "final c" in said(report)
 
 

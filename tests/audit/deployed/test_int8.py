@@ -8,8 +8,8 @@ import rnncheck
 from rnncheck.audit.explain.blame import explain
 from rnncheck.config.model import Config
 from rnncheck.errors import InputError
+from rnncheck.verdict.rules import verdict
 from rnncheck.verdict.runtimes import RUNTIME_SETTINGS
-from rnncheck.verdict.verdict import verdict
 from tests.deployed import error, quantised, saturates
 from tests.support import python
 
@@ -57,7 +57,7 @@ def test_one_large_input_coarsens_its_call_and_is_no_wrong_computation(spike):
 @pytest.mark.parametrize("kind", [nn.LSTMCell, nn.RNNCell])
 def test_a_quantised_cell_has_the_arithmetic_that_it_is_taken_to_have(kind):
     (row,) = audit(weights=quantised(kind(8, 8)), batch=2, steps=12).rows
-    assert (row.wrong, row.mismatch, row.bits_hh, row.stream_gap) == (None, None, 7, 0)
+    assert (row.wrong, row.mismatch, row.products["hh"].bits, row.stream_gap) == (None, None, 7, 0)
 
 
 def users_int8(fault=None):
@@ -77,7 +77,7 @@ def users_int8(fault=None):
 def test_a_fault_is_still_caught_in_int8(fault):
     (row,) = audit(cells="gru", backends=users_int8(fault), reset_prob=0.1, **DRAWN | {"steps": 12}).rows
     assert bool(row.wrong) == bool(fault)
-    assert fault or (row.rounding_hh, row.mismatch) == ("quantised", None)
+    assert fault or (row.products["hh"].rounding, row.mismatch) == ("quantised", None)
 
 
 def test_int8_in_place_of_fp32_and_the_reverse_are_mismatches():
@@ -153,9 +153,9 @@ def test_our_modules_refuse_int8():
 
 def test_a_stored_state_is_not_taken_for_a_products_rounding():
     report = audit(cells="gru", modes="ieee", state_dtypes="fp16,bf16-sr", **DRAWN | {"steps": 8})
-    assert {(row.rounding_ih, row.rounding_hh, row.mismatch) for row in report.rows} == {
-        ("exact", "unknown", None)
-    }
+    assert {
+        (row.products["ih"].rounding, row.products["hh"].rounding, row.mismatch) for row in report.rows
+    } == {("exact", "unknown", None)}
 
 
 @pytest.mark.gpu

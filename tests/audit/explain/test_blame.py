@@ -32,7 +32,7 @@ def test_a_tf32_kernel_between_fp32_products_is_blamed(device):
         no_grad=True,
         device=device.type,
     )
-    assert (found.row.rounding_ih, found.blamed) == ("exact", "recurrent product")
+    assert (found.row.products["ih"].rounding, found.blamed) == ("exact", "recurrent product")
     assert found.left["recurrent product"].rel_error < found.total.rel_error / 100
     assert found.explained is (True if device.type == "cuda" else None)
     assert "tf32-rn" in found.remedy[0] and "truncates" in text

@@ -26,13 +26,13 @@ def on_gpu(**options):
 def test_triton_truncates_cublas_rounds_and_tf32_rn_closes_the_gap(cell):
     rows = by(on_gpu(cells=cell, backends="loop,triton", modes="tf32,tf32-rn"), "backend", "mode")
     loop, plain, cured = rows["loop", "tf32"], rows["triton", "tf32"], rows["triton", "tf32-rn"]
-    assert [(row.rounding_hh, row.bits_hh) for row in (loop, plain, cured)] == [
+    assert [(row.products["hh"].rounding, row.products["hh"].bits) for row in (loop, plain, cured)] == [
         ("nearest", 10),
         ("truncate", 10),
         ("nearest", 10),
     ]
-    assert -7.4e-4 < plain.shrink_hh < -6.2e-4
-    assert max(abs(cured.shrink_hh), abs(loop.shrink_hh)) < 5e-5
+    assert -7.4e-4 < plain.products["hh"].shrink < -6.2e-4
+    assert max(abs(cured.products["hh"].shrink), abs(loop.products["hh"].shrink)) < 5e-5
     assert cured.rel_error == pytest.approx(loop.rel_error, rel=0.1)
 
 
@@ -40,23 +40,23 @@ def test_triton_truncates_cublas_rounds_and_tf32_rn_closes_the_gap(cell):
 def test_the_input_product_is_probed_at_the_rollouts_own_size(batch, steps):
     options = {"cells": "gru,lstm", "input_size": 32, "batch": batch, "steps": steps, "no_grad": True}
     for row in on_gpu(**options, backends="loop,triton", modes="ieee", projection="tf32").rows:
-        assert row.rounding_ih == ("nearest" if row.rel_error > 1e-5 else "exact")
+        assert row.products["ih"].rounding == ("nearest" if row.rel_error > 1e-5 else "exact")
         assert (row.step_rel_error > 1e-5) == (row.rel_error > 1e-5)
 
 
 @pytest.mark.parametrize(("hidden", "rounding"), [(128, "exact"), (256, "nearest")])
 def test_cudnn_ignores_tf32_in_a_small_recurrent_product(hidden, rounding):
     (row,) = on_gpu(backends="cudnn", modes="tf32", hidden=hidden, reset_prob=0).rows
-    assert (row.rounding_ih, row.rounding_hh) == ("nearest", rounding)
+    assert (row.products["ih"].rounding, row.products["hh"].rounding) == ("nearest", rounding)
     assert (row.mismatch is None) == (rounding == "nearest")
 
 
 def test_cudnn_runs_fp16_under_bf16_autocast():
     cast, auto = on_gpu(backends="cudnn", modes="bf16", executions="eager,autocast").rows
-    assert (cast.output_dtype, cast.bits_hh, cast.mismatch) == ("bfloat16", 7, None)
-    assert (auto.output_dtype, auto.forward_dtype, auto.backward_dtype, auto.bits_hh) == ("float16",) * 3 + (
-        10,
-    )
+    assert (cast.output_dtype, cast.products["hh"].bits, cast.mismatch) == ("bfloat16", 7, None)
+    assert (auto.output_dtype, auto.forward_dtype, auto.backward_dtype, auto.products["hh"].bits) == (
+        "float16",
+    ) * 3 + (10,)
     assert "float16 came out" in auto.mismatch
 
 
@@ -72,9 +72,9 @@ def test_the_override_variable_is_seen_through():
     ]
     done = python("-m", "rnncheck", "compare", *options, "--json=-", NVIDIA_TF32_OVERRIDE="0")
     rows = json.loads(done.stdout)["rows"]
-    assert [(row["rounding_ih"], row["rounding_hh"]) for row in rows] == [("exact", "exact")] * 2 + [
-        ("exact", "truncate")
-    ]
+    assert [tuple(each["rounding"] for each in row["products"].values()) for row in rows] == [
+        ("exact", "exact")
+    ] * 2 + [("exact", "truncate")]
     assert all(row["mismatch"] for row in rows)
     assert "NVIDIA_TF32_OVERRIDE" in done.stderr
 
@@ -83,7 +83,7 @@ def test_the_override_variable_is_seen_through():
 def test_the_projection_has_a_mode_of_its_own(backend):
     (inner,) = on_gpu(backends=backend, modes="tf32", projection="ieee", steps=16).rows
     (outer,) = on_gpu(backends=backend, modes="ieee", projection="tf32", steps=16).rows
-    assert [(row.bits_ih, row.bits_hh, row.mismatch) for row in (inner, outer)] == [
+    assert [(row.products["ih"].bits, row.products["hh"].bits, row.mismatch) for row in (inner, outer)] == [
         (23, 10, None),
         (10, 23, None),
     ]
@@ -163,4 +163,4 @@ def test_emulation_predicts_the_block_grus_tf32_error_within_a_tenth():
 def test_single_steps_are_measured_in_a_batch_of_thousands():
     sizes = {"batch": 4096, "steps": 8, "input_size": 32}
     (row,) = on_gpu(cells="gru", backends="triton", modes="tf32", no_grad=True, **sizes).rows
-    assert -7.4e-4 < row.shrink_hh < -6.2e-4
+    assert -7.4e-4 < row.products["hh"].shrink < -6.2e-4

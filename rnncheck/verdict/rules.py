@@ -1,6 +1,6 @@
 """What the rows say, in plain words. Every claim comes from their fields, never from a backend's name."""
 
-from rnncheck.schema.report import Report
+from rnncheck.schema.report import Conclusion, Report
 from rnncheck.text import Statement
 from rnncheck.verdict import (
     accumulation,
@@ -51,4 +51,11 @@ def verdict(report: Report, details: bool = False) -> list[Statement]:
         *recommend.within_budget(rows),
         *recommend.without_bias(rows, with_torchrl=details),
         *next_step(rows),
+    ]
+
+
+def conclude(report: Report) -> list[Conclusion]:
+    """The verdict on a report's rows, as the report saves it."""
+    return [
+        Conclusion(kind="remark", text=said.text, code=list(said.code) or None) for said in verdict(report)
     ]
