@@ -100,7 +100,12 @@ def _replayed_scan(body: _Body, state: State, steps: State, fixed: State) -> tup
 
 
 def _traced_scan(body: _Body, state: State, steps: State, fixed: State) -> tuple[Tensor, State]:
-    final, y = scan(lambda carry, now: body.step(carry, now, fixed), state, steps)
+    def combine(carry: State, now: State) -> tuple[State, Tensor]:
+        # Inductor's backward pass refuses a carry that the step also saves, as an LSTM's does its c.
+        new, y = body.step(carry, now, fixed)
+        return tuple(part.clone() for part in new), y
+
+    final, y = scan(combine, state, steps)
     return y, tuple(final)
 
 

@@ -30,6 +30,7 @@ class DriftFigures(Section):
     rel_error_ci: float | None = None
     gain: float | None = None
     gain_ci: float | None = None
+    """The half-width of a 95% interval, as are `rel_error_ci` and `mean_error_ci`."""
     mean_error: float | None = None
     """Mean signed error over the reference's root mean square."""
     mean_error_ci: float | None = None
@@ -37,16 +38,16 @@ class DriftFigures(Section):
     final_errors: dict[str, float | None] = {}
     """By state part."""
 
-    # One point for each window of steps, which ends at `curve_steps[i]`. Windows double in length.
     curve_steps: list[int] = []
+    """The last step of each window of `curve_rel_error` and `curve_gain`. Windows double in length."""
     curve_rel_error: list[float | None] = []
     curve_gain: list[float | None] = []
-    # The same by age: the steps since the last reset.
     age_steps: list[int] = []
+    """The same for `age_rel_error` and `age_gain`, counted from the last reset."""
     age_rel_error: list[float | None] = []
     age_gain: list[float | None] = []
     trend: Trend | None = None
-    """Whether the error still grows at the oldest ages. None when the episodes are too short to know."""
+    """`flat` or `growing`, at the oldest ages. None when the episodes are too short to know."""
     growth: float | None = None
     """Error in the oldest window of ages, over the error two windows earlier."""
     levels_off_at: int | None = None
@@ -82,7 +83,7 @@ class ExpectedFigures(Section):
 
 class RepeatFigures(Section):
     repeat_noise: float | None = None
-    """Relative difference of the outputs of two identical runs."""
+    """The relative difference of two identical runs' outputs. `grad_repeat_noise` is the gradients'."""
     grad_repeat_noise: float | None = None
     reruns: dict[str, list[float | None]] = {}
     """By figure, its values in further runs. Only a row whose noise moves its errors has any."""
@@ -111,10 +112,13 @@ class ProductReading(Record):
     """How one product treats its operands."""
 
     rounding: ObservedRounding | None = None
+    """`exact`, `nearest`, `truncate`, `stochastic`, `quantised` or `unknown`."""
     bits: int | None = None
+    """The mantissa bits that it keeps."""
     shrink: float | None = None
     """By what share the product comes out too small or too large, on average."""
     shrink_ci: float | None = None
+    """The half-width of the shrink's 95% interval."""
     reason: str | None = None
     """Why the shrink is null, or the rounding unknown."""
 
@@ -123,6 +127,7 @@ class ArithmeticFigures(Section):
     step_rel_error: float | None = None
     """Error of single steps taken from the reference's states."""
     products: dict[str, ProductReading] = {}
+    """By matrix product, such as `ih` and `hh`, its reading."""
     output_dtype: str | None = None
     forward_dtype: str | None = None
     """The dtypes of the forward products that torch ran, joined by `+`. Set when executions are compared."""
@@ -135,6 +140,7 @@ class CheckFigures(Section):
     wrong: str | None = None
     """Set when the backend computes something other than this network; says where it goes wrong."""
     checks: dict[str, CheckStatus] = {}
+    """By check: `held`, `violated` or `not checked`."""
     check_notes: dict[str, str] = {}
     """By check, what was planted and what happened, or why it was not checked."""
     informing_checks: list[str] = []
@@ -150,11 +156,13 @@ class Throughput(Section):
     """Steps in each timed run: fewer than the workload's when it was streamed in chunks."""
     forward_ms: float | None = None
     forward_spread: float | None = None
+    """The interquartile range over the median, as is `train_spread`. None for a single sample."""
     forward_steps_per_s: float | None = None
-    """Batch rows times steps, per second."""
+    """Batch rows times steps per second, as is `train_steps_per_s`."""
     forward_speedup: float | None = None
-    """Over the row named by `speedup_over`."""
+    """The speed-up over `speedup_over`, as is `train_speedup`."""
     forward_peak_bytes: int | None = None
+    """The peak GPU memory beyond inputs and weights, as is `train_peak_bytes`."""
     train_ms: float | None = None
     train_spread: float | None = None
     train_steps_per_s: float | None = None
@@ -209,7 +217,7 @@ class LinearFigures(Section):
     handover_error: float | None = None
     """The error of decode, where it starts from the state that prefill left after the first half."""
     served_with: str | None = None
-    """The backend that took the other half of those two. It is the row's own if that does both."""
+    """The backend that took the other half of prefill and decode. It may be the row's own."""
 
     corner_errors: dict[str, float | None] = {}
     """By hard corner, the error on planted inputs. Null where it was not finite."""

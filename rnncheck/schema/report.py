@@ -56,6 +56,7 @@ class Workload(Record):
     regime: str | None = None
     """None for the user's own weights."""
     weights: str | None = None
+    """The name of the user's file or object, as are `module`, `inputs` and `head`."""
     module: str | None = None
     inputs: str | None = None
     head: str | None = None
@@ -63,15 +64,16 @@ class Workload(Record):
     interval_over: Literal["weights", "inputs", "none"]
     """What varies between the samples behind the intervals."""
     weights_hash: str
+    """The SHA-256 of the values, as is `inputs_hash`. Baselines are paired by them."""
     inputs_hash: str
     dynamics: Dynamics | None = None
-    """None when the float64 reference itself is not finite, or did not run."""
+    """`stable` or `chaotic`. None when the reference is not finite, is all zero or did not run."""
     amplification: float | None = None
-    """The float64 twin's largest error, in units of the fp32 rounding that perturbed it."""
+    """The perturbed reference's largest error, in units of the fp32 rounding that perturbed it."""
     horizon: int | None = None
-    """The step by which the twin had parted from the reference. None when it never did."""
+    """The step by which the perturbed reference had parted from the true one, if it did."""
     long_steps: int | None = None
-    """Of the long episode. None when there is none."""
+    """The long episode's length, if there is one."""
     long_dynamics: Dynamics | None = None
     backends: list[str] | None = None
     """Those of its rows, where they are not all of the config's. The same holds for `modes`."""
@@ -91,6 +93,7 @@ class Finding(Record):
     execution: str | None = None
     state_dtype: str | None = None
     metric: str | None = None
+    """The field that was judged, with its `value` and its `limit`."""
     value: float | str | None = None
     limit: float | str | None = None
     message: str
@@ -104,9 +107,11 @@ class GateResult(Record):
     """What the gate made of a report."""
 
     status: Literal["pass", "fail", "inconclusive"]
+    """`pass`, `fail` or `inconclusive`."""
     checks: int = 0
     """How many comparisons with a threshold or the baseline were decided."""
     findings: list[Finding] = []
+    """Why it did not pass, violations first."""
     notes: list[str] = []
     differences: list[str] = []
     """How the baseline's environment differs from this one."""

@@ -41,6 +41,7 @@ class Key(NamedTuple):
 
 class RowSpec(Section):
     workload: str
+    """The row's key, with `cell`, `backend`, `mode`, `execution` and `state_dtype`."""
     cell: Name
     backend: Annotated[str, AfterValidator(backend_name)]
     mode: Name
@@ -55,6 +56,7 @@ class RowSpec(Section):
 
 class RowStatus(Section):
     status: Status
+    """`ok`, `unsupported`, `nonfinite` or `error`."""
     reason: str | None = None
     """Why the status is not `ok`."""
     dynamics: Dynamics | None = None
@@ -66,6 +68,7 @@ class RowStatus(Section):
 
 class WhatRan(Section):
     emulated: bool = False
+    """Whether a model of an H100 ran in place of the hardware."""
     upper_bound: bool = False
     """It is emulated with TF32 in products for which cuBLAS or cuDNN may skip it."""
     ran: str | None = None
