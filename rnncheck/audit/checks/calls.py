@@ -1,4 +1,4 @@
-"""The calls that checks make, float64's answers to them, and a row's errors on them."""
+"""The calls that checks make, float64's answers to them, and a backend's errors on them."""
 
 import math
 from collections.abc import Callable, Hashable, Mapping
@@ -17,29 +17,37 @@ from rnncheck.cells.inputs import LayerInputs, State, Tensors, along, as_real, c
 from rnncheck.cells.network import Network, RandomInputs
 from rnncheck.cells.stack import checkpointed_loop, run_stack
 
-_Kept = TypeVar("_Kept")
+MARGIN = 10
+"""How many times the effect of rounding an error against float64 may be."""
+TOO_MUCH = 0.5
+"""The allowance from which a check can tell nothing, because rounding alone could hide a fault."""
+GROSS = 0.05
+"""The error below which, past the first steps, a check always sees drift and no fault."""
 
 _SEED = 0x5EED
-_WARM_UP = 32
+_WARM_UP_STEPS = 32
 _QUICK_REGIME = "default"
-_ENLARGED = 8
-_FRAMES = 1024
-"""Of the user's steps, how many the planted ones are picked from."""
+_LARGEST_SCALE = 8
+_SAMPLED_STEPS = 1024
+"""How many of the user's own steps the checks' inputs are picked from."""
+
+_Kept = TypeVar("_Kept")
 
 
 @dataclass(eq=False)
-class _Keeper:
+class _Cache:
     _kept: dict[Hashable, Any] = field(default_factory=dict, init=False)
 
     def keep(self, key: Hashable, make: Callable[[], _Kept]) -> _Kept:
+        """The value under `key`, made on first use."""
         if key not in self._kept:
             self._kept[key] = make()
         return self._kept[key]
 
 
 @dataclass(eq=False)
-class CheckCall(_Keeper):
-    """One call. Each answer is computed when a row first needs it."""
+class CheckCall(_Cache):
+    """A call that a check makes, with the reference's answers. Each is computed once, when first needed."""
 
     network: Network
     feed: LayerInputs
@@ -51,11 +59,12 @@ class CheckCall(_Keeper):
         return reference(self.network, self.feed, self.device, self.cotangent)
 
     def perturbed(self, unit: float, seed: int = 0) -> Result:
+        """The float64 result with its weights, inputs and states each moved by a rounding of `unit`."""
         run = partial(noisy_reference, self.network, self.feed, self.device, unit, self.cotangent, seed)
         return self.keep((unit, seed), run)
 
     def plain(self, dtype: torch.dtype) -> Result | None:
-        """torch's own operators in `dtype`, which show its underflow and saturation. None if they lack it."""
+        """The result of torch's own operators in `dtype`, with its underflow. None if they lack `dtype`."""
 
         def run() -> Result | None:
             rollout = partial(run_stack, checkpointed_loop)
@@ -67,7 +76,7 @@ class CheckCall(_Keeper):
         return self.keep(dtype, run)
 
     def jittered(self, size: float) -> "CheckCall":
-        """With the weights and the inputs moved by up to `size`, so that they round afresh."""
+        """This call with its weights and inputs moved by up to `size`, so that they round afresh."""
 
         def make() -> CheckCall:
             generator, constants = torch.Generator().manual_seed(_SEED), self.network.recurrence.constants
@@ -83,8 +92,8 @@ class CheckCall(_Keeper):
 
 
 @dataclass(eq=False)
-class CheckInputs(_Keeper):
-    """Two unrelated sets of inputs and states that suit a case's network, and owe nothing to its seed."""
+class CheckInputs(_Cache):
+    """The inputs, states and calls that a case's rows share. They suit its network and ignore its seed."""
 
     case: Case
     device: torch.device
@@ -94,7 +103,7 @@ class CheckInputs(_Keeper):
         return self.case.network
 
     def inputs(self, steps: int, which: int = 0) -> Tensors:
-        """`which` numbers a set. Those of any other number are unrelated."""
+        """A set of inputs. Sets with different values of `which` are unrelated."""
         return self.keep(("inputs", steps, which), lambda: self._new_inputs(steps, which))
 
     def _new_inputs(self, steps: int, number: int) -> Tensors:
@@ -104,7 +113,7 @@ class CheckInputs(_Keeper):
             regime = given.regime and (_QUICK_REGIME if steps <= SHORT else given.regime)
             return replace(given, steps=steps, seed=_SEED, draw=number, regime=regime).window(0, steps).inputs
         # The user's own steps, shuffled: a backend may be calibrated to their range.
-        frames = given.window(0, _FRAMES)
+        frames = given.window(0, _SAMPLED_STEPS)
         usable = torch.ones(frames.batch, frames.steps) if frames.valid is None else frames.valid.float()
         generator = torch.Generator().manual_seed(_SEED + number)
         picks = torch.multinomial(usable.flatten() + 1e-20, given.batch * steps, True, generator=generator)
@@ -115,25 +124,24 @@ class CheckInputs(_Keeper):
         return self.network.initial_state(self.case.record.batch)
 
     def state(self, which: int = 0) -> State:
-        """One that the network reaches by itself, so that it keeps whatever its parts must keep."""
+        """A state that the network reaches by itself, and so a valid one."""
 
         def reach() -> State:
-            feed = LayerInputs(self.inputs(_WARM_UP, 2 + which), self.initial_state)
-            return tuple(
-                cast(p, torch.float32).cpu() for p in reference(self.network, feed, self.device).state
-            )
+            feed = LayerInputs(self.inputs(_WARM_UP_STEPS, 2 + which), self.initial_state)
+            final = reference(self.network, feed, self.device).state
+            return tuple(cast(part, torch.float32).cpu() for part in final)
 
         return self.keep(("state", which), reach)
 
-    def plant(
+    def call(
         self, key: Hashable, feed: Callable[[], LayerInputs], cotangent: Callable[[], Cotangent] | None = None
     ) -> CheckCall:
-        """`key` must tell this call from every other one that a row may plant."""
+        """The call under `key`, which must tell it from every other call that any row makes."""
         return self.keep(key, lambda: CheckCall(self.network, feed(), self.device, cotangent and cotangent()))
 
     def plain_call(self, steps: int, *, carried: bool) -> CheckCall:
-        """With no resets, from the initial state or from one that an earlier call has left."""
-        return self.plant(
+        """A call with no resets, from the initial state or from one that an earlier call has left."""
+        return self.call(
             ("plain", steps, carried),
             lambda: LayerInputs(self.inputs(steps), self.state() if carried else self.initial_state),
         )
@@ -146,30 +154,29 @@ class CheckInputs(_Keeper):
         )
 
     @cached_property
-    def furthest(self) -> int:
-        """How far `towards` may go. Gates, decays and keys have ranges that they must keep to."""
+    def largest_scale(self) -> int:
+        """How far `interpolate` may go. Gates, decays and keys must stay within their ranges."""
         x, *others = self.inputs(SHORT).values()
-        return _ENLARGED if not others and x.is_floating_point() and x.min() < 0 < x.max() else 1
+        return _LARGEST_SCALE if not others and x.is_floating_point() and x.min() < 0 < x.max() else 1
 
     @cached_property
     def gate_size(self) -> float:
         return self.network.gate_size(self.plain_call(SHORT, carried=False).feed) or 1.0
 
-    def direction(self, steps: int) -> Tensor:
-        """A cotangent for the outputs."""
+    def output_cotangent(self, steps: int) -> Tensor:
         shape = self.case.record.batch, steps, self.network.output_size
-        return self.keep(("direction", steps), lambda: _normal(shape, 0))
+        return self.keep(("cotangent", steps), lambda: _normal(shape, 0))
 
-    def state_direction(self) -> tuple[Tensor | None, ...]:
+    def state_cotangent(self) -> tuple[Tensor | None, ...]:
         parts = enumerate(self.initial_state, 1)
         return tuple(_normal(as_real(part).shape, n) if is_continuous(part) else None for n, part in parts)
 
 
-def towards(first: LayerInputs, second: LayerInputs, share: float) -> LayerInputs:
-    """That share of the way from one feed to the other. Past 1 it goes beyond."""
+def interpolate(first: LayerInputs, second: LayerInputs, weight: float) -> LayerInputs:
+    """The inputs and state at `weight` of the way from `first` to `second`. Past 1 it extrapolates."""
 
     def moved(a: Tensor, b: Tensor) -> Tensor:
-        return a + share * (b - a) if is_continuous(a) else a
+        return a + weight * (b - a) if is_continuous(a) else a
 
     inputs = {name: moved(values, second.inputs[name]) for name, values in first.inputs.items()}
     return replace(first, inputs=inputs, state=tuple(map(moved, first.state, second.state)))
@@ -179,20 +186,14 @@ def _normal(shape: tuple[int, ...], number: int) -> Tensor:
     return torch.randn(shape, generator=torch.Generator().manual_seed(_SEED + number))
 
 
-MARGIN = 10
-"""How many times its share of rounding an error against float64 may be."""
-TOO_MUCH = 0.5
-"""Where rounding alone may cause this much, nothing can be told from it."""
-GROSS = 0.05
-"""Past the first steps, a smaller error against float64 is always called drift."""
-
-
 class CannotTell(Exception):
     """A result is far off, but only where rounding alone could put it there."""
 
 
 @dataclass(frozen=True)
 class Deviation:
+    """An error beyond its allowance, at the step, row or part that `index` counts."""
+
     index: int
     error: float
     allowed: float
@@ -203,34 +204,39 @@ class Deviation:
 
 
 def first_deviation(errors: Tensor, allowed: Tensor | float, too_much: float = TOO_MUCH) -> Deviation | None:
+    """The first error beyond its allowance, of those whose allowance is below `too_much`."""
     allowed = torch.as_tensor(allowed, dtype=torch.float64).expand(errors.shape)
     over = (~(errors <= allowed) & (allowed < too_much)).nonzero()
-    return Deviation(at := int(over[0]), float(errors[at]), float(allowed[at])) if len(over) else None
+    if not len(over):
+        return None
+    index = int(over[0])
+    return Deviation(index, float(errors[index]), float(allowed[index]))
 
 
-def so_far(errors: Tensor) -> Tensor:
-    """By step, the largest error up to it."""
+def running_max(errors: Tensor) -> Tensor:
+    """The largest error up to each step. NaN counts as infinite."""
     return errors.nan_to_num(math.inf, math.inf).cummax(0).values
 
 
-def overall(errors: Tensor) -> Tensor:
-    return so_far(errors)[-1].expand(errors.shape)
+def overall_max(errors: Tensor) -> Tensor:
+    """The largest error, in place of each."""
+    return running_max(errors)[-1].expand(errors.shape)
 
 
 def output_errors(call: CheckCall, result: Result) -> Tensor:
-    """By step."""
+    """The relative error of the outputs at each step."""
     return step_errors(call.feed.judged(result.y), call.feed.judged(call.expected.y))
 
 
 def final_errors(feed: LayerInputs, found: State, expected: State) -> Tensor:
-    """By part, without the rows that end in padding."""
+    """The relative error of each part of the final state, without the rows that end in padding."""
     whole = slice(None) if feed.valid is None else feed.valid[:, -1].cpu()
     errors = [relative_error(a[:, whole], b[:, whole]) for a, b in zip(found, expected, strict=True)]
     return torch.tensor(errors, dtype=torch.float64)
 
 
 def leaf_errors(call: CheckCall, found: Mapping[str, Tensor]) -> dict[str, float]:
-    """By gradient. That of an input counts at its worst step."""
+    """The relative error of each gradient. An input's counts at its worst step."""
     expected = call.expected.grads
     errors = gradient_errors(found, expected)
     for name in call.feed.inputs.keys() & errors.keys():

@@ -11,23 +11,32 @@ from rnncheck.backends.runner import Result
 from rnncheck.cells.network import RandomInputs
 from rnncheck.schema.figures import CheckStatus
 
+_STANDS_OUT = 2
+
 
 @dataclass(frozen=True)
 class CheckResult:
+    """The outcome of one check on one row."""
+
     status: CheckStatus
     note: str | None = None
-    """What was planted and what happened, or why nothing could be told."""
+    """What was tried and what happened, or why nothing could be told."""
     informs: bool = False
-    """A violation of something that the workload does not depend on, which fails nothing."""
+    """Whether the violation is of something that the workload does not use, and so fails nothing."""
     raised: bool = False
     error: float | None = None
     """The figure that the check measured, if the row reports it."""
 
+    @property
+    def fails(self) -> bool:
+        return self.status == "violated" and not self.informs
+
 
 HELD = CheckResult("held")
-BLIND = CheckResult(
+INCONCLUSIVE = CheckResult(
     "not checked", "rounding alone changes so much here that a wrong computation would not be noticed"
 )
+BLIND = INCONCLUSIVE
 NO_EFFECT = CheckResult("not checked", "what was planted moves the outputs too little to tell")
 AFTER_WRONG_EQUATIONS = CheckResult("not checked", "the outputs are wrong already")
 
@@ -41,17 +50,14 @@ def not_checked(why: str) -> CheckResult:
 
 
 def gravest(*outcomes: CheckResult) -> CheckResult:
-    """Of one check's verdicts, the first that fails, or else informs, or else held."""
+    """The first outcome that fails, or else the first that informs, or else the first that held."""
     order = {"violated": 0, "held": 1, "not checked": 2}
     return min(outcomes, key=lambda outcome: (order[outcome.status], outcome.informs))
 
 
-_STANDS_OUT = 2
-
-
 @dataclass(frozen=True)
 class Usage:
-    """What a workload depends on. A check of anything else informs, and does not fail."""
+    """The features that a workload uses. A violated check of any other informs, and does not fail."""
 
     resets: bool
     stored_states: bool
@@ -74,7 +80,7 @@ class Usage:
 
 @dataclass(frozen=True)
 class Trial:
-    """A planted call with no resets, and what the row made of it."""
+    """A call with no resets, the backend's result, and its first wrong step if it has one."""
 
     call: CheckCall
     found: Result
@@ -83,10 +89,12 @@ class Trial:
 
 @dataclass(eq=False)
 class CheckContext:
+    """One row at one length of call, with the results that its checks share."""
+
     tolerance: Tolerance
     usage: Usage
     steps: int
-    rollouts_gradient_error: float
+    rollout_gradient_error: float
 
     @property
     def check_inputs(self) -> CheckInputs:
@@ -107,20 +115,21 @@ class CheckContext:
 
     @cached_property
     def base(self) -> Trial:
-        """What the other checks vary: from a carried state, unless the row is wrong from one."""
+        """The trial that the checks vary: from a carried state, unless the row is wrong from one."""
         return self.from_carried_state if self.uses_its_state else self._trial(carried=False)
 
     @cached_property
     def error(self) -> float:
-        """The base's, at its worst step."""
+        """The error of the base trial at its worst step."""
         return float(output_errors(self.base.call, self.base.found).max())
 
     @cached_property
-    def blind(self) -> bool:
-        return self.base.deviation is None and self.tolerance.is_blind(self.error)
+    def inconclusive(self) -> bool:
+        """Whether the base trial looks right only because rounding could hide any fault."""
+        return self.base.deviation is None and self.tolerance.is_inconclusive(self.error)
 
     def stands_out(self, deviation: Deviation) -> bool:
-        """From the base's own error. One that only just crosses its allowance points to no cause."""
+        """Whether `deviation` is well beyond the base trial's error. A marginal one points to no cause."""
         return not deviation.error < _STANDS_OUT * self.error
 
     @cached_property

@@ -19,8 +19,8 @@ from rnncheck.audit.checks.calls import (
 )
 from rnncheck.audit.checks.context import (
     AFTER_WRONG_EQUATIONS,
-    BLIND,
     HELD,
+    INCONCLUSIVE,
     NO_EFFECT,
     CheckContext,
     CheckResult,
@@ -33,7 +33,7 @@ from rnncheck.backends.runner import Result
 from rnncheck.cells.inputs import along
 
 _ENOUGH_VALUES = 256
-"""With fewer outputs, a known mistake could fit a row's rounding errors by chance."""
+"""The fewest outputs to name a mistake from. With fewer, a known one could fit rounding by chance."""
 _READS_AHEAD = not_checked("a bidirectional network reads ahead")
 
 
@@ -42,15 +42,15 @@ def with_cause(note: str, mistake: str | None) -> str:
 
 
 def _unless_far_off(errors: Tensor) -> CheckResult:
-    """For errors that rounding could have caused. Past a size, so could any fault."""
-    return HELD if errors.max() < TOO_MUCH else BLIND
+    """The outcome for errors within their allowance: held, unless they are as large as a fault's."""
+    return HELD if errors.max() < TOO_MUCH else INCONCLUSIVE
 
 
 def equations(context: CheckContext) -> CheckResult:
     """The outputs are those of the cell."""
     base, mistake = context.base, None
-    if context.blind:
-        return BLIND
+    if context.inconclusive:
+        return INCONCLUSIVE
     # In 16 bits a hard sigmoid is within the allowance, and is still told apart by what it fits.
     might_be_a_mistake = context.error > MARGIN * TF32_UNIT and base.found.y.numel() >= _ENOUGH_VALUES
     if context.steps <= SHORT and (base.deviation or might_be_a_mistake):
@@ -61,12 +61,11 @@ def equations(context: CheckContext) -> CheckResult:
         return _unless_far_off(output_errors(base.call, base.found))
     # A mistake that saturates gives one value everywhere, and so does a buffer that was never written.
     is_one_value = bool((base.found.y == base.found.y.flatten()[0]).all())
-    how = (
-        f"{base.deviation.index + 1}: {base.deviation}"
-        if base.deviation
-        else f"1: off by up to {context.error:.1e}"
-    )
-    return violated(with_cause(f"wrong from step {how}", None if is_one_value else mistake))
+    if base.deviation:
+        note = f"wrong from step {base.deviation.index + 1}: {base.deviation}"
+    else:
+        note = f"wrong from step 1: off by up to {context.error:.1e}"
+    return violated(with_cause(note, None if is_one_value else mistake))
 
 
 def initial_state(context: CheckContext) -> CheckResult:
@@ -92,8 +91,8 @@ def initial_state(context: CheckContext) -> CheckResult:
 def final_state(context: CheckContext) -> CheckResult:
     """The final state belongs to the last step."""
     base = context.base
-    if base.deviation or context.blind:
-        return AFTER_WRONG_EQUATIONS if base.deviation else BLIND
+    if base.deviation or context.inconclusive:
+        return AFTER_WRONG_EQUATIONS if base.deviation else INCONCLUSIVE
     if deviation := context.tolerance.final_deviation(base.call, base.found):
         part = base.call.network.recurrence.state[deviation.index]
         return violated(f"wrong in the final {part.name} of a call of {context.steps} steps: {deviation}")
@@ -136,7 +135,7 @@ def _independence(
 
 
 def early_steps(context: CheckContext) -> Tensor:
-    """[B, T]. They end inside any chunk."""
+    """A mask [B, T] of the first two thirds of the steps. Their count is odd, so they end inside a chunk."""
     cut = (2 * context.steps // 3) | 1
     return (torch.arange(context.steps) < cut).expand(context.base.call.feed.batch, -1)
 
@@ -156,6 +155,7 @@ def causality(context: CheckContext) -> CheckResult:
 
 
 def alternate_rows(context: CheckContext, parity: int) -> Tensor:
+    """A mask [B, T] of every other row."""
     return (torch.arange(context.base.call.feed.batch) % 2 == parity)[:, None].expand(-1, context.steps)
 
 
@@ -176,8 +176,8 @@ def rows(context: CheckContext) -> CheckResult:
 def outliers(context: CheckContext) -> CheckResult:
     """No single row or unit is far outside the rest."""
     call, found, tolerance = context.base.call, context.base.found, context.tolerance
-    if context.base.deviation or context.blind:
-        return AFTER_WRONG_EQUATIONS if context.base.deviation else BLIND
+    if context.base.deviation or context.inconclusive:
+        return AFTER_WRONG_EQUATIONS if context.base.deviation else INCONCLUSIVE
 
     def by_row(result: Result) -> Tensor:
         return place_errors(result.y, call.expected.y).amax(1)

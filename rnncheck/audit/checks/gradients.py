@@ -7,11 +7,11 @@ import torch
 from torch import Tensor
 
 from rnncheck.audit.blackbox import gradient_errors, ratio, wide, worst, worst_gradient
-from rnncheck.audit.checks.calls import GROSS, CheckCall, towards
-from rnncheck.audit.checks.context import BLIND, HELD, CheckContext, CheckResult, gravest, violated
+from rnncheck.audit.checks.calls import GROSS, CheckCall, interpolate
+from rnncheck.audit.checks.context import HELD, INCONCLUSIVE, CheckContext, CheckResult, gravest, violated
 from rnncheck.audit.checks.forward import alternate_rows, early_steps
 from rnncheck.audit.checks.pairs import Pair
-from rnncheck.audit.checks.resets import padded, planted_episodes
+from rnncheck.audit.checks.resets import calls_with_resets, padded
 from rnncheck.audit.checks.tolerance import JITTERS, Tolerance
 from rnncheck.audit.reference import TF32_UNIT
 from rnncheck.backends.runner import Cotangent, Result, initial_name
@@ -25,7 +25,7 @@ def _initial_leaves(call: CheckCall) -> list[str]:
 def wrong_gradient(
     tolerance: Tolerance, call: CheckCall, found: Result, leaves: list[str] | None = None
 ) -> str | None:
-    """Of `leaves`, or else of all but the initial state."""
+    """The note on the worst wrong gradient among `leaves`, by default all but the initial state's."""
     if leaves is None:
         leaves = [name for name in call.expected.grads if name not in _initial_leaves(call)]
     if not leaves or (fault := tolerance.gradient_deviation(call, found, leaves)) is None:
@@ -38,12 +38,14 @@ def _shares_scales(context: CheckContext) -> bool:
     call, early = context.base.call, early_steps(context)
     if call.network.bidirectional:  # There they rightly do, so any coarse row may have such a scale.
         return context.tolerance.unit > TF32_UNIT
-    larger = towards(call.feed, context.check_inputs.altered(call.feed, early), context.check_inputs.furthest)
+    larger = interpolate(
+        call.feed, context.check_inputs.altered(call.feed, early), context.check_inputs.largest_scale
+    )
     return not context.tolerance.run(call, larger).y[early].equal(context.base.found.y[early])
 
 
-def _leaked_share(call: CheckCall, found: Result, watched: Tensor) -> float:
-    """Gradient that reaches inputs outside `watched` [B, T], or an initial state that should get none."""
+def _leaked_fraction(call: CheckCall, found: Result, watched: Tensor) -> float:
+    """The fraction of the gradient that reaches inputs outside `watched` [B, T], or a state that has none."""
     inputs = [wide(found.grads[name]) for name in call.feed.inputs if name in found.grads]
     leaked = [grad[~watched] for grad in inputs]
     leaked += [wide(found.grads[n])[wide(call.expected.grads[n]) == 0] for n in _initial_leaves(call)]
@@ -52,48 +54,50 @@ def _leaked_share(call: CheckCall, found: Result, watched: Tensor) -> float:
 
 
 def _leak(context: CheckContext, call: CheckCall, found: Result, watched: Tensor) -> str | None:
-    if (share := _leaked_share(call, found, watched)) <= TF32_UNIT:
+    if (leaked := _leaked_fraction(call, found, watched)) <= TF32_UNIT:
         return None
     if shares_scales := _shares_scales(context):
         # What flows through a scale is one sum of rounding errors, which chance can make large once.
         again = call.jittered(JITTERS[-1])
-        share = min(share, _leaked_share(again, context.tolerance.run(again), watched))
-    deviation = Pair(context.tolerance, call).leak(share, shares_scales=shares_scales)
+        leaked = min(leaked, _leaked_fraction(again, context.tolerance.run(again), watched))
+    deviation = Pair(context.tolerance, call).leak(leaked, shares_scales=shares_scales)
     return (
-        f"{share:.1e} of it goes there, where rounding allows {deviation.allowed:.1e}" if deviation else None
+        f"{leaked:.1e} of it goes there, where rounding allows {deviation.allowed:.1e}" if deviation else None
     )
 
 
 def _watching(context: CheckContext, key: tuple[object, ...], call: CheckCall, watched: Tensor) -> CheckCall:
-    """With a loss on the `watched` outputs alone."""
+    """`call` with a loss on the `watched` outputs alone."""
 
     def cotangent() -> Cotangent:
         return Cotangent(
-            context.check_inputs.direction(context.steps) * watched[..., None], of_initial_state=True
+            context.check_inputs.output_cotangent(context.steps) * watched[..., None], of_initial_state=True
         )
 
-    return context.check_inputs.plant(("watching", *key), lambda: call.feed, cotangent)
+    return context.check_inputs.call(("watching", *key), lambda: call.feed, cotangent)
 
 
-def _planted_with(context: CheckContext, name: object, cotangent: Cotangent) -> CheckCall:
+def _base_call_with(context: CheckContext, name: object, cotangent: Cotangent) -> CheckCall:
     key = (name, context.steps, context.uses_its_state)
-    return context.check_inputs.plant(key, lambda: context.base.call.feed, lambda: cotangent)
+    return context.check_inputs.call(key, lambda: context.base.call.feed, lambda: cotangent)
 
 
 def gradients(context: CheckContext) -> CheckResult:
     """The gradients of the weights and of the inputs are right, as training asks for them."""
     if context.rollouts_gradient_error <= min(context.tolerance.floor, GROSS):
         return HELD
-    call = _planted_with(context, "training", Cotangent(context.check_inputs.direction(context.steps)))
+    call = _base_call_with(
+        context, "training", Cotangent(context.check_inputs.output_cotangent(context.steps))
+    )
     if note := wrong_gradient(context.tolerance, call, context.tolerance.run(call)):
         return violated(note)
-    return BLIND if context.blind else HELD
+    return INCONCLUSIVE if context.inconclusive else HELD
 
 
 def reset_gradients(context: CheckContext) -> CheckResult:
     """No gradient crosses a reset, and none within an episode is lost to one."""
     tolerance = context.tolerance
-    for episodes in planted_episodes(context):
+    for episodes in calls_with_resets(context):
         call = _watching(context, episodes.key, episodes.call, episodes.watched)
         found = tolerance.run(call)
         if leak := _leak(context, call, found, episodes.watched):
@@ -101,11 +105,11 @@ def reset_gradients(context: CheckContext) -> CheckResult:
             return violated(note, informs=not context.usage.resets)
         if wrong := wrong_gradient(tolerance, call, found):
             return violated(f"around resets, {wrong}", informs=not context.usage.resets)
-    return BLIND if context.blind else HELD
+    return INCONCLUSIVE if context.inconclusive else HELD
 
 
 def _of_the_initial_state(context: CheckContext) -> CheckResult:
-    """The loss is on the early steps of every other row, so the same call shows a leak into the rest."""
+    """The check of the initial state's gradient. Its loss is on some outputs, so it also shows leaks."""
     tolerance, watched = context.tolerance, alternate_rows(context, 0)
     if not context.check_inputs.network.bidirectional:
         watched = watched & early_steps(context)
@@ -130,10 +134,10 @@ def _of_the_initial_state(context: CheckContext) -> CheckResult:
 
 
 def _through_one_part(context: CheckContext, index: int) -> CheckResult:
-    direction = tuple(d if n == index else None for n, d in enumerate(context.check_inputs.state_direction()))
+    direction = tuple(d if n == index else None for n, d in enumerate(context.check_inputs.state_cotangent()))
     if direction[index] is None:
         return HELD
-    call = _planted_with(context, ("final", index), Cotangent(None, direction))
+    call = _base_call_with(context, ("final", index), Cotangent(None, direction))
     found, part = context.tolerance.run(call), call.network.recurrence.state[index].name
     error = worst(gradient_errors(found.grads, call.expected.grads))[1]
     if not (wrong := wrong_gradient(context.tolerance, call, found)):
@@ -146,7 +150,7 @@ def _through_one_part(context: CheckContext, index: int) -> CheckResult:
 
 
 def _through_the_final_state(context: CheckContext) -> list[CheckResult]:
-    call = _planted_with(context, "final", Cotangent(None, context.check_inputs.state_direction()))
+    call = _base_call_with(context, "final", Cotangent(None, context.check_inputs.state_cotangent()))
     found = context.tolerance.run(call)
     if wrong_gradient(context.tolerance, call, found):
         return [_through_one_part(context, index) for index in range(len(call.feed.state))]
@@ -154,15 +158,15 @@ def _through_the_final_state(context: CheckContext) -> list[CheckResult]:
 
 
 def _through_an_ended_state(context: CheckContext) -> CheckResult:
-    """The final state of a padded row, against that of a call which ends where the row does."""
+    """The check of gradients through a padded row's final state, against a call that ends with the row."""
     check_inputs, length = context.check_inputs, context.steps // 2 + 1
     short = torch.arange(check_inputs.case.record.batch) % 2 == 0
     direction = tuple(
-        None if d is None else d * along(short[None], d) for d in check_inputs.state_direction()
+        None if d is None else d * along(short[None], d) for d in check_inputs.state_cotangent()
     )
     feed, cotangent = padded(context, torch.where(short, length, context.steps)), Cotangent(None, direction)
     window = partial(LayerInputs(feed.inputs, feed.state).window, 0, length)
-    ended = check_inputs.plant(("ended with a loss", context.steps), window, lambda: cotangent)
+    ended = check_inputs.call(("ended with a loss", context.steps), window, lambda: cotangent)
     found = context.tolerance.box.run(ended.network, feed, cotangent)
     grads = {name: grad[:, :length] if name in feed.inputs else grad for name, grad in found.grads.items()}
     wrong = wrong_gradient(context.tolerance, ended, replace(found, grads=grads))
@@ -178,4 +182,6 @@ def state_gradients(context: CheckContext) -> CheckResult:
     outcomes.append(_of_the_initial_state(context))
     error = float(torch.tensor([outcome.error or 0.0 for outcome in outcomes], dtype=torch.float64).max())
     outcome = gravest(*outcomes)
-    return replace(BLIND if context.blind and outcome.status == "held" else outcome, error=error)
+    return replace(
+        INCONCLUSIVE if context.inconclusive and outcome.status == "held" else outcome, error=error
+    )

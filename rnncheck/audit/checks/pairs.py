@@ -14,33 +14,33 @@ from rnncheck.audit.checks.calls import (
     CheckCall,
     Deviation,
     first_deviation,
-    towards,
+    interpolate,
 )
 from rnncheck.audit.checks.tolerance import Tolerance, along_the_steps
 from rnncheck.audit.reference import TF32_UNIT
 from rnncheck.cells.inputs import LayerInputs
 
 _MARGIN = 6
-"""Less than against float64, since the two results share most of their rounding."""
+"""The margin between two calls. It is less than against float64, since they share most of their rounding."""
 _NARROW, _UNMISTAKABLE = 2, 5
-"""Times the allowance. Random rounding can reach the first by chance, and nothing but a fault the second."""
+"""Multiples of the allowance. Random rounding can reach the first by chance, and only a fault the second."""
 _WORST_PLACE = 2
 """The noise of the worst row at a step, over that of all the outputs."""
 _ENOUGH_TO_CORRELATE, _OPPOSED = 32, -0.7
 _FIRST_STEPS = 2
 _ON_THE_WAY = (0.5, 0.4)
-"""With few values, noise can land in between by chance. It seldom does so twice."""
+"""The points tried between two calls. With few values, noise can land in between once, but seldom twice."""
 
 
 @dataclass(frozen=True)
 class Pair:
-    """A planted call, and one more that is like it."""
+    """A check's call, to be compared with another call of the same backend."""
 
     tolerance: Tolerance
     call: CheckCall
 
     def _noise_and_unit(self) -> tuple[float, float]:
-        """The row's, for calls that start as this one does. The unit can be finer than the row was set to."""
+        """The row's noise in calls that start as this one does, and the rounding unit that it amounts to."""
         tolerance, feed = self.tolerance, self.call.feed
         carried = feed.resets is None and feed.state is tolerance.check_inputs.state()
         noises = tolerance.noises[-1:] if carried else tolerance.noises
@@ -58,17 +58,14 @@ class Pair:
         """
         tolerance, call = self.tolerance, self.call
         judged = same & first.isfinite().all(-1).cpu()
-        gaps = torch.where(judged, place_errors(second, first.nan_to_num()), 0.0).nan_to_num(
-            math.inf, math.inf
-        )
-        gaps, least = gaps.amax(0), max(MARGIN * TF32_UNIT, 2 * tolerance.set_unit) if reshaped else TF32_UNIT
+        by_place = torch.where(judged, place_errors(second, first.nan_to_num()), 0.0)
+        gaps = by_place.nan_to_num(math.inf, math.inf).amax(0)
+        least = max(MARGIN * TF32_UNIT, 2 * tolerance.set_unit) if reshaped else TF32_UNIT
         if not (gaps > least).any():
             return None
         noise, unit = self._noise_and_unit()
         perturbed_runs = tolerance.perturbed_runs(call, max(unit, tolerance.unit) if reshaped else unit)
-        rounding = torch.cat(
-            [place_errors(perturbed.y, call.expected.y) for perturbed in perturbed_runs]
-        ).amax(0)
+        rounding = torch.cat([place_errors(each.y, call.expected.y) for each in perturbed_runs]).amax(0)
         allowed = least + _MARGIN * along_the_steps(call)(rounding).clamp(min=_WORST_PLACE * noise)
         if allowed[gaps > least].min() < TOO_MUCH:
             return first_deviation(gaps, allowed)
@@ -86,24 +83,22 @@ class Pair:
             deviation = self.deviation(third, fourth, same)
         if deviation is None and not self.call.network.bidirectional and not found[same].equal(second[same]):
             # A leak that is lost in rounding shows when what leaks is made larger.
-            shares = sorted({1, self.tolerance.check_inputs.furthest})
-            deviation = next(
-                filter(None, (self._follows(found, other, same, share) for share in shares)), None
-            )
+            for scale in sorted({1, self.tolerance.check_inputs.largest_scale}):
+                deviation = deviation or self._follows(found, other, same, scale)
             deviation = deviation or self._looks_ahead(found, other, same)
         return deviation, shows
 
     def _looks_ahead(self, found: Tensor, other: LayerInputs, same: Tensor) -> Deviation | None:
-        """Tells a glance at the next steps from noise, where `same` is the start of a short call.
+        """A small dependence on the next steps, where `same` is the start of a short call.
 
-        It moves the last of those steps in every row, each time alike. Noise and a shared scale would
+        That moves the last of those steps in every row, each time alike. Noise and a shared scale would
         move the first steps too.
         """
         tolerance, call, step = self.tolerance, self.call, int(same[0].sum()) - 1
         is_the_start = bool(same[:, : step + 1].all()) and not same[:, step + 1 :].any()
         if not is_the_start or call.feed.steps > SHORT or found[:, 0].numel() < _ENOUGH_TO_CORRELATE:
             return None
-        larger = towards(call.feed, other, tolerance.check_inputs.furthest)
+        larger = interpolate(call.feed, other, tolerance.check_inputs.largest_scale)
         far = tolerance.run(call, larger).y
         gaps, allowed = place_errors(far, found), TF32_UNIT + tolerance.set_unit
         if step < _FIRST_STEPS or gaps[:, :_FIRST_STEPS].any() or not gaps[:, step].min() > allowed:
@@ -111,35 +106,33 @@ class Pair:
         repeats = tolerance.run(call).y.equal(found) and tolerance.run(call, larger).y.equal(far)
         return Deviation(step, float(gaps[:, step].max()), allowed) if repeats else None
 
-    def _follows(self, found: Tensor, other: LayerInputs, same: Tensor, share: float) -> Deviation | None:
-        """Tells a small leak from noise, at the first step that differs.
+    def _follows(self, found: Tensor, other: LayerInputs, same: Tensor, scale: float) -> Deviation | None:
+        """A small leak, told from noise at the first step that differs.
 
         Of three calls along a line, the middle one's outputs lie between the others' under a leak. Under
         noise they lie anywhere, unless a dynamic scale moves so little that it changes no rounding.
         """
         tolerance, call = self.tolerance, self.call
-        far = tolerance.run(call, towards(call.feed, other, share)).y
+        far = tolerance.run(call, interpolate(call.feed, other, scale)).y
         gaps = torch.where(same, place_errors(far, found), 0.0)
         if not len(differing := (gaps.amax(0) > TF32_UNIT).nonzero()):
             return None
         step = int(differing[0])
         rows = gaps[:, step] > 0
-        gap, allowed = (
-            float(gaps[rows, step].square().mean().sqrt()),
-            TF32_UNIT + self._noise_and_unit()[0] + 2 * tolerance.unusual_noise,
-        )
+        gap = float(gaps[rows, step].square().mean().sqrt())
+        allowed = TF32_UNIT + self._noise_and_unit()[0] + 2 * tolerance.unusual_noise
         if not gap > allowed or int(rows.sum()) * found.shape[-1] < _ENOUGH_TO_CORRELATE:
             return None
 
         def lands_between(part: float) -> bool:
-            middle = tolerance.run(call, towards(call.feed, other, share * part)).y
+            middle = tolerance.run(call, interpolate(call.feed, other, scale * part)).y
             back, on = ((y.double() - middle)[rows.to(y.device), step].flatten() for y in (found, far))
             return bool(torch.cosine_similarity(back, on, 0) < _OPPOSED)
 
         return Deviation(step, gap, allowed) if all(map(lands_between, _ON_THE_WAY)) else None
 
     def leak(self, leaked: float, *, shares_scales: bool) -> Deviation | None:
-        """For a gradient that should be zero, as a share of the whole.
+        """The deviation of a gradient that should be zero, and is the fraction `leaked` of the whole.
 
         Some can flow through a scale that a tensor's values share, and a long call may amplify that freely.
         """

@@ -35,16 +35,16 @@ NO_LENGTHS = "the function has no `lengths` parameter, so its final state runs t
 
 @dataclass(frozen=True)
 class Episodes:
-    """A planted call with resets. Every other episode is watched."""
+    """A call with resets, in which every other episode is watched."""
 
     call: CheckCall
     watched: Tensor
-    """[B, T]"""
+    """A mask [B, T]."""
     key: tuple[object, ...]
 
 
-def planted_episodes(context: CheckContext) -> Iterator[Episodes]:
-    """Each pattern with either half of its episodes watched, in as many calls as the batch needs."""
+def calls_with_resets(context: CheckContext) -> Iterator[Episodes]:
+    """The calls that cover each pattern of resets, with either half of its episodes watched."""
     check_inputs, base, steps = context.check_inputs, context.base.call.feed, context.steps
     patterns = torch.zeros(len(_PATTERNS), steps, dtype=torch.bool)
     for marks, pattern in zip(patterns, _PATTERNS, strict=True):
@@ -60,10 +60,11 @@ def planted_episodes(context: CheckContext) -> Iterator[Episodes]:
                 replace, base, resets=resets, stored=Stored(check_inputs.state(1), index) if stored else None
             )
             key = ("resets", steps, context.uses_its_state, stored, first)
-            yield Episodes(check_inputs.plant(key, feed), watched, key)
+            yield Episodes(check_inputs.call(key, feed), watched, key)
 
 
 def _against_float64(context: CheckContext, call: CheckCall, found: Result) -> str | None:
+    """The note on a result that is wrong with resets, and right without them."""
     tolerance = context.tolerance
     if deviation := tolerance.output_deviation(call, found):
         where = f"step {deviation.index + 1} of {context.steps}"
@@ -80,7 +81,7 @@ def _against_float64(context: CheckContext, call: CheckCall, found: Result) -> s
 
 
 def _from_a_large_state(context: CheckContext, steps: int) -> str | None:
-    """A leak that is lost in 16 bits' rounding shows if the state that leaks is large."""
+    """The note on a large state that shows after a reset. A usual one's leak is lost in 16 bits' rounding."""
     call = context.check_inputs.plain_call(steps, carried=False)
     base = call.feed
     if call.network.bidirectional or call.network.recurrence.reset_state(1) is not None:
@@ -100,7 +101,7 @@ def _from_a_large_state(context: CheckContext, steps: int) -> str | None:
 
 
 def _in_a_single_step(context: CheckContext) -> str | None:
-    """A single step often has a kernel of its own."""
+    """The same in a call of one step, which often has a kernel of its own."""
     try:
         return _from_a_large_state(context, 1)
     except CannotTell:
@@ -112,7 +113,7 @@ def _in_a_single_step(context: CheckContext) -> str | None:
 def resets(context: CheckContext) -> CheckResult:
     """A reset erases the past, in every layer and direction."""
     tolerance, note = context.tolerance, None
-    for episodes in planted_episodes(context):
+    for episodes in calls_with_resets(context):
         call, found = episodes.call, tolerance.run(episodes.call)
         note = None if context.base.deviation else _against_float64(context, call, found)
         if note is None:
@@ -127,23 +128,20 @@ def resets(context: CheckContext) -> CheckResult:
     if note is None and context.steps <= SHORT:
         note = _from_a_large_state(context, context.steps)
         note = note or _in_a_single_step(context)
-    if (
-        note
-        and context.check_inputs.network.bidirectional
-        and runs_through_padding(tolerance.box.implementation, context.usage)
-    ):
+    if not note:
+        return HELD if context.state_matters else NO_EFFECT
+    reads_ahead = context.check_inputs.network.bidirectional
+    if reads_ahead and runs_through_padding(tolerance.box.implementation, context.usage):
         note += ". The end of a padded row is a reset too, unless the function has a `lengths` parameter"
-    if note:
-        return violated(note, informs=not context.usage.resets)
-    return HELD if context.state_matters else NO_EFFECT
+    return violated(note, informs=not context.usage.resets)
 
 
 def _ended_states(context: CheckContext, feed: LayerInputs, found: Result) -> str | None:
-    """Each row's final state, against that of a call which ends where the row does."""
+    """The note on a padded row whose final state is not that of a call which ends with the row."""
     assert feed.lengths is not None
     for length in feed.lengths.unique().tolist():
         key = ("ended", context.steps, length)
-        ended = context.check_inputs.plant(
+        ended = context.check_inputs.call(
             key, partial(LayerInputs(feed.inputs, feed.state).window, 0, length)
         )
         these = replace(feed, valid=(feed.lengths == length)[:, None])
@@ -160,7 +158,7 @@ def _ended_states(context: CheckContext, feed: LayerInputs, found: Result) -> st
 
 
 def padded(context: CheckContext, lengths: Tensor) -> LayerInputs:
-    """As an inputs file with lengths is read: a reverse direction meets a reset at each row's end."""
+    """Inputs with these lengths. As with an inputs file, a reverse direction meets a reset at a row's end."""
     check_inputs, steps = context.check_inputs, torch.arange(context.steps)
     ends = steps == lengths[:, None] if check_inputs.network.bidirectional else None
     feed = check_inputs.plain_call(context.steps, carried=False).feed
@@ -168,17 +166,17 @@ def padded(context: CheckContext, lengths: Tensor) -> LayerInputs:
 
 
 def runs_through_padding(implementation: Implementation, usage: Usage) -> bool:
+    """Whether the workload is padded and the user's function cannot be told the lengths."""
     return usage.padding and implementation.is_function and not implementation.takes_lengths
 
 
 def padding(context: CheckContext) -> CheckResult:
     """Padding reaches no output and no final state."""
     tolerance, implementation = context.tolerance, context.tolerance.box.implementation
-    choices = torch.tensor([context.steps // 2 + 1, context.steps, 1, context.steps - 1]).clamp(
-        1, context.steps
-    )
+    steps = context.steps
+    choices = torch.tensor([steps // 2 + 1, steps, 1, steps - 1]).clamp(1, steps)
     lengths = choices[torch.arange(context.check_inputs.case.record.batch) % len(choices)]
-    call = context.check_inputs.plant(("padded", context.steps), partial(padded, context, lengths))
+    call = context.check_inputs.call(("padded", context.steps), partial(padded, context, lengths))
     feed, found = call.feed, tolerance.run(call)
     assert feed.valid is not None
     deviation, shows = Pair(tolerance, call).dependence(

@@ -1,6 +1,6 @@
 """Checks on the rollout's own calls, for faults that short ones do not show.
 
-Rounding builds up slowly, and a fault strikes at one step. So a suspect step is replayed: the row runs up
+Rounding builds up slowly, and a fault strikes at one step. So a flagged step is replayed: the row runs up
 to it, and float64 takes that one step from the row's own state. Whatever had built up is then left out.
 """
 
@@ -24,7 +24,7 @@ from rnncheck.audit.checks.calls import (
     final_errors,
     first_deviation,
 )
-from rnncheck.audit.checks.context import BLIND, HELD, CheckResult, violated
+from rnncheck.audit.checks.context import HELD, INCONCLUSIVE, CheckResult, violated
 from rnncheck.audit.checks.gradients import wrong_gradient
 from rnncheck.audit.checks.tolerance import Tolerance, along_the_steps
 from rnncheck.audit.reference import TF32_UNIT, ReferenceSegment
@@ -33,31 +33,33 @@ from rnncheck.cells.inputs import LayerInputs, cast
 
 _STANDS_OUT = 20
 _FINAL_STANDS_OUT = 4
+_REPLAY_MARGIN = 4
+"""The multiple of the difference between a row's two runs, just before a step, that the step is allowed."""
 
 
 def before_the_horizon(segment: ReferenceSegment) -> slice:
-    """Its steps that chaos does not excuse."""
+    """The segment's steps that chaos does not excuse."""
     horizon = segment.sensitivity.horizon
     return slice(None if horizon is None else max(horizon - 1 - segment.start, 0))
 
 
 class FlaggedSegments:
-    """The first segment of each kind. One whose error is not finite gets a status of its own instead."""
+    """The first segments of a rollout whose outputs, final state or gradients call for a closer look."""
 
     def __init__(self) -> None:
         self.outputs: ReferenceSegment | None = None
         self.final_state: ReferenceSegment | None = None
         self.gradients: ReferenceSegment | None = None
         self.gradient_error = math.inf
-        """The largest, also at any one step. Infinite unless the rollout could tell."""
+        """The largest error of a gradient, also at any one step. Infinite unless the rollout could tell."""
         self.opening: tuple[ReferenceSegment, Tensor] | None = None
         """The rollout's first segment, and the row's first outputs."""
 
     def watch(self, segment: ReferenceSegment, found: Result, errors: Tensor) -> None:
-        """`errors` [B, T] are those of the outputs."""
+        """Flags `segment` if its errors stand out. `errors` [B, T] are those of the outputs."""
         self.opening = self.opening or (segment, found.y[:, :SHORT].clone())
         if segment.sensitivity.dynamics is None or not errors.isfinite().all():
-            return
+            return  # The row's status says so.
         chaotic = segment.sensitivity.dynamics == "chaotic"
         early = errors[:, before_the_horizon(segment)]
         if self.outputs is None and early.numel():
@@ -81,24 +83,22 @@ class FlaggedSegments:
                 self.gradients = segment
 
 
-_REPLAY_MARGIN = 4
-"""Times the difference between the row's two runs just before the step, as the step amplifies it."""
-
-
 @dataclass(frozen=True)
 class _Replay:
+    """What float64 found when it took a step from the backend's own state."""
+
     output: Deviation | None
-    """Its index is a row of the batch."""
+    """The wrong output, whose index is a row of the batch."""
     final: Deviation | None
     faithful: bool
-    """The shorter run followed the whole one, so a step that is right is really right."""
-    blind: bool
-    """The step is far off, but amplifies the difference between the row's runs too much to tell why."""
+    """Whether the shorter run followed the whole one, so a step that is right is really right."""
+    inconclusive: bool
+    """Whether the step is far off, but amplifies the difference between two runs too much to tell why."""
 
 
 @dataclass(eq=False)
 class _Rerun:
-    """A suspect segment, run again from the reference's state."""
+    """A flagged segment, run again from the reference's state."""
 
     tolerance: Tolerance
     segment: ReferenceSegment
@@ -107,10 +107,8 @@ class _Rerun:
     @cached_property
     def call(self) -> CheckCall:
         segment = self.segment
-        feed, cotangent = (
-            segment.feed.starting_from(segment.state),
-            segment.cotangent if self.backward else None,
-        )
+        feed = segment.feed.starting_from(segment.state)
+        cotangent = segment.cotangent if self.backward else None
         call = CheckCall(segment.network, feed, self.tolerance.check_inputs.device, cotangent)
         call.expected = segment.expected
         return call
@@ -120,7 +118,7 @@ class _Rerun:
         return self.tolerance.run(self.call)
 
     def growth(self, step: int, start: int) -> Tensor:
-        """By row, how many times larger a difference from before `start` is after `step`. At least 1.
+        """The factor, at least 1, by which each row amplifies a difference from before `start` to `step`.
 
         The step at which an error jumps is often the one at which the network is most sensitive.
         """
@@ -132,7 +130,7 @@ class _Rerun:
         return (errors[..., step] / errors[..., start - 1]).nan_to_num(1.0, 1.0).amax(0).clamp(min=1.0)
 
     def replay(self, step: int, start: int) -> _Replay:
-        """float64 takes over from the row at `start`, and goes on to the end of `step`."""
+        """The replay in which float64 takes over from the backend at `start`, and goes on through `step`."""
         tolerance, whole, feed = self.tolerance, self.found, self.call.feed
         state, parted = feed.state, 0.0
         if start:
@@ -155,28 +153,26 @@ class _Rerun:
             return final_errors(last.feed, result.state, last.expected.state)
 
         slack = _REPLAY_MARGIN * parted
-        errors, allowed = (
-            outputs(whole.y[:, start : step + 1]),
-            tolerance.allowed(last, lambda r: outputs(r.y)),
-        )
-        output, final, blind = first_deviation(errors, allowed + slack), None, False
+        errors = outputs(whole.y[:, start : step + 1])
+        allowed = tolerance.allowed(last, lambda result: outputs(result.y))
+        output, final, inconclusive = first_deviation(errors, allowed + slack), None, False
         if output and slack:
             slacks = slack * self.growth(step, start)
-            blind = bool(allowed[output.index] + slacks[output.index] >= TOO_MUCH)
+            inconclusive = bool(allowed[output.index] + slacks[output.index] >= TOO_MUCH)
             output, slack = first_deviation(errors, allowed + slacks), float(slacks.max())
         if step + 1 == feed.steps:
             noise = final_errors(feed, tolerance.run(self.call).state, whole.state).clamp(max=GROSS)
             final = first_deviation(
                 finals(whole), tolerance.allowed(last, finals) + slack + _REPLAY_MARGIN * noise
             )
-        return _Replay(output, final, slack < tolerance.floor, blind)
+        return _Replay(output, final, slack < tolerance.floor, inconclusive)
 
 
 def outliers(tolerance: Tolerance, flagged: FlaggedSegments) -> CheckResult:
     """No step of the rollout is far outside the rest."""
     if (segment := flagged.outputs) is None:
         return HELD
-    rerun, feed, blind = _Rerun(tolerance, segment), segment.feed, False
+    rerun, feed, inconclusive = _Rerun(tolerance, segment), segment.feed, False
     if not segment.network.bidirectional:
         errors = place_errors(feed.judged(rerun.found.y), feed.judged(segment.expected.y))
         errors = errors[:, before_the_horizon(segment)]
@@ -187,8 +183,8 @@ def outliers(tolerance: Tolerance, flagged: FlaggedSegments) -> CheckResult:
             if deviation := replay.output:
                 where = f"step {segment.start + step + 1} of the rollout, in row {deviation.index + 1}"
                 return violated(f"wrong at {where}, though taken from its own state: {deviation}")
-            blind |= replay.blind
-        if replay.faithful and not blind and tolerance.unit >= TF32_UNIT:
+            inconclusive |= replay.inconclusive
+        if replay.faithful and not inconclusive and tolerance.unit >= TF32_UNIT:
             return HELD  # Rounding this coarse can tip a sensitive network onto another path.
     if deviation := tolerance.output_deviation(rerun.call, rerun.found):
         return violated(f"wrong from step {segment.start + deviation.index + 1} of the rollout: {deviation}")
@@ -200,7 +196,7 @@ def outliers(tolerance: Tolerance, flagged: FlaggedSegments) -> CheckResult:
         return violated(
             f"wrong at step {segment.start + deviation.index + 1} of the rollout, in one row: {deviation}"
         )
-    return BLIND if blind else HELD
+    return INCONCLUSIVE if inconclusive else HELD
 
 
 def final_state(tolerance: Tolerance, flagged: FlaggedSegments) -> CheckResult:
@@ -224,10 +220,11 @@ def final_state(tolerance: Tolerance, flagged: FlaggedSegments) -> CheckResult:
 
 
 def gradients(tolerance: Tolerance, flagged: FlaggedSegments) -> CheckResult:
+    """The gradients of a call of the full length are right."""
     if flagged.gradients is None:
         return HELD
     rerun = _Rerun(tolerance, flagged.gradients, backward=True)
-    with suppress(CannotTell):  # The planted calls' verdict stands.
+    with suppress(CannotTell):  # The outcome of the short calls stands.
         if note := wrong_gradient(tolerance, rerun.call, rerun.found):
             return violated(note)
     return HELD

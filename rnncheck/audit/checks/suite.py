@@ -1,4 +1,4 @@
-"""Every check, and their verdicts on one row. A new check is a function and one line here."""
+"""The table of checks, and their outcomes on one row. A new check is a function and one line here."""
 
 from collections.abc import Callable
 from contextlib import suppress
@@ -8,7 +8,7 @@ from functools import partial
 from rnncheck.audit.blackbox import SHORT, BlackBox
 from rnncheck.audit.checks import forward, gradients, resets, rollout
 from rnncheck.audit.checks.calls import TOO_MUCH, CannotTell
-from rnncheck.audit.checks.context import BLIND, CheckContext, CheckResult, Usage, gravest, not_checked
+from rnncheck.audit.checks.context import INCONCLUSIVE, CheckContext, CheckResult, Usage, gravest, not_checked
 from rnncheck.audit.checks.rollout import FlaggedSegments
 from rnncheck.audit.checks.tolerance import Tolerance
 from rnncheck.errors import summary
@@ -19,11 +19,13 @@ _LIKELY_CHUNK, _BRIEF = 64, 2
 
 @dataclass(frozen=True)
 class Check:
-    on_planted_calls: Callable[[CheckContext], CheckResult]
+    """A check: on calls of its own, and perhaps also on the rollout's."""
+
+    on_own_calls: Callable[[CheckContext], CheckResult]
     on_the_rollout: Callable[[Tolerance, FlaggedSegments], CheckResult] | None = None
     backward: bool = False
     builds_on: tuple[str, ...] = ()
-    """Checks whose violation would show in this one too, and so leaves it nothing to tell."""
+    """The checks whose violation would show in this one too, and so leaves it nothing to tell."""
 
 
 CHECKS = {
@@ -45,32 +47,28 @@ CHECKS = {
 
 
 def _lengths(box: BlackBox) -> list[int]:
-    """A few steps, and where the backend may work in chunks, enough to cross two of their boundaries."""
+    """The lengths of the calls: a few steps, and enough to cross two boundaries of any chunks."""
     chunk = box.implementation.chunk or _LIKELY_CHUNK
     return sorted({min(steps, box.steps) for steps in (SHORT, max(SHORT, 2 * chunk + 3))})
 
 
-def _fails(outcome: CheckResult) -> bool:
-    return outcome.status == "violated" and not outcome.informs
-
-
 def _in_one_context(check: Check, context: CheckContext) -> CheckResult:
     try:
-        return check.on_planted_calls(context)
+        return check.on_own_calls(context)
     except CannotTell:
-        return BLIND
+        return INCONCLUSIVE
 
 
-def _on_planted_calls(check: Check, contexts: list[CheckContext]) -> CheckResult:
+def _on_own_calls(check: Check, contexts: list[CheckContext]) -> CheckResult:
     outcomes: list[CheckResult] = []
     for context in contexts:
         outcomes.append(_in_one_context(check, context))
-        if _fails(outcomes[-1]):
+        if outcomes[-1].fails:
             break
     outcome, shortest = gravest(*outcomes), outcomes[0]
     if outcome.status == "violated":
         return outcome
-    if shortest.note == BLIND.note:
+    if shortest.note == INCONCLUSIVE.note:
         # A brief call amplifies less. It can show a fault, and is too little to clear the row.
         brief = _in_one_context(check, replace(contexts[0], steps=min(_BRIEF, contexts[0].steps)))
         return brief if brief.status == "violated" else shortest
@@ -89,8 +87,10 @@ def _doubt(outcomes: dict[str, CheckResult], context: CheckContext) -> str | Non
     """Why the row must not pass, though no check is violated."""
     if context.usage.resets and outcomes["resets"].raised:
         return f"the workload has resets, and with planted ones {outcomes['resets'].note}"
-    blind = outcomes["equations"] == BLIND and not context.tolerance.box.request.mode.is_quantised
-    if blind and context.tolerance.is_too_noisy(context.error) and context.tolerance.floor < TOO_MUCH:
+    inconclusive = (
+        outcomes["equations"] == INCONCLUSIVE and not context.tolerance.box.request.mode.is_quantised
+    )
+    if inconclusive and context.tolerance.is_too_noisy(context.error) and context.tolerance.floor < TOO_MUCH:
         return "its outputs are too noisy to tell whether it computes this network"
     return None
 
@@ -98,6 +98,7 @@ def _doubt(outcomes: dict[str, CheckResult], context: CheckContext) -> str | Non
 def run_checks(
     tolerance: Tolerance, usage: Usage, flagged: FlaggedSegments, no_gradients: str | None
 ) -> CheckFigures:
+    """The outcomes of every check. `no_gradients` says why the backward pass is not checked, if it is not."""
     contexts = [
         CheckContext(tolerance, usage, steps, flagged.gradient_error) for steps in _lengths(tolerance.box)
     ]
@@ -109,9 +110,9 @@ def run_checks(
         elif violated:
             outcomes[name] = not_checked(f"the {violated[0]} check is violated")
         else:
-            outcomes[name] = _contained(partial(_on_planted_calls, check, contexts))
+            outcomes[name] = _contained(partial(_on_own_calls, check, contexts))
     for name, check in CHECKS.items():
-        if check.on_the_rollout and not any(map(_fails, outcomes.values())):
+        if check.on_the_rollout and not any(outcome.fails for outcome in outcomes.values()):
             late = _contained(partial(check.on_the_rollout, tolerance, flagged))
             outcomes[name] = outcomes[name] if late.status == "held" else late
 
@@ -119,7 +120,7 @@ def run_checks(
     if not tolerance.box.implementation.emulated and outcomes["initial_state"].status != "violated":
         with suppress(Exception):  # Such as a backend that is built for one shape.
             invariant = rollout.batch_invariant(tolerance, flagged)
-    faults = [outcome.note or name for name, outcome in outcomes.items() if _fails(outcome)]
+    faults = [outcome.note or name for name, outcome in outcomes.items() if outcome.fails]
     state_gradients, reasons = outcomes["state_gradients"], {}
     if state_gradients.error is None and state_gradients.note:
         reasons["state_grad_error"] = state_gradients.note
