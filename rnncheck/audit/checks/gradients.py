@@ -84,7 +84,7 @@ def _base_call_with(context: CheckContext, name: object, cotangent: Cotangent) -
 
 def gradients(context: CheckContext) -> CheckResult:
     """The gradients of the weights and of the inputs are right, as training asks for them."""
-    if context.rollouts_gradient_error <= min(context.tolerance.floor, GROSS):
+    if context.rollout_gradient_error <= min(context.tolerance.floor, GROSS):
         return HELD
     call = _base_call_with(
         context, "training", Cotangent(context.check_inputs.output_cotangent(context.steps))
