@@ -2,7 +2,8 @@
 
 python benchmarks/scan.py [--batch 64 --steps 1024 --hidden 256] [--cells gru,lstm] [--compile]
 
-Every contender gets the same weights, inputs and resets, in fp32. Times are medians of warm calls that take turns.
+Every contender gets the same weights, inputs and resets, in fp32. Times are medians of warm calls, which
+take turns.
 """
 
 import argparse
@@ -106,9 +107,8 @@ def main():
         for name in found:
             forward, train = (statistics.median(each[name, t] for each in rounds) for t in (False, True))
             start = (first[name, False] + first[name, True]) / 1e3
-            print(
-                f"{cell:5}{name:14} forward {forward:8.1f} ms  train {train:8.1f} ms  first calls {start:5.1f} s"
-            )
+            times = f"forward {forward:8.1f} ms  train {train:8.1f} ms  first calls {start:5.1f} s"
+            print(f"{cell:5}{name:14} {times}", flush=True)
 
 
 if __name__ == "__main__":

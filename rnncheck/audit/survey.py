@@ -1,5 +1,6 @@
 """What this machine can run, and what its settings make of that."""
 
+import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -138,14 +139,16 @@ def _probe(
     return asked.model_copy(update=found | figures)
 
 
-def survey(device_name: str, probe: bool, progress: Progress | None = None) -> Machine:
+def survey(device_name: str, probe: bool, progress: Progress | None = None, *, whole: bool = True) -> Machine:
+    """Unless it is `whole`, it tries only the default audit's backends, and so imports no other library."""
+    names = catalog.BACKENDS if whole else catalog.CELLS[catalog.DEFAULT_CELLS[0]].backends
     device = choose_device(device_name)
     environment = describe(device)
     presets = {name: resolve(name, device).name for name in (*PRESETS, "auto")}
     _, decided_by = auto_choice()
     probes: list[Probed] = []
-    with isolated(device):
-        backends = [each for backend in catalog.BACKENDS for each in _availability(backend, device)]
+    with isolated(device), warnings.catch_warnings(action="ignore"):
+        backends = [each for backend in names for each in _availability(backend, device)]
         for case in _PROBES if probe else ():
             if progress is not None:
                 progress(len(probes), len(_PROBES), f"probing {case[0]} {case[1]}")

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -100,7 +101,7 @@ def _replayed_scan(body: _Body, state: State, steps: State, fixed: State) -> tup
 
 
 def _traced_scan(body: _Body, state: State, steps: State, fixed: State) -> tuple[Tensor, State]:
-    def combine(carry: State, now: State) -> tuple[State, Tensor]:
+    def combine(carry: State, now: State) -> Any:
         # Inductor's backward pass refuses a carry that the step also saves, as an LSTM's does its c.
         new, y = body.step(carry, now, fixed)
         return tuple(part.clone() for part in new), y

@@ -115,7 +115,7 @@ def device_info(
     **options: Any,
 ) -> None:
     """Show the GPU, what can run on it, and the settings that decide its precision."""
-    device, json = options["device"], options["json"]
+    device, json, details = options["device"], options["json"], bool(options["details"])
     output.check_outputs(json)
     if json == output.STDOUT:
         output.reserve_stdout()
@@ -124,7 +124,9 @@ def device_info(
     from rnncheck.render.terminal_machine import show
 
     with output.progress() as progress:
-        machine = survey((device or "auto").strip().lower(), probe, progress)
+        machine = survey(
+            (device or "auto").strip().lower(), probe, progress, whole=details or json is not None
+        )
     if json is not None:
         output.write_json(json, machine.model_dump_json(indent=2))
-    show(machine, output.console(stderr=json == output.STDOUT))
+    show(machine, output.console(stderr=json == output.STDOUT), details)

@@ -4,10 +4,13 @@ from collections import defaultdict
 
 from rich.console import Console
 
+from rnncheck import catalog
 from rnncheck.render.terminal import bullets, draw, say
 from rnncheck.schema.labels import setting
 from rnncheck.schema.machine import Availability, Machine, Probed
 from rnncheck.text import MISSING, Statement, Table, listing
+
+_MAIN_FLAGS = ("cuda.matmul.fp32_precision", "cudnn.rnn.fp32_precision")
 
 
 def _section(console: Console, title: str, lines: dict[str, str | None]) -> None:
@@ -24,7 +27,7 @@ def _cell(entry: Availability) -> str:
     return "as fp32" if entry.ran == "fp32" and entry.mode != "ieee" else "yes"
 
 
-def _backends(entries: list[Availability]) -> Table:
+def _backends(entries: list[Availability], details: bool) -> Table:
     columns, reasons = defaultdict(list), defaultdict(list)
     for entry in entries:
         columns[entry.mode].append(_cell(entry))
@@ -33,8 +36,10 @@ def _backends(entries: list[Availability]) -> Table:
     notes = [
         f"{listing(e.backend for e in group)} in {listing(e.mode for e in group)}: {reason}."
         for reason, group in reasons.items()
-        if group[0].status == "unavailable"
+        if details and group[0].status == "unavailable"
     ]
+    if not details:
+        notes.append("--details has the other backends and flags, and the reason for each no.")
     if any(entry.status == "emulated" for entry in entries):
         notes.insert(0, "Emulated: it needs a GPU, so an audit predicts its result on an H100.")
     names = list(dict.fromkeys(entry.backend for entry in entries))
@@ -69,25 +74,23 @@ def _probes(probes: list[Probed]) -> Table:
     return Table(title, keys, values, notes)
 
 
-def show(machine: Machine, console: Console) -> None:
-    env = machine.environment
+def show(machine: Machine, console: Console, details: bool = False) -> None:
+    """One screen, unless `details` asks for every backend, flag and reason."""
+    env, main = machine.environment, catalog.CELLS[catalog.DEFAULT_CELLS[0]].backends
     say(console, f"rnncheck {env.rnncheck}, Python {env.python}, {env.platform}", "bold")
-    device: dict[str, str | None] = {"GPU": env.gpu}
     if env.gpu:
         memory = f"{(env.memory_bytes or 0) / 2**30:.1f} GiB"
-        device |= {"capability": env.capability, "memory": memory, "driver": env.driver or "unknown"}
-        device |= {"CUDA": env.cuda, "cuDNN": env.cudnn}
-    _section(
-        console,
-        f"Device {env.device}",
-        device | {"torch": env.torch, "Triton": env.triton, "TorchRL": env.torchrl},
-    )
-    draw(_backends(machine.backends), console)
+        say(console, f"{env.device}: {env.gpu}, capability {env.capability}, {memory}")
+    else:
+        say(console, f"{env.device}: no GPU is used")
+    versions = {"torch": env.torch, "Triton": env.triton, "TorchRL": env.torchrl}
+    versions |= {"CUDA": env.cuda, "cuDNN": env.cudnn, "driver": env.driver}
+    say(console, ", ".join(f"{name} {version}" for name, version in versions.items() if version))
+    draw(_backends([each for each in machine.backends if details or each.backend in main], details), console)
+    flags = env.flags if details else {name: env.flags[name] for name in _MAIN_FLAGS}
     auto = f"{machine.presets['auto']}, decided by {machine.auto_decided_by}"
-    _section(console, "Presets", {**machine.presets, "auto": auto})
-    _section(console, "torch's effective flags", {**env.flags})
-    if env.variables:
-        _section(console, "Variables that affect numerics", {**env.variables})
+    presets = machine.presets if details else {}
+    _section(console, "Settings that decide precision", {**flags, **env.variables, **presets, "auto": auto})
     if machine.probes:
         draw(_probes(machine.probes), console)
     if machine.warnings:

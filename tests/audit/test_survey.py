@@ -26,6 +26,16 @@ def test_with_no_gpu_it_says_what_is_emulated_and_what_overrides_what():
     assert "Backends and modes" in done.stderr and max(map(len, done.stderr.splitlines())) <= 80
 
 
+def test_by_default_it_fills_one_screen_and_imports_no_optional_library():
+    done = python("-X", "importtime", "-m", "rnncheck", "device-info", COLUMNS="80")
+    lines = done.stdout.splitlines()
+    assert len(lines) <= 24 and max(map(len, lines)) <= 80
+    assert {"scan", "cudnn", "triton", "auto"} <= {line.split()[0] for line in lines if line.strip()}
+    assert all(line.startswith("import time:") for line in done.stderr.splitlines())
+    imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
+    assert not imported & {"torchrl", "transformers", "fla", "onnxruntime", "torch._dynamo"}
+
+
 @pytest.mark.gpu
 def test_the_probe_finds_each_librarys_habits():
     machine = survey("cuda", probe=True)

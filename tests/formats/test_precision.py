@@ -48,7 +48,7 @@ def child(caller, pin):
     seen = {"inside": [], "auto": rnncheck.get_recurrent_matmul_precision()}
     for tf32 in (False, True) if pin else ():
         try:
-            with pinned_cublas(tf32=tf32) if pin == "cublas" else pinned(tf32=tf32, foreign=pin == "foreign"):
+            with pinned_cublas(tf32=tf32) if pin == "cublas" else pinned(tf32=tf32, third_party=pin == "third party"):
                 seen["inside"].append(read())
                 raise KeyError
         except KeyError:
@@ -61,7 +61,7 @@ def child(caller, pin):
 
 rnncheck.get_recurrent_matmul_precision
 for caller in sys.argv[1:]:
-    for pin in ("", "own", "foreign", "cublas"):
+    for pin in ("", "own", "third party", "cublas"):
         child(caller, pin)
 """
 
@@ -71,7 +71,9 @@ def test_flags_are_pinned_and_come_back_whichever_way_they_were_set():
     seen = {(caller, pin): found for caller, pin, found in map(json.loads, done.stdout.splitlines())}
     assert len(seen) == 4 * len(CALLERS), done.stderr
     for caller in CALLERS:
-        untouched, own, third_party, cublas = (seen[caller, pin] for pin in ("", "own", "foreign", "cublas"))
+        untouched, own, third_party, cublas = (
+            seen[caller, pin] for pin in ("", "own", "third party", "cublas")
+        )
         assert own["after"] == third_party["after"] == cublas["after"] == untouched["after"], caller
         assert own["later"] == cublas["later"] == untouched["later"], caller
         assert [inside["B.cuda.matmul.fp32_precision"] == "tf32" for inside in cublas["inside"]] == [
