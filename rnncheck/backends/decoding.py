@@ -10,34 +10,30 @@ from rnncheck.backends.protocol import Implementation, Request, Unsupported
 from rnncheck.cells.inputs import LayerInputs, State, as_real, is_continuous
 from rnncheck.cells.network import Network
 from rnncheck.cells.stack import Outputs, Rollout, restart
-from rnncheck.formats.codecs import STATE_DTYPES, StateDtype
+from rnncheck.formats.codecs import StateCodec, codec_of
 from rnncheck.formats.modes import EAGER
-from rnncheck.formats.rounding import round_stochastically, round_to
+from rnncheck.formats.rounding import round_trip
 
 
 @dataclass(frozen=True)
 class Storage:
     """Rounds states as storing them would. They keep their dtype."""
 
-    dtype: StateDtype
+    codec: StateCodec
     generator: torch.Generator
 
     @classmethod
-    def on(cls, device: torch.device, dtype: StateDtype) -> "Storage":
+    def on(cls, device: torch.device, codec: StateCodec) -> "Storage":
         """Seeded once, so that every call draws new noise and a whole audit still repeats."""
-        return cls(dtype, torch.Generator(device).manual_seed(0))
+        return cls(codec, torch.Generator(device).manual_seed(0))
 
     def __call__(self, state: State) -> State:
-        if not self.dtype.is_narrow:
+        if not self.codec.is_narrow:
             return state
         return tuple(self._rounded(part) if is_continuous(part) else part for part in state)
 
     def _rounded(self, part: Tensor) -> Tensor:
-        values = as_real(part).float().contiguous()
-        if self.dtype.stochastic:
-            values = round_stochastically(values, self.dtype.format, self.generator)
-        else:
-            values = round_to(values, self.dtype.format, "nearest")
+        values = round_trip(as_real(part).float().contiguous(), self.codec, -1, self.generator)
         return (torch.view_as_complex(values) if part.is_complex() else values).to(part.dtype)
 
 
@@ -60,7 +56,7 @@ def decode(rollout: Rollout, storage: Storage, network: Network, feed: LayerInpu
 
 def decoding(implementation: Implementation, request: Request, state_dtype: str) -> Implementation:
     """`implementation` called for one step at a time, with its state kept in `state_dtype`."""
-    dtype = STATE_DTYPES[state_dtype]
+    codec = codec_of(state_dtype)
     request.need_execution([EAGER.name], "a stored state is audited eagerly")
     if request.network.bidirectional:
         raise Unsupported("a bidirectional network cannot be run one step at a time")
@@ -69,10 +65,10 @@ def decoding(implementation: Implementation, request: Request, state_dtype: str)
         raise Unsupported(f"in {request.mode.name} this backend rounds the state itself: use an fp32 mode")
     return replace(
         implementation,
-        rollout=partial(decode, implementation.rollout, Storage.on(request.device, dtype)),
+        rollout=partial(decode, implementation.rollout, Storage.on(request.device, codec)),
         chunk=1,
         no_gradients="decoding from a stored state has no backward pass",
         takes_lengths=False,
         is_function=False,
-        same_as=implementation.same_as and (implementation.same_as, dtype),
+        same_as=implementation.same_as and (implementation.same_as, codec),
     )

@@ -1,31 +1,77 @@
-"""How a state may be stored between steps, as data. Imports no torch."""
+"""The table of formats in which a state may be stored between steps. Imports no torch.
 
-from dataclasses import dataclass
+A new format is one entry of `STATE_DTYPES`. `rounding.round_trip` applies an entry to a tensor.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 
 from rnncheck.formats.modes import BF16, FP16, FP32, Format
 
+E4M3 = Format("fp8", 3, -6, 8, "float8_e4m3fn")
+# Integers are evenly spaced, as subnormals are. So they are a format whose normal numbers are out of reach.
+WHOLE_16 = Format("int16", 15, 15, 15, "int16")
+WHOLE_8 = Format("int8", 7, 7, 7, "int8")
+
+_SCALE_BYTES = 4
+_PEAK_OVER_TYPICAL = 4
+"""About how many times a row's largest magnitude exceeds its typical one."""
+
 
 @dataclass(frozen=True)
-class StateDtype:
+class StateCodec:
+    """A way to store a state and to read it back."""
+
+    name: str
     format: Format
+    """The grid that values are rounded to."""
+    value_bytes: int | None
+    """None for a user's function, whose storage is unknown."""
+    scaled_to: float | None = None
+    """What the largest magnitude over the keys maps to, by an fp32 scale for each head and value row."""
     stochastic: bool = False
 
     @property
-    def name(self) -> str:
-        return self.format.name + ("-sr" if self.stochastic else "")
+    def is_function(self) -> bool:
+        return self.value_bytes is None
 
     @property
     def is_narrow(self) -> bool:
-        return self.format != FP32
+        return self.is_function or self.format != FP32
+
+    @property
+    def is_integer(self) -> bool:
+        return self.format.dtype.startswith("int")
+
+    @property
+    def noise(self) -> float:
+        """The largest relative error of a typical value in one round trip to nearest."""
+        return 2.0 ** -(self.format.bits + 1) * (_PEAK_OVER_TYPICAL if self.is_integer else 1)
+
+    @property
+    def bits(self) -> int:
+        """The mantissa bits of a float format with the same noise."""
+        return round(-math.log2(self.noise)) - 1
+
+    def stored_bytes(self, shape: Sequence[int], key_axis: int = -1) -> int | None:
+        """The size of a state of this shape, scales included."""
+        if self.value_bytes is None:
+            return None
+        values = math.prod(shape)
+        scales = values // shape[key_axis] if self.scaled_to else 0
+        return values * self.value_bytes + scales * _SCALE_BYTES
 
 
-STATE_DTYPES = {
-    each.name: each
-    for each in (
-        StateDtype(FP32),
-        StateDtype(FP16),
-        StateDtype(BF16),
-        StateDtype(FP16, stochastic=True),
-        StateDtype(BF16, stochastic=True),
-    )
-}
+WIDE = StateCodec("fp32", FP32, 4)
+_NARROW = (
+    StateCodec("fp16", FP16, 2),
+    StateCodec("bf16", BF16, 2),
+)
+_STOCHASTIC = tuple(replace(codec, name=f"{codec.name}-sr", stochastic=True) for codec in _NARROW)
+STATE_DTYPES = {codec.name: codec for codec in (WIDE, *_NARROW, *_STOCHASTIC)}
+
+
+def codec_of(name: str) -> StateCodec:
+    """The codec of a state dtype. A name outside the table is that of a user's function."""
+    return STATE_DTYPES.get(name) or StateCodec(name, FP32, None)

@@ -7,7 +7,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from rnncheck.formats.codecs import StateCodec
 from rnncheck.formats.modes import FP32, TF32, Arithmetic, Format, Quantiser, Rounding
+
+_EXPONENT = 0x7F800000
+_SMALLEST_SCALE = torch.finfo(torch.float32).tiny
+_INT16 = torch.iinfo(torch.int16)
+_TERMS_AT_ONCE = 1 << 22
 
 
 def round_to(x: Tensor, format: Format, rounding: Rounding) -> Tensor:
@@ -49,11 +55,8 @@ def operand(x: Tensor, arithmetic: Arithmetic) -> tuple[Tensor, ...]:
     return high, round_to(x - high, TF32, "truncate" if arithmetic.format == TF32 else "nearest")
 
 
-_EXPONENT = 0x7F800000
-
-
 def round_stochastically(x: Tensor, format: Format, generator: torch.Generator) -> Tensor:
-    """The fp32 tensor `x` on the grid of a 16-bit `format`, subnormals included.
+    """The fp32 tensor `x` on the grid of a narrow `format`, subnormals included.
 
     A value on the grid stays as it is. NaN stays NaN, and one past the format's range becomes infinite.
     """
@@ -65,9 +68,21 @@ def round_stochastically(x: Tensor, format: Format, generator: torch.Generator) 
     return ((below + goes_up) * spacing).to(getattr(torch, format.dtype)).float()
 
 
-_SMALLEST_SCALE = torch.finfo(torch.float32).tiny
-_INT16 = torch.iinfo(torch.int16)
-_TERMS_AT_ONCE = 1 << 22
+def round_trip(x: Tensor, codec: StateCodec, key_axis: int, generator: torch.Generator) -> Tensor:
+    """The fp32 state `x` as it is read back once `codec` has stored it. What is not finite stays so."""
+    if codec.scaled_to is None:
+        return _onto_grid(x, codec, generator)
+    scale = (x.abs().amax(key_axis, keepdim=True) / codec.scaled_to).clamp_min(_SMALLEST_SCALE)
+    return _onto_grid((x / scale).clamp(-codec.scaled_to, codec.scaled_to), codec, generator) * scale
+
+
+def _onto_grid(x: Tensor, codec: StateCodec, generator: torch.Generator) -> Tensor:
+    if codec.stochastic:
+        return round_stochastically(x, codec.format, generator)
+    return x.round() if codec.is_integer else round_to(x, codec.format, "nearest")
+
+
+# The integers of an int8 matrix product.
 
 
 @dataclass(frozen=True, eq=False)
@@ -87,13 +102,13 @@ class Integers:
 
 @dataclass(frozen=True)
 class StoredInt8:
-    """What a file that is already quantised has settled."""
+    """The choices that an already quantised file has made."""
 
     weights: tuple[Integers, ...] = ()
     full_range: bool = False
-    """It is in torch's oldest form, which gives the data all 8 bits and keeps none spare."""
+    """Whether it is in torch's oldest form, which gives the data all 8 bits and keeps none spare."""
     stepwise: bool = False
-    """It is one of torch's cells, which takes one step a call."""
+    """Whether it is one of torch's cells, which takes one step a call."""
 
 
 def quantise_weight(weight: Tensor, quantiser: Quantiser, stored: StoredInt8) -> Integers:
