@@ -92,18 +92,6 @@ class Draw:
 
 
 @dataclass(frozen=True)
-class WorkloadFingerprint:
-    weights_hash: str
-    inputs_hash: str
-    resets: int
-    """Of the first draw, as are the episodes."""
-    has_resets: bool
-    """Whether any falls after step 0."""
-    median_episode: int
-    longest_episode: int
-
-
-@dataclass(frozen=True)
 class Case:
     """One cell's share of a workload."""
 
@@ -113,8 +101,8 @@ class Case:
     call_steps: int
     """Steps in each call to a backend. The state is carried from call to call."""
     seed: int
-    fingerprint: WorkloadFingerprint | None = None
-    """A long episode has none."""
+    has_resets: bool = False
+    """Whether any falls after step 0."""
     policy: Policy | None = None
     long_episode: "Case | None" = None
     known_stable: bool = False
@@ -125,10 +113,6 @@ class Case:
     def network(self) -> Network:
         """That of the first draw, on which the probes and the checks are made."""
         return self.draws[0].network
-
-    @property
-    def has_resets(self) -> bool:
-        return self.fingerprint is not None and self.fingerprint.has_resets
 
     @property
     def streamed(self) -> bool:
@@ -213,7 +197,8 @@ def _blocks(inputs: RandomInputs | LayerInputs) -> Iterator[tuple[int, LayerInpu
             yield start + offset, window.window(offset, offset + BLOCK)
 
 
-def take_fingerprint(draws: Sequence[Draw]) -> WorkloadFingerprint:
+def take_fingerprint(draws: Sequence[Draw]) -> tuple[dict[str, Any], bool]:
+    """The fields of `Workload` that identify these draws, and whether any reset falls after step 0."""
     inputs, episodes = _Digest(), _Episodes(draws[0].inputs.batch)
     resets, has_resets = 0, False
     for index, draw in enumerate(draws):
@@ -226,5 +211,12 @@ def take_fingerprint(draws: Sequence[Draw]) -> WorkloadFingerprint:
                 resets += 0 if index else int(block.resets.sum())
                 has_resets |= bool(block.resets[:, 0 if start else 1 :].any())
     weights = _Digest(weight for draw in draws for weight in draw.network.weights())
-    hashes = weights.sha.hexdigest(), inputs.sha.hexdigest()
-    return WorkloadFingerprint(*hashes, resets, has_resets, *episodes.median_and_longest())
+    median, longest = episodes.median_and_longest()
+    fields = {
+        "weights_hash": weights.sha.hexdigest(),
+        "inputs_hash": inputs.sha.hexdigest(),
+        "resets": resets,
+        "median_episode": median,
+        "longest_episode": longest,
+    }
+    return fields, has_resets

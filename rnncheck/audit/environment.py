@@ -6,7 +6,7 @@ import re
 import shutil
 import subprocess
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager
 from importlib import metadata
 from pathlib import Path
 
@@ -124,22 +124,14 @@ def cores() -> int:
     return allowed if quota == "max" else min(allowed, max(int(quota) // int(period), 1))
 
 
-def takes_one_thread(device: torch.device, workload: Workload) -> bool:
+@contextmanager
+def threads_for(device: torch.device, workload: Workload) -> Iterator[None]:
     """One CPU thread for small steps. More gain nothing, and on a busy machine they wait on each other
     at every operation, which makes an audit ten or more times slower."""
-    return device.type != "cpu" or workload.batch * workload.hidden**2 < _PARALLEL_STEP
-
-
-@contextmanager
-def one_thread(wanted: bool) -> Iterator[None]:
     before = torch.get_num_threads()
-    if wanted:
+    if device.type != "cpu" or workload.batch * workload.hidden**2 < _PARALLEL_STEP:
         torch.set_num_threads(1)
     try:
         yield
     finally:
         torch.set_num_threads(before)
-
-
-def threads_for(device: torch.device, workload: Workload) -> AbstractContextManager[None]:
-    return one_thread(takes_one_thread(device, workload))

@@ -1,15 +1,14 @@
 """The audit's plan: from a config to the sources of weights and inputs, and the rows to run."""
 
 from collections.abc import Hashable, Iterable, Iterator, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, replace
-from itertools import chain, islice
 from typing import Any
 
 import torch
 
 from rnncheck import catalog
-from rnncheck.audit.case import Case, Objects, WorkloadFingerprint, find_collector
+from rnncheck.audit.blackbox import BlackBox
+from rnncheck.audit.case import Case, Objects, find_collector
 from rnncheck.audit.preparation import Source, find_sources, for_each_module, prepare
 from rnncheck.backends.decoding import decoding
 from rnncheck.backends.protocol import Backend, Implementation, Request, Unsupported
@@ -19,7 +18,6 @@ from rnncheck.errors import InputError
 from rnncheck.formats.flags import resolve
 from rnncheck.formats.modes import EAGER, EXECUTIONS, MODES
 from rnncheck.schema.labels import setting
-from rnncheck.schema.report import Workload
 from rnncheck.schema.row import RowSpec
 
 
@@ -45,16 +43,14 @@ class Entry:
             decoding(implementation, request, request.state_dtype) if request.state_dtype else implementation
         )
 
-    @property
-    def compiles_kernels(self) -> bool:
-        with suppress(Exception):  # Its row will say why.
-            return self.request.on_gpu and self.implement().compiles_kernels
-        return False
-
     def identity(self, implementation: Implementation) -> Hashable:
         """Rows that agree in this are one computation."""
         same_as = implementation.same_as
         return self.label if same_as is None else (same_as, self.asked.execution)
+
+    def untimed_box(self, case: Case) -> BlackBox:
+        """The row implemented anew for `case`, since backends pick kernels by whether there are resets."""
+        return case.box(self.implement(case), self.request_for(case))
 
     def request_for(self, case: Case) -> Request:
         return replace(
@@ -173,21 +169,3 @@ def plan_audit(config: Config, objects: Objects, device: torch.device) -> AuditP
             case = replace(case, collector=collector)
         planned.append((case, entries))
     return AuditPlan(config.model_copy(update={"workloads": workloads, "matrix": matrix}), planned)
-
-
-def lay_out_again(
-    config: Config,
-    index: int,
-    record: Workload,
-    fingerprint: WorkloadFingerprint | None,
-    matrix: Matrix,
-    device: torch.device,
-) -> tuple[Case, list[Entry]]:
-    """One case, in another process. `record`, `fingerprint` and `matrix` come from `plan_audit`."""
-    source, workload = next(islice(chain.from_iterable(_sources(config, Objects(), device)), index, None))
-    is_drawn = source.weights is None and source.inputs is None
-    case = prepare(source, workload, config.run, Objects(), device, fingerprint if is_drawn else None)
-    if case.fingerprint != fingerprint:
-        raise InputError("a file has changed since the audit began.")
-    case = replace(case, record=record)
-    return case, _entries(case, matrix, Objects(), device)

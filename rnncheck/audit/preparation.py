@@ -10,7 +10,7 @@ from typing import Any, Literal
 import torch
 
 from rnncheck import catalog
-from rnncheck.audit.case import Case, Draw, Objects, WorkloadFingerprint, take_fingerprint
+from rnncheck.audit.case import Case, Draw, Objects, take_fingerprint
 from rnncheck.audit.policy_head import policy_of
 from rnncheck.cells.custom.cell import CustomCell
 from rnncheck.cells.inputs import LayerInputs, along
@@ -279,7 +279,7 @@ class _Preparation:
         call_steps = steps if network.bidirectional else case.call_steps
         return Case(record, (Draw(network, inputs),), call_steps, case.seed, known_stable=regime is not None)
 
-    def case(self, head: Any, fingerprint: WorkloadFingerprint | None) -> Case:
+    def case(self, head: Any) -> Case:
         source, config = self.source, self.config
         networks = [self.network(config.regime, draw) for draw in range(config.draws)]
         network, own = networks[0], isinstance(source.network, Network)
@@ -292,7 +292,7 @@ class _Preparation:
         draws_weights = not own and bool(network.weights())
         if (1 if draws_weights else batch) * config.draws > 1:
             interval_over = "weights" if draws_weights else "inputs"
-        fingerprint, recurrence = fingerprint or take_fingerprint(draws), network.recurrence
+        (fingerprint, has_resets), recurrence = take_fingerprint(draws), network.recurrence
         record = Workload(
             name=config.name,
             cell=source.cell,
@@ -303,9 +303,6 @@ class _Preparation:
             layers=network.depth,
             bidirectional=network.bidirectional,
             sizes=dict(recurrence.sizes),
-            resets=fingerprint.resets,
-            median_episode=fingerprint.median_episode,
-            longest_episode=fingerprint.longest_episode,
             regime=config.regime,
             weights=label(source.weights),
             module=network.name or None,
@@ -313,26 +310,18 @@ class _Preparation:
             head=head if isinstance(head, str) else getattr(head, "name", None) or label(head),
             draws=config.draws,
             interval_over=interval_over,
-            weights_hash=fingerprint.weights_hash,
-            inputs_hash=fingerprint.inputs_hash,
             long_steps=LONG_EPISODE * steps if self.run.long_episode and feed is None else None,
             notes=list(network.notes),
+            **fingerprint,
         )
         policy = policy_of(head, network, source.weights)
-        case = Case(record, draws, call_steps, config.seed, fingerprint, policy)
+        case = Case(record, draws, call_steps, config.seed, has_resets, policy)
         return replace(case, long_episode=self.long_episode(case)) if record.long_steps else case
 
 
-def prepare(
-    source: Source,
-    config: Any,
-    run: Run,
-    objects: Objects,
-    device: torch.device,
-    fingerprint: WorkloadFingerprint | None = None,
-) -> Case:
+def prepare(source: Source, config: Any, run: Run, objects: Objects, device: torch.device) -> Case:
     """`config` is a named `WorkloadConfig` that has `source`'s defaults."""
     head = config.head if objects.head is None else objects.head
     if isinstance(head, str) and source.weights is not None:
         head = load_head(source.weights, head)
-    return _Preparation(source, config, run, device).case(head, fingerprint)
+    return _Preparation(source, config, run, device).case(head)

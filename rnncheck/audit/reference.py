@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -140,3 +141,22 @@ def segments(
                 index, start, last, network, feed, state, expected, cotangent, collected, sensitivity
             )
             state = expected.state
+
+
+class Reference:
+    """A case's segments, for any number of passes. Those that are not kept are computed anew in each."""
+
+    def __init__(self, case: Case, device: torch.device, *, grad: bool, stepped: bool, keep: bool) -> None:
+        self.case, self.sensitivity = case, Sensitivity()
+        self._segments = partial(segments, case, device, grad=grad, stepped=stepped)
+        self._kept = list(self._computed()) if keep else None
+
+    def _computed(self) -> Iterator[ReferenceSegment]:
+        for segment in self._segments():
+            self.sensitivity = segment.sensitivity
+            yield segment
+            if not segment.last:  # Each replayed loop leaves a pool of memory that nothing else can use.
+                torch.cuda.empty_cache()
+
+    def __iter__(self) -> Iterator[ReferenceSegment]:
+        return self._computed() if self._kept is None else iter(self._kept)

@@ -120,14 +120,6 @@ class Repeats:
         train = bool(result.grads)
         self.warm[train] = self.warm[train].with_sample(result)
 
-    def forget_samples(self) -> None:
-        self.warm = {False: Timing(), True: Timing()}
-
-    def wants_more_draws(self, effort: Effort) -> bool:
-        """Whether the rollout's next draw would spare `timed` a call, or give the time a spread."""
-        forward = self.warm[False]
-        return self.box.implementation.stepwise and (forward.spread is None or not forward.suffices(effort))
-
     def watch(self, segment: ReferenceSegment, result: Result) -> None:
         if self.box.implementation.stepwise:
             if not segment.start:

@@ -1,0 +1,275 @@
+"""From a case to its rows: the reference, and then each row's rollout, timing, probes and checks."""
+
+import math
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from dataclasses import dataclass
+
+import torch
+
+from rnncheck.audit.blackbox import SHORT, BlackBox
+from rnncheck.audit.case import Case
+from rnncheck.audit.checks.calls import CheckInputs
+from rnncheck.audit.checks.context import BLIND, Usage
+from rnncheck.audit.checks.suite import run_checks
+from rnncheck.audit.checks.tolerance import Tolerance
+from rnncheck.audit.finished import RowContext
+from rnncheck.audit.linear import LINEAR_STAGES
+from rnncheck.audit.plan import Entry
+from rnncheck.audit.policy import bias_figures
+from rnncheck.audit.probes import arithmetic
+from rnncheck.audit.reference import Reference
+from rnncheck.audit.rollout import DriftAccumulator, RowAccumulator, failure
+from rnncheck.audit.timing import effort_for
+from rnncheck.backends.protocol import Implementation, Request
+from rnncheck.config.model import Config
+from rnncheck.errors import summary
+from rnncheck.formats.codecs import STATE_DTYPES
+from rnncheck.formats.modes import BF16, EAGER, FP16, FP32
+from rnncheck.schema.figures import ArithmeticFigures, CheckFigures, LongEpisodeFigures, Section
+from rnncheck.schema.labels import product_title, setting
+from rnncheck.schema.report import Workload
+from rnncheck.schema.row import Row, RowStatus, WhatRan
+from rnncheck.text import listing
+
+STAGES: tuple[Callable[[RowContext], Section | None], ...] = (bias_figures, *LINEAR_STAGES)
+"""Experiments that only some rows have. Each gives None where it does not apply, and raising is an error."""
+
+_STATE_IGNORED = "the backend does not go on from the state that it is given"
+
+
+@dataclass(frozen=True)
+class _Shared:
+    """What all the rows of a case use."""
+
+    case: Case
+    config: Config
+    check_inputs: CheckInputs
+    reference: Reference
+    long_reference: Reference | None
+
+    @classmethod
+    def of(cls, case: Case, config: Config, device: torch.device) -> "_Shared":
+        long, keep = case.long_episode, not case.streamed
+        reference = Reference(case, device, grad=config.run.grad, stepped=True, keep=keep)
+        long_reference = long and Reference(long, device, grad=False, stepped=False, keep=keep)
+        return cls(case, config, CheckInputs(case, device), reference, long_reference)
+
+    @property
+    def workload(self) -> Workload:
+        """The case's record, with what the references have shown."""
+        found, long = self.reference.sensitivity, self.long_reference
+        shown = {
+            "dynamics": found.dynamics,
+            "amplification": found.amplification if found.finite else None,
+            "horizon": found.horizon if found.finite else None,
+            "long_dynamics": long and long.sensitivity.dynamics,
+        }
+        return self.case.record.model_copy(update=shown)
+
+
+@dataclass(frozen=True)
+class _Computation:
+    """What one or more rows compute. It runs once, for `entry`, which is the first of them."""
+
+    entry: Entry
+    rollout: RowAccumulator
+    long_episode: DriftAccumulator | None
+
+    @classmethod
+    def of(cls, entry: Entry, implementation: Implementation, case: Case, config: Config) -> "_Computation":
+        # A step loop that knows that it is not timed has a quicker way to the same bits.
+        box = case.box(implementation, entry.request) if config.run.timing else entry.untimed_box(case)
+        long = case.long_episode
+        return cls(entry, RowAccumulator(box, case), long and DriftAccumulator(entry.untimed_box(long), long))
+
+
+def audit_case(
+    case: Case,
+    entries: Sequence[Entry],
+    config: Config,
+    say: Callable[[str], None],
+    wait_for_kernels: Callable[[], None],
+) -> Iterator[tuple[Workload, Row]]:
+    """The row of each entry in turn, with the case's record."""
+    computations: dict[Hashable, _Computation] = {}
+    planned: list[Implementation | RowStatus] = []
+    for entry in entries:
+        try:
+            implementation = entry.implement()
+            if (key := entry.identity(implementation)) not in computations:
+                computations[key] = _Computation.of(entry, implementation, case, config)
+            planned.append(implementation)
+        except Exception as error:
+            planned.append(failure(error))
+
+    workload = case.record
+    try:
+        if computations:
+            say(f"{workload.cell} float64 reference")
+            shared = _Shared.of(case, config, entries[0].request.device)
+            wait_for_kernels()
+            if case.streamed:  # Its reference is too large to keep, so all the rows share one pass over it.
+                _roll_out(list(computations.values()), shared, say)
+            workload = shared.workload
+    except RuntimeError as error:  # Out of memory, or an earlier row has left the GPU unusable.
+        lost = failure(RuntimeError(f"the float64 reference could not run ({summary(error)})"))
+        planned = [lost if isinstance(plan, Implementation) else plan for plan in planned]
+
+    measured: dict[Hashable, Row] = {}
+    for entry, plan in zip(entries, planned, strict=True):
+        if isinstance(plan, RowStatus):
+            row = Row.of(entry.asked, plan)
+        else:
+            if (key := entry.identity(plan)) not in measured:
+                say(entry.label + (" (compiles and tunes for minutes)" if plan.slow_start else ""))
+                computation = computations.pop(key)
+                if not case.streamed:
+                    _roll_out([computation], shared, say)
+                measured[key] = _measure(computation, shared)
+            row = _as_asked(measured[key], entry, plan, shared)
+        yield workload, row.model_copy(update={"dynamics": workload.dynamics})
+
+
+def _roll_out(computations: Sequence[_Computation], shared: _Shared, say: Callable[[str], None]) -> None:
+    """Runs each computation's rollout, and then its long episode, in one pass over each reference."""
+    record = shared.case.record
+    for segment in shared.reference:
+        if shared.case.streamed:
+            say(f"{record.cell} draw {segment.draw + 1}, step {segment.start:,} of {record.steps:,}")
+        for computation in computations:
+            computation.rollout.take(segment)
+    for segment in shared.long_reference or ():
+        for computation in computations:
+            if computation.long_episode and computation.rollout.error is None:
+                computation.long_episode.take(segment)
+
+
+def _measure(computation: _Computation, shared: _Shared) -> Row:
+    """The row of a computation that has been rolled out: its errors, its speed, and every experiment."""
+    entry, rollout, case, config = computation.entry, computation.rollout, shared.case, shared.config
+    try:
+        if rollout.error is not None:
+            raise rollout.error
+        sections = [entry.asked, *rollout.sections()]
+        if config.run.timing and rollout.repeats is not None:
+            sections.append(rollout.repeats.timed(effort_for(config.gate)))
+        box = entry.untimed_box(case)
+    except (Exception, SystemExit) as error:
+        torch.cuda.empty_cache()
+        return Row.of(entry.asked, failure(error))
+    try:
+        for section in _probes_and_checks(box, rollout, shared):
+            sections.append(section)  # One by one, so that those before a failure are kept.
+        sections.append(_status(rollout, entry.request, shared.reference))
+        row = Row.of(*sections)
+        if computation.long_episode and shared.long_reference:
+            sections.append(_long_figures(row, computation.long_episode, shared.long_reference))
+        if row.status == "ok" and (opening := rollout.flagged.opening):
+            audited = config.matrix.backends or ()
+            context = RowContext(row, case, box, opening[0], shared.check_inputs, entry.backend, audited)
+            sections += filter(None, (stage(context) for stage in STAGES))
+    except (Exception, SystemExit) as error:
+        # Without its probes the row could hide a wrong computation or a changed rounding.
+        reason = f"the rollout ran but a probe did not ({failure(error).reason})"
+        sections.append(RowStatus(status="error", reason=reason))
+    return Row.of(*sections)
+
+
+def _tolerance(box: BlackBox, output_dtype: str | None, check_inputs: CheckInputs) -> Tolerance:
+    """What the row was set to allows. The probes have no say: a few bits read there would excuse a fault."""
+    implementation, request = box.implementation, box.request
+    formats = [request.mode.library.format] * request.mode.is_16_bit
+    formats += [format for format in (FP16, BF16) if format.dtype == output_dtype]
+    formats += [STATE_DTYPES[request.state_dtype].format] if request.state_dtype else []
+    bits = [format.bits for format in (FP32, *formats)]
+    bits += [each.seen_as[1] for each in implementation.arithmetic.values()]
+    dtypes = {getattr(torch, format.dtype) for format in formats or [FP32]}
+    return Tolerance(box, check_inputs, min(bits), dtypes)
+
+
+def _probes_and_checks(box: BlackBox, rollout: RowAccumulator, shared: _Shared) -> Iterator[Section]:
+    case, check_inputs, config = shared.case, shared.check_inputs, shared.config
+    yield ArithmeticFigures(output_dtype=rollout.output_dtype)
+    seen = arithmetic.observe(box, check_inputs)
+    yield ArithmeticFigures(products=arithmetic.readings(seen, {}))
+
+    no_gradients = box.implementation.no_gradients or (None if config.run.grad else "--no-grad was given")
+    tolerance = _tolerance(box, rollout.output_dtype, check_inputs)
+    checks = run_checks(tolerance, Usage.of(case, box.implementation), rollout.flagged, no_gradients)
+    yield checks
+
+    if _ignores_its_state(checks):
+        yield ArithmeticFigures(reasons=dict.fromkeys(("step_rel_error", "shrink"), _STATE_IGNORED))
+    else:
+        step_error, shrinks = arithmetic.single_steps(box, check_inputs, seen)
+        products = arithmetic.readings(seen, shrinks)
+        reasons = {f"products.{n}.shrink": each.reason for n, each in shrinks.items() if each.reason}
+        yield ArithmeticFigures(step_rel_error=step_error, products=products, reasons=reasons)
+    if config.matrix.executions != [EAGER.name] and not box.implementation.emulated:
+        feed = box.like_the_rollout(check_inputs.inputs(box.short_steps), check_inputs.state())
+        forward, backward = arithmetic.product_dtypes(box, case.network, feed, not no_gradients)
+        yield ArithmeticFigures(forward_dtype=forward, backward_dtype=backward)
+
+
+def _ignores_its_state(checks: CheckFigures) -> bool:
+    """Whether the backend drops the state that it is given, which this workload does not depend on."""
+    return "initial_state" in checks.informing_checks
+
+
+def _status(rollout: RowAccumulator, request: Request, reference: Reference) -> RowStatus:
+    if reference.sensitivity.dynamics is None:
+        return RowStatus(status="nonfinite", reason="the float64 reference is not finite, or is all zero")
+    if (what := rollout.not_finite()) is None:
+        return RowStatus(status="ok")
+    stored_as = STATE_DTYPES[request.state_dtype].format if request.state_dtype else None
+    in_fp16 = FP16 in (request.mode.library.format, stored_as)
+    why = ", perhaps from a value outside fp16's range" if in_fp16 else ""
+    return RowStatus(status="nonfinite", reason=f"NaN or infinity in the error of {what}{why}")
+
+
+def _long_figures(row: Row, episode: DriftAccumulator, reference: Reference) -> LongEpisodeFigures:
+    if _ignores_its_state(row) and episode.case.streamed:
+        why = f"the long episode takes several calls, and {_STATE_IGNORED}"
+    elif episode.error is not None:
+        why = f"the long episode did not run ({failure(episode.error).reason})"
+        return LongEpisodeFigures(reasons={"long_rel_error": why, "wrong": why})
+    elif reference.sensitivity.dynamics is None:
+        why = "the long episode's float64 reference is not finite, or is all zero"
+    else:
+        figures = episode.drift.of_long_episode()
+        if not math.isfinite(figures.long_rel_error or 0.0):
+            figures.reasons = {"long_rel_error": "the outputs of the long episode are not finite"}
+        return figures
+    return LongEpisodeFigures(reasons={"long_rel_error": why})
+
+
+def _as_asked(measured: Row, entry: Entry, implementation: Implementation, shared: _Shared) -> Row:
+    """The row of `entry`, from that of its computation, which an earlier entry may have run."""
+    is_copy = measured.key != entry.asked.key
+    notes = [*implementation.notes, *_notes(measured, implementation, shared)]
+    if is_copy and not implementation.emulated:
+        notes.append(f"the same run as {measured.mode}")
+    what_ran = WhatRan(
+        emulated=implementation.emulated,
+        upper_bound=implementation.upper_bound,
+        ran=implementation.ran,
+        same_as=setting(measured) if is_copy else None,
+        note="; ".join(notes) or None,
+    )
+    differs = arithmetic.mismatch(measured.products, measured.output_dtype, implementation, entry.request)
+    return Row.of(measured, entry.asked, what_ran, ArithmeticFigures(mismatch=differs))
+
+
+def _notes(row: Row, implementation: Implementation, shared: _Shared) -> Iterator[str]:
+    if row.checks.get("equations") == BLIND.status and (why := row.check_notes.get("equations")):
+        yield why
+    if implementation.is_function and shared.case.draws[0].inputs.window(0, 1).stored:
+        yield "called from each reset to the next, to be given the stored states"
+    if shared.reference.sensitivity.exploded:
+        yield f"gradients explode over this rollout, so they were checked on {SHORT} steps only"
+    fields = {name: f"products.{name}.shrink" for name in row.products}
+    unmeasured = {name: row.reasons[field] for name, field in fields.items() if field in row.reasons}
+    if unmeasured and shared.case.network.recurrence.product_weights:
+        titles = listing(map(product_title, unmeasured), 2)
+        verb, why = "has" if len(unmeasured) == 1 else "have", next(iter(unmeasured.values()))
+        yield f"the {titles} {verb} no shrink: {why}"

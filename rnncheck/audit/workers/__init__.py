@@ -1,1 +1,0 @@
-"""Other processes that take work off the audit, and keep out of the way of its timed calls."""
