@@ -28,7 +28,7 @@ _NO_ACTIONS = dict.fromkeys(
 
 
 def _per_step(values: Tensor) -> Tensor:
-    """Summed over the independent parts of an action."""
+    """The sum over the independent parts of each step's action."""
     return values.reshape(len(values), -1).sum(1)
 
 
@@ -149,7 +149,7 @@ def _jittered_feeds(feed: LayerInputs, bits: int, draws: torch.Generator) -> Ite
 
 
 def _policies(case: Case, run: _Run, bits: int) -> Iterator[list[Distribution]]:
-    """For each call's worth of steps, the policy on every jitter. Every `run` meets the same jitters."""
+    """The policy on every jitter, for each call's worth of steps. Every `run` meets the same jitters."""
     assert case.policy is not None and case.policy.actions is not None
     inputs, draws = case.draws[0].inputs, torch.Generator().manual_seed(0)
     networks = list(_jittered_networks(case.network, bits, draws))
@@ -167,7 +167,7 @@ def _policies(case: Case, run: _Run, bits: int) -> Iterator[list[Distribution]]:
 
 
 def _collected(finished: RowContext, bits: int) -> Iterable[list[Distribution]]:
-    """Run once for all the rows, unless the rollout is too long to keep."""
+    """The collector's policies. They are kept for all the rows, unless the rollout is too long."""
     case = finished.case
     policies = _policies(case, partial(case.collector.run, device=finished.box.request.device), bits)
     return (

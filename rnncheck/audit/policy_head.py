@@ -24,7 +24,7 @@ OUTPUT = "output"
 
 @dataclass(frozen=True)
 class Policy:
-    """Both functions take outputs [N, features]. They answer in float64 where the kind is known."""
+    """What follows a network. Both functions take its outputs [N, features], and answer in float64."""
 
     part: PolicyPart
     actions: Callable[[Tensor], Distribution] | None = None
@@ -135,7 +135,7 @@ def _leaves(output: Any) -> list[Tensor | Distribution]:
 
 
 def _outputs_of(cell: CustomCell) -> list[_Output]:
-    """In the order in which `output_values` joins them. Empty if they are complex."""
+    """What a step returns, in the order in which `output_values` joins it. Empty if it is complex."""
     if not cell.convention.separate_output:
         return []
     with torch.no_grad():
@@ -148,7 +148,7 @@ def _outputs_of(cell: CustomCell) -> list[_Output]:
 
 
 def _of_cell(cell: CustomCell, *, asked: bool) -> Policy | None:
-    """A distribution says that it is a policy. A tensor is taken for logits only if that was `asked`."""
+    """The policy that a cell's step returns. A tensor is taken for logits only if that was `asked`."""
     outputs = _outputs_of(cell)
     tensors = [output for output in outputs if isinstance(output.example, Tensor)]
     actions = [output for output in outputs if isinstance(output.example, Distribution)]
@@ -171,8 +171,9 @@ def _of_cell(cell: CustomCell, *, asked: bool) -> Policy | None:
 def policy_of(
     head: LinearHead | Callable[..., Any] | str | None, network: Network, model: Any
 ) -> Policy | None:
-    """`model` is what the weights came from: a plain function is called on that module's device.
+    """The policy that `head` makes of `network`'s outputs.
 
+    `model` is what the weights came from: a plain function is called on that module's device.
     Only a user's cell takes a name as its `head`, or can be a policy without one.
     """
     cell = network.recurrence if isinstance(network.recurrence, CustomCell) else None

@@ -1,4 +1,4 @@
-"""Finds a policy's last layer in a checkpoint."""
+"""A policy's head, where that is one linear layer of a checkpoint."""
 
 import re
 from collections import defaultdict
@@ -117,7 +117,7 @@ def log_std_of(contents: Contents, layer: Linear) -> str | None:
 
 
 def _could_be_noise(size: list[int], layer: Linear) -> bool:
-    """One value, or one for each output. Noise that depends on the state has some for each input."""
+    """Whether a tensor of this size has one value, one for each output, or some for each input."""
     columns = [layer.outputs, 1], [layer.inputs, 1]
     return set(size) <= {1} or size[-1] == layer.outputs or size in columns
 

@@ -1,4 +1,4 @@
-"""The recording and its file format, which docs/your-model.md specifies.
+"""The recording and its file format, which the manual specifies.
 
 Every version that was ever written must stay readable. tests/samples keeps a sample of each.
 """
@@ -71,7 +71,7 @@ def traits_array(traits: Traits) -> np.ndarray:
 
 
 def traits(contents: Contents, name: str) -> Traits | None:
-    """Those of the RNN called `name`, if this is a recording that has them."""
+    """The traits of the RNN called `name`, if this is a recording that has them."""
     if not is_recorded(contents) or TRAITS + name not in contents.tensors:
         return None
     try:
@@ -82,6 +82,6 @@ def traits(contents: Contents, name: str) -> Traits | None:
 
 
 def feeds(contents: Contents) -> dict[str, Contents]:
-    """For each recorded RNN, the arrays of an inputs file."""
+    """The arrays of an inputs file, for each recorded RNN."""
     names = dict.fromkeys(key.rpartition("/")[0] for key in _under(contents, FEEDS).tensors)
     return {name: _under(contents, f"{FEEDS}{name}/", lambda key: "/" not in key) for name in names}

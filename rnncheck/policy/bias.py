@@ -49,7 +49,7 @@ def bias_variance(runs: Iterable[tuple[Distribution, Distribution]]) -> Tensor:
 
 
 def spread_of(variance: Tensor) -> Tensor:
-    """From variances with the steps on the last axis. Noise can leave their mean just below zero."""
+    """The root of the mean over the last axis. Noise can leave that mean just below zero."""
     mean = variance.mean(-1)
     return torch.where(mean.isfinite(), mean.clamp(min=0).sqrt(), math.nan)
 
@@ -106,7 +106,7 @@ class _Gap:
 
 
 def repeatable_sample(distribution: Distribution) -> Tensor:
-    """`sample` takes no generator, so torch's own are seeded and then put back."""
+    """The same draw every time. `sample` takes no generator, so torch's own are seeded and put back."""
     gpus = [torch.cuda.current_device()] if torch.cuda.is_initialized() else []
     with torch.random.fork_rng(gpus):
         torch.default_generator.manual_seed(0)

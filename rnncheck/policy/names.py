@@ -9,10 +9,10 @@ _Q = re.compile(r"(^|_)qf?\d*($|_)")
 
 
 def is_value_head(name: str, outputs: int) -> bool:
-    """The innermost part of the name that has a role decides. A Q-value for each action picks actions."""
+    """Whether a layer gives a value. The innermost part of its name that has a role decides."""
     for part in reversed(re.split(r"[./]", _BOTH.sub("", name.lower()))):
         if _Q.search(part):
-            return outputs == 1
+            return outputs == 1  # A Q-value for each action picks actions.
         if _CRITIC.search(part):
             return True
         if _ACTOR.search(part):

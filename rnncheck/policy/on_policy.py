@@ -18,6 +18,7 @@ _FP32_SPREAD = 1e-4
 _FP32_GAP, _LONE_GAP = 1e-5, 5e-2
 _IN_DOUBT = 0.1
 _BF16_STEP = 2.0**-7
+_USUAL_BUGS = "swapped batch and time axes, a stale state, missed resets, dropout, or weights already updated"
 _SETTLE = "To be sure, collect and train once in fp32 with TF32 off: rounding then falls below 1e-4."
 
 
@@ -83,13 +84,10 @@ def _judge(old: Tensor, new: Tensor, spread: float, worst: float) -> tuple[Kind,
             "training starts from a stale or zeroed state. Start from the state stored before the first step."
         )
     storage = max(_storage_error(old), _storage_error(new))
-    suspects = (
-        "swapped batch and time axes, a stale state, missed resets, dropout, or weights already updated"
-    )
     if spread > storage and _barely_related(old, new):
         return "bug", (
             "this looks like a bug. The gap is a large part of how much the log-probs vary at all. "
-            f"Look for {suspects}."
+            f"Look for {_USUAL_BUGS}."
         )
     if worst > _LONE_GAP and not storage and within(_ROUNDING_SPREAD) and _mostly_agree(old, new):
         return "unclear", (
@@ -106,7 +104,7 @@ def _judge(old: Tensor, new: Tensor, spread: float, worst: float) -> tuple[Kind,
             "this may be rounding or a bug. It is large, but the policy's density is narrow, which "
             f"magnifies rounding. {_SETTLE}"
         )
-    return "bug", f"this looks like a bug, as rounding is rarely so large. Look for {suspects}. {_SETTLE}"
+    return "bug", f"this looks like a bug, as rounding is rarely so large. Look for {_USUAL_BUGS}. {_SETTLE}"
 
 
 def _rms(values: Tensor) -> float:
@@ -114,7 +112,7 @@ def _rms(values: Tensor) -> float:
 
 
 def _axis_that_starts_apart(old: Tensor, new: Tensor) -> int | None:
-    """A layer forgets a wrong initial state, whereas rounding goes on at every step."""
+    """The axis along which the gap fades. A layer forgets a wrong initial state, but rounding goes on."""
     gap = (new - old).abs()
     # An action that was certain hides any error, so a policy that grows sure would seem to fade too.
     telling = old.abs() > _IN_DOUBT
@@ -132,7 +130,7 @@ def _axis_that_starts_apart(old: Tensor, new: Tensor) -> int | None:
 
 
 def _mostly_agree(old: Tensor, new: Tensor) -> bool:
-    """Among the steps whose action was in doubt, since a certain one hides any error."""
+    """Whether most steps agree, of those whose action was in doubt: a certain one hides any error."""
     gaps = (new - old).abs()[old.abs() > _IN_DOUBT]
     return len(gaps) >= 16 and bool(gaps.median() < _FP32_GAP)
 
@@ -144,7 +142,7 @@ def _storage_error(values: Tensor) -> float:
 
 
 def _barely_related(old: Tensor, new: Tensor) -> bool:
-    """A young policy is nearly uniform. Even the log-probs of the wrong steps are then close to its own."""
+    """Whether the gap rivals the log-probs' own spread, which is small in a nearly uniform policy."""
     undecided = old.numel() >= 16 and old.mean() < -0.3
     return bool(undecided and (new - old).std() > 0.25 * old.std())
 

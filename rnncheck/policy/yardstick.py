@@ -1,4 +1,4 @@
-"""Where a `bias_spread` stands against the study in docs/reward.md. A test holds these to its results."""
+"""Where a `bias_spread` stands against the reward study. A test holds these to its results."""
 
 from typing import Literal, NamedTuple
 
@@ -19,7 +19,7 @@ class Band(NamedTuple):
     cases: int
     harmed: int
     most_lost: float
-    """As a share of the reward."""
+    """The largest loss, as a fraction of the reward."""
 
 
 BANDS = (
@@ -37,5 +37,5 @@ def place_of(bias_spread: float) -> Place:
 
 
 def band_of(bias_spread: float) -> Band:
-    """For a figure whose place is `harmful`."""
+    """The band of a figure whose place is `harmful`."""
     return max(band for band in BANDS if band.start <= bias_spread)

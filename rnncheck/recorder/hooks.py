@@ -18,7 +18,8 @@ from rnncheck.loaders.contents import join, label
 from rnncheck.loaders.live import Recurrent, Traits, cell_of
 from rnncheck.loaders.recording import FEEDS, TRAITS, WEIGHTS, Recording, traits_array
 from rnncheck.recorder import calls, scans, snapshot
-from rnncheck.recorder.calls import Call, CallJoiner, NotRecorded
+from rnncheck.recorder.calls import Call, NotRecorded
+from rnncheck.recorder.joining import CallJoiner
 
 _Result = TypeVar("_Result")
 
