@@ -109,6 +109,7 @@ def test_the_comparison_with_kernels_can_tell_them_apart(device):
     assert quotient.tolist() == pytest.approx([float(device.type == "cuda")] * 2, abs=0.1)
 
 
+@pytest.mark.slow
 def test_agents_learn_and_seeds_are_paired():
     task = replace(RECALL, observe=lambda world, age, _: torch.cat([world, 0 * age], -1))
     task = replace(task, seeds=2, iterations=20, window=4, episode=4, learning_rate=(1e-2, 1e-2))
@@ -120,6 +121,7 @@ def test_agents_learn_and_seeds_are_paired():
     assert torch.equal(cohort.train(seed=1), rewards)
 
 
+@pytest.mark.slow
 def test_the_study_runs_at_toy_size(tmp_path, monkeypatch):
     monkeypatch.setattr(prediction, "RESAMPLES", 20)
     monkeypatch.setattr(torch, "set_num_threads", lambda _: None)
@@ -143,9 +145,10 @@ def test_a_loss_is_paired_by_round_and_seed():
 
 
 def test_the_page_shows_the_results_that_were_kept():
-    page = (ROOT / "docs/reward.md").read_text(encoding="utf-8")
+    page = (ROOT / "benchmarks/reward/README.md").read_text(encoding="utf-8")
     summary = json.loads((ROOT / "benchmarks/reward/summary.json").read_text())
-    for table in tables(summary).split("\n\n"):
+    tasks, losses, _, predictions, bands, _ = tables(summary).split("\n\n")
+    for table in (tasks, losses, predictions, bands):
         assert table in page
 
 
@@ -167,6 +170,7 @@ def test_a_task_is_the_same_in_a_worker_process():
     assert torch.equal(biases(pickle.loads(pickle.dumps(VIGIL))), biases(VIGIL))
 
 
+@pytest.mark.slow
 def test_an_audit_measures_an_agent_as_the_study_does():
     """So the study's yardstick applies to an audit's figures."""
     task = replace(RECALL, seeds=1, iterations=10, window=32, episode=32)

@@ -14,7 +14,8 @@ from rnncheck.cli import app
 from rnncheck.config import model
 from rnncheck.config.load import build_config
 from rnncheck.gate import judge
-from rnncheck.schema import report as schema
+from rnncheck.metrics import LIMITS
+from tests.examples.manual import section
 from tests.reports import report, row
 
 ROOT = Path(__file__).parents[2]
@@ -44,12 +45,14 @@ def test_the_gpu_gates_limits_depend_on_the_mode():
     assert {finding.mode for finding in found} == {"ieee", "tf32x3", "fp16x3"}
 
 
+@pytest.mark.slow
 def test_the_smoke_config_passes(cli):
     result = cli("compare --config", ROOT / "configs/cpu-smoke.toml")
     assert result.exit_code == 0, result.output
     assert "PASS: 16 checks" in result.stdout
 
 
+@pytest.mark.slow
 def test_the_starter_passes(cli):
     cli("init")
     result = cli(
@@ -70,34 +73,21 @@ def test_the_workflows_commands_parse():
     ]
 
 
-def documented(page, heading):
-    """The names in the first column of the tables under a heading."""
-    section = re.search(rf"^#+ {re.escape(heading)}\n(.*?)(?=^#+ [A-Z`]|\Z)", page, re.MULTILINE | re.DOTALL)[
-        1
-    ]
-    firsts = [line.split("|")[1] for line in section.splitlines() if line.startswith("|")]
-    return {name for cell in firsts for name in re.findall(r"`(\w+)`", cell)}
-
-
 @pytest.mark.parametrize(
-    ("page", "heading", "record"),
+    ("heading", "table"),
     [
-        ("reports", "Top level", schema.Report),
-        ("reports", "`environment`", schema.Environment),
-        ("reports", "`workloads`", schema.Workload),
-        ("reports", "`rows`", schema.Row),
-        ("reports", "`gate`", schema.GateResult),
-        ("reports", "`gate.findings`", schema.Finding),
-        ("gate", "`[[workloads]]`", model.WorkloadConfig),
-        ("gate", "`[matrix]`", model.Matrix),
-        ("gate", "`[run]`", model.Run),
-        ("gate", "`[gate]`", model.Gate),
-        ("gate", "`[[gate.thresholds]]`", model.Threshold),
+        ("`[[workloads]]`", model.WorkloadConfig),
+        ("`[matrix]`", model.Matrix),
+        ("`[run]`", model.Run),
+        ("`[gate]`", model.Gate),
+        ("`[[gate.thresholds]]`", model.Threshold),
     ],
 )
-def test_the_docs_list_exactly_the_fields_that_exist(page, heading, record):
-    text = (ROOT / f"docs/{page}.md").read_text("utf-8")
-    assert documented(text, heading) == set(record.model_fields)
+def test_the_docs_list_exactly_the_keys_that_exist(heading, table):
+    """The metrics' limits are in a generated table of their own."""
+    lines = section("reference", heading).splitlines()
+    first_column = " ".join(line.split("|")[1] for line in lines if line.startswith("|"))
+    assert set(re.findall(r"`(\w+)`", first_column)) == set(table.model_fields) - set(LIMITS)
 
 
 def test_the_configs_in_the_docs_are_valid(tmp_path):

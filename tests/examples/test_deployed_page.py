@@ -1,7 +1,6 @@
-"""docs/deployed.md, run as it is written."""
+"""The part of docs/your-model.md on deployed models, run as it is written."""
 
 import json
-import re
 import shlex
 import shutil
 from pathlib import Path
@@ -14,6 +13,7 @@ from rnncheck.loaders.inputs import load_feed
 from rnncheck.loaders.inventory import inventory
 from rnncheck.verdict.runtimes import RUNTIME_SETTINGS
 from tests.deployed import saturates, silero_file
+from tests.examples.manual import code_blocks, section
 from tests.support import python
 
 onnxruntime = pytest.importorskip("onnxruntime")
@@ -21,8 +21,7 @@ ROOT = Path(__file__).parents[2]
 
 
 def blocks(language):
-    page = (ROOT / "docs/deployed.md").read_text(encoding="utf-8")
-    return "\n".join(re.findall(rf"```{language}\n(.*?)\n```", page, re.DOTALL))
+    return "\n".join(code_blocks(section("your-model", "Audit a deployed model"), language))
 
 
 def run_commands(cli, folder, speech, minutes):
@@ -41,6 +40,7 @@ def run_commands(cli, folder, speech, minutes):
     return outputs, json.loads((folder / "report.json").read_text())["rows"]
 
 
+@pytest.mark.slow
 def test_ten_minutes_of_speech(cli, tmp_path, shared):
     outputs, (exact, small) = run_commands(cli, tmp_path, shared / "data/speech.npz", None)
     assert "18750 frames" in outputs[0] and "every 8192 frames" in outputs[0]
@@ -52,6 +52,7 @@ def test_ten_minutes_of_speech(cli, tmp_path, shared):
         assert "per_channel=True" in outputs[3] and "leaves 1.5e-2" in outputs[3]
 
 
+@pytest.mark.slow
 def test_the_commands_run_without_the_speech(cli, tmp_path):
     np.savez(tmp_path / "noise.npz", inputs=np.random.default_rng(0).random((2, 20, 128), np.float32) / 4)
     outputs, rows = run_commands(cli, tmp_path, tmp_path / "noise.npz", "0.032")

@@ -1,5 +1,4 @@
 import json
-import re
 from pathlib import Path
 
 import pytest
@@ -7,6 +6,7 @@ import torch
 from torch.testing import assert_close
 
 from examples import block_gru, lru
+from tests.examples.manual import code_blocks, section
 
 ROOT = Path(__file__).parents[2]
 QUICK = "--batch 2 --steps 12 --no-timing --no-long-episode --device cpu --json out.json"
@@ -56,7 +56,8 @@ def test_the_lru_is_a_convolution_with_powers_of_its_eigenvalues():
 
 def test_the_code_in_the_manual(capsys):
     scope = {}
-    for code in re.findall(r"```python\n(.*?)```", (ROOT / "docs/own-cell.md").read_text(), re.DOTALL):
+    for heading in ("Audit your own cell", "Audit your own kernel"):
+        (code,) = code_blocks(section("your-model", heading), "python")
         exec(code.replace("steps=64", "steps=12, timing=False, device='cpu'"), scope)
         assert scope["report"].gate.status == "pass"
     assert "normedgru" in capsys.readouterr().out

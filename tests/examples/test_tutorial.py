@@ -11,6 +11,7 @@ from tests.support import python
 ROOT = Path(__file__).parents[2]
 
 
+@pytest.mark.slow
 def test_every_command_of_the_tutorial(cli, tmp_path):
     pytest.importorskip("sb3_contrib")
     for folder in ("examples", "configs"):
