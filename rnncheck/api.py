@@ -4,6 +4,7 @@ import os
 import re
 import sys
 from collections.abc import Callable, Mapping
+from pathlib import Path
 from typing import Any
 
 from rnncheck import catalog
@@ -31,11 +32,20 @@ def compare(**options: Any) -> Report:
     for name in options:
         if name not in known:
             raise unknown_name("option", name, known)
-    file = options.pop("config", None)
-    outputs = {name: path for name in formats.FORMATS if (path := options.pop(name, None)) is not None}
-    if formats.STDOUT in outputs.values():
+    targets = {name: path for name in formats.FORMATS if (path := options.pop(name, None)) is not None}
+    if formats.STDOUT in targets.values():
         raise InputError("compare() prints nothing, so an output cannot be '-'. Give a file name.")
+    with formats.OutputFiles(targets) as outputs:
+        named = (options.get(name) for name in formats.FILE_OPTIONS)
+        outputs.check(*(path for path in named if isinstance(path, str | Path)))
+        config, objects = _config_and_objects(options)
+        outputs.check(*files_read(config))
+        return audit(config, outputs.save, objects)
 
+
+def _config_and_objects(options: dict[str, Any]) -> tuple[Config, dict[str, Any]]:
+    """The settings among `options`, and apart from them the Python objects, which no config can hold."""
+    file = options.pop("config", None)
     objects = {
         name: options.pop(name)
         for name in ("weights", "inputs", "head")
@@ -46,14 +56,8 @@ def compare(**options: Any) -> Report:
     config = build_config(file, own_names=[*functions, *own_cells], **options)
     # An object overrides the config's file as a file name would.
     workloads = [workload.model_copy(update=dict.fromkeys(objects)) for workload in config.workloads]
-    config = config.model_copy(update={"workloads": workloads})
-    formats.check_outputs(*outputs.values(), inputs=[file, *files_read(config)])
-
-    def save(report: Report) -> None:
-        for name, path in outputs.items():
-            formats.save(report, name, path)
-
-    return audit(config, save, {**objects, "backends": functions, "cells": own_cells})
+    objects |= {"backends": functions, "cells": own_cells}
+    return config.model_copy(update={"workloads": workloads}), objects
 
 
 def _split_backends(given: Any) -> tuple[Any, dict[str, Callable[..., Any]]]:

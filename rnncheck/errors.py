@@ -18,5 +18,7 @@ def unknown_name(kind: str, name: str, known: Iterable[str]) -> InputError:
 
 def summary(error: BaseException) -> str:
     """Someone else's exception in one line."""
-    lines = str(error).strip().splitlines()
-    return f"{type(error).__name__}: {lines[0][:300]}" if lines else type(error).__name__
+    lines = [line.strip() for line in str(error).splitlines() if line.strip()]
+    # A line that ends in a colon announces the cause, which is on the next.
+    first = next((n for n, line in enumerate(lines) if not line.endswith(":")), len(lines))
+    return ": ".join(filter(None, [type(error).__name__, " ".join(lines[: first + 1])[:300]]))

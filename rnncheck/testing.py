@@ -5,7 +5,7 @@ from typing import Any
 from rnncheck.api import compare
 from rnncheck.config.load import build_config
 from rnncheck.config.model import LIMIT_NAMES
-from rnncheck.errors import InputError
+from rnncheck.metrics import DEFAULT_MAX_EXCESS
 from rnncheck.report import Report
 from rnncheck.text import printable
 from rnncheck.verdict.gate import describe
@@ -16,8 +16,9 @@ __all__ = ["assert_no_drift"]
 def assert_no_drift(weights: Any = None, inputs: Any = None, **options: Any) -> Report:
     """Run `rnncheck.compare`, and raise `AssertionError` unless its gate passes. Returns the report.
 
-    An inconclusive gate raises too. Give at least one limit, a baseline, or a config that has either.
-    Rows are timed only if a speed is gated or `timing=True` is passed.
+    An inconclusive gate raises too. With no limit and no baseline, each row's errors are held to those of a
+    plain, right implementation, by the default `max_excess`. Rows are timed only if a speed is gated or
+    `timing=True` is passed.
     """
     __tracebackhide__ = True
     names = (*LIMIT_NAMES, "thresholds", "baseline", "no_baseline", "max_slowdown")
@@ -25,7 +26,7 @@ def assert_no_drift(weights: Any = None, inputs: Any = None, **options: Any) -> 
         options.get("config"), **{name: options[name] for name in names if name in options}
     ).gate
     if not gate.thresholds and gate.baseline is None:
-        raise InputError("assert_no_drift has nothing to assert. Give a limit, such as max_rel_error=1e-5.")
+        options["max_excess"] = DEFAULT_MAX_EXCESS
     if not gate.judges_speed:
         options.setdefault("timing", False)
 

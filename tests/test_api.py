@@ -6,6 +6,7 @@ import torch
 import rnncheck
 from rnncheck import InputError, Report
 from rnncheck.formats import flags
+from rnncheck.metrics import DEFAULT_MAX_EXCESS
 from rnncheck.testing import assert_no_drift
 
 QUICK = {"device": "cpu", "modes": "ieee", "backends": "loop"}
@@ -70,5 +71,5 @@ def test_assert_no_drift_passes_only_a_passing_gate():
         assert_no_drift(**TINY, max_rel_error=1e-12, grad=False)
     with pytest.raises(AssertionError, match=r"(?s)INCONCLUSIVE.*--no-grad"):
         assert_no_drift(**TINY, max_grad_error=1, no_grad=True)
-    with pytest.raises(InputError, match="nothing to assert"):
-        assert_no_drift(**TINY)
+    (threshold,) = assert_no_drift(**TINY).config.gate.thresholds
+    assert threshold.limits == {"max_excess": DEFAULT_MAX_EXCESS}

@@ -26,13 +26,12 @@ def run_and_exit(options: dict[str, Any], measure: Measure, *reads: str | None) 
     from rnncheck.config.load import build_config
     from rnncheck.render import terminal
 
-    outputs, details, file = output.take_outputs(options), options.pop("details"), options.pop("config")
-    settings = build_config(file, **options)
-    output.check_outputs(*outputs.values(), inputs=[file, *reads, *files_read(settings)])
-    if output.STDOUT in outputs.values():
-        output.reserve_stdout()
-
-    with output.no_stale_files(outputs.values()), ExitStack() as bar:
+    with output.take_outputs(options, *reads) as outputs, ExitStack() as bar:
+        details = options.pop("details")
+        settings = build_config(options.pop("config"), **options)
+        outputs.check(*files_read(settings))
+        if output.STDOUT in outputs.targets.values():
+            output.reserve_stdout()
 
         def deliver(report: "Report") -> None:
             bar.close()

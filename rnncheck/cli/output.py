@@ -5,16 +5,15 @@ import functools
 import os
 import sys
 import traceback
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, redirect_stdout, suppress
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import typer
 
 from rnncheck.errors import InputError
 from rnncheck.render import formats
-from rnncheck.render.formats import STDOUT, check_outputs
+from rnncheck.render.formats import STDOUT, OutputFiles, check_outputs
 from rnncheck.text import printable
 
 if TYPE_CHECKING:
@@ -61,7 +60,8 @@ def leave(error: BaseException) -> int:
     """Says what went wrong, if stderr can take it, and returns the exit code."""
     code, message = _way_out(error)
     with suppress(OSError):
-        typer.echo(message, err=True)
+        notes = getattr(error, "__notes__", ()) if code != CRASH else ()  # A traceback has them already.
+        typer.echo("\n".join([message, *map(printable, notes)]), err=True)
     return code
 
 
@@ -99,7 +99,6 @@ def drop_what_cannot_be_written() -> None:
 __all__ = [
     "check_outputs",
     "console",
-    "no_stale_files",
     "progress",
     "reserve_stdout",
     "take_outputs",
@@ -137,16 +136,21 @@ def write_json(target: str, text: str) -> None:
         formats.write(target, text)
 
 
-def take_outputs(options: dict[str, Any]) -> dict[str, str]:
-    """Remove the output options from `options`, and return those that are set, by format."""
-    return {name: target for name in formats.FORMATS if (target := options.pop(name)) is not None}
+def take_outputs(options: dict[str, Any], *reads: str | None) -> OutputFiles:
+    """Remove the output options from `options`. They may name no file in `reads`, or in another option."""
+    targets = {name: target for name in formats.FORMATS if (target := options.pop(name)) is not None}
+    outputs = OutputFiles(targets)
+    outputs.check(*reads, *(options.get(name) for name in formats.FILE_OPTIONS))
+    return outputs
 
 
-def write_outputs(report: "Report", outputs: Mapping[str, str]) -> "Console":
+def write_outputs(report: "Report", outputs: OutputFiles) -> "Console":
     """Write files first, so that a closed pipe costs none. Returns the console that is left for people."""
-    for name, target in sorted(outputs.items(), key=lambda item: item[1] == STDOUT):
-        write_json(target, formats.render(report, name))
-    return console(stderr=STDOUT in outputs.values())
+    outputs.save(report)
+    to_stdout = [name for name, target in outputs.targets.items() if target == STDOUT]
+    for name in to_stdout:
+        write_json(STDOUT, formats.render(report, name))
+    return console(stderr=bool(to_stdout))
 
 
 def reserve_stdout() -> None:
@@ -157,26 +161,6 @@ def reserve_stdout() -> None:
     if sys.stdout is sys.__stdout__:
         sys.stdout = open(os.dup(1), "w", encoding="utf-8")  # noqa: SIM115
         os.dup2(2, 1)
-
-
-@contextmanager
-def no_stale_files(targets: Iterable[str]) -> Iterator[None]:
-    """If the run is interrupted or crashes, an earlier run's files must not pass for this one's."""
-    paths = [Path(target).resolve() for target in targets if target != STDOUT]
-    earlier = {path: path.stat() for path in paths if path.exists()}
-    try:
-        yield
-    except InputError:
-        raise
-    except BaseException:
-        for path, found in earlier.items():
-            with suppress(OSError):
-                if os.path.samestat(path.stat(), found):  # A file that was written anew is another file.
-                    stale = path.replace(path.with_name(f"{path.name}.stale"))
-                    sys.stderr.write(
-                        printable(f"{path.name} is an earlier run's, and is now {stale.name}.") + "\n"
-                    )
-        raise
 
 
 @contextmanager

@@ -13,21 +13,24 @@ from rnncheck.errors import InputError
 def gate(file: o.ReportFile, **options: Any) -> None:
     """Judge a saved report, without running anything.
 
-    The gate is that of --config, or else the one that the report was saved with. Flags override either.
+    The gate is that of --config if it has one, or else the one that the report was saved with. Flags
+    override either.
     """
     from rnncheck.config.load import override, read_config
+    from rnncheck.config.model import Gate
     from rnncheck.gate import judge
     from rnncheck.render import terminal
     from rnncheck.report import Report
 
-    outputs, config = output.take_outputs(options), options.pop("config")
-    report = Report.load(file)
-    rules = override(report.config if config is None else read_config(config), **options).gate
-    output.check_outputs(*outputs.values(), inputs=[file, config, rules.baseline])
-
-    report.config = report.config.model_copy(update={"gate": rules})
-    report = report.judged(judge.load_baseline(rules))
-    terminal.show_gate(report, output.write_outputs(report, outputs))
+    with output.take_outputs(options, file) as outputs:
+        report, config = Report.load(file), options.pop("config")
+        given = report.config if config is None else read_config(config)
+        # A config that says nothing of the gate must not switch off the one that the report was saved with.
+        rules = override(report.config if given.gate == Gate() else given, **options).gate
+        outputs.check(rules.baseline)
+        report.config = report.config.model_copy(update={"gate": rules})
+        report = report.judged(judge.load_baseline(rules))
+        terminal.show_gate(report, output.write_outputs(report, outputs))
     assert report.gate is not None
     raise typer.Exit(report.gate.exit_code)
 
@@ -38,20 +41,19 @@ def report(file: o.ReportFile, **options: Any) -> None:
 
     It keeps the gate's outcome that it was saved with, and exits with 0 whatever that was.
     """
-    outputs = output.take_outputs(options)
+    outputs = output.take_outputs(options, file)
     details = bool(options.pop("details"))
 
     from rnncheck.config.load import override
     from rnncheck.render import terminal
     from rnncheck.report import Report
 
-    output.check_outputs(*outputs.values(), inputs=[file])
     report = Report.load(file)
     if options["error_budget"] is not None:
         report.config = override(report.config, **options)
         report = report.concluded()
     console = output.write_outputs(report, outputs)
-    if details or not outputs:
+    if details or not outputs.targets:
         terminal.show(report, console, details)
 
 

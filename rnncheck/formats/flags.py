@@ -9,12 +9,13 @@ restore changes the caller's state.
 import os
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 
 import torch
 
-from rnncheck.formats.modes import IEEE, MODES, PRESETS, Mode, float_mode_name, mode_name
+from rnncheck.errors import unknown_name
+from rnncheck.formats.modes import IEEE, MODES, PRESETS, TORCHRL_MODES, Mode, float_mode_name, mode_name
 
 _Node = tuple[str, str]
 _get = torch._C._get_fp32_precision_getter
@@ -85,18 +86,25 @@ def _dismantle() -> _Saved:
 
 
 @contextmanager
+def _readable_cudnn_flag() -> Iterator[None]:
+    """Keeps `cudnn.allow_tf32` readable while cuDNN's leaves are steered through their parent."""
+    flag, getter = vars(type(torch.backends.cudnn))["allow_tf32"], torch._C._get_cudnn_allow_tf32
+    flag.getter = torch._C._get_cudnn_allow_tf32 = lambda: _get(*_CUDNN[1]) == "tf32"
+    try:
+        yield
+    finally:
+        flag.getter = torch._C._get_cudnn_allow_tf32 = getter
+
+
+@contextmanager
 def pinned(*, tf32: bool, third_party: bool = False) -> Iterator[None]:
     """Allow or forbid TF32 in cuBLAS and cuDNN, and keep the CPU in fp32, whatever the caller has set.
 
-    `third_party` is for other people's code, which may read or write `cudnn.allow_tf32`. That getter is then
-    kept working, at the price that cuDNN's leaves come back as values instead of torch's initial state.
+    `third_party` is for other people's code, which may read or write `cudnn.allow_tf32`. Only if it writes
+    that flag do cuDNN's leaves come back as values, since torch's initial state cannot be set.
     """
     saved = _dismantle()
-    cudnn = third_party or saved.cudnn_is_writable
-    for leaf in _CUDNN:
-        if third_party and leaf not in saved.nodes:
-            inherits = any(saved.nodes[parent] != "none" for parent in _PARENTS[:2])
-            saved.nodes[leaf] = "none" if inherits else "tf32"
+    cudnn = saved.cudnn_is_writable
     value = "tf32" if tf32 else "ieee"
     try:
         torch.set_float32_matmul_precision("high" if tf32 else "highest")
@@ -108,9 +116,14 @@ def pinned(*, tf32: bool, third_party: bool = False) -> Iterator[None]:
         for leaf in _ONEDNN:
             _set(*leaf, "ieee")
         torch._C._set_cudnn_enabled(True)
-        yield
+        with _readable_cudnn_flag() if third_party and not cudnn else nullcontext():
+            yield
     finally:
-        saved.restore(cudnn=cudnn)
+        if third_party and not cudnn:
+            written = _dismantle().nodes.keys() - saved.nodes.keys()
+            inherits = any(saved.nodes[parent] != "none" for parent in _PARENTS[:2])
+            saved.nodes.update(dict.fromkeys(written, "none" if inherits else "tf32"))
+        saved.restore(cudnn=saved.cudnn_is_writable)
 
 
 @contextmanager
@@ -208,7 +221,9 @@ def auto_choice() -> tuple[str, str]:
     """The mode or preset behind `auto`, and the setting that decided it."""
     if _override is not None:
         return _override, "set_recurrent_matmul_precision()"
-    name = float_mode_name(os.environ.get(VARIABLE, "").strip() or "auto", f"{VARIABLE} value")
+    name = os.environ.get(VARIABLE, "").strip().lower() or "auto"
+    if name not in (known := (*TORCHRL_MODES, *PRESETS, "auto")):  # TorchRL would raise when it is imported.
+        raise unknown_name(f"{VARIABLE} value", name, known)
     if name != "auto":
         return name, VARIABLE
     level = matmul_precision()

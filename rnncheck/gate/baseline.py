@@ -9,14 +9,16 @@ from typing import Any
 from rnncheck.config.model import Gate
 from rnncheck.errors import InputError
 from rnncheck.gate.findings import Findings
-from rnncheck.gate.thresholds import is_chaotic, step_time
-from rnncheck.metrics import METRICS, Metric
+from rnncheck.gate.thresholds import is_chaotic, limits_on, step_time
+from rnncheck.metrics import DEFAULT_MAX_EXCESS, METRICS, Metric
 from rnncheck.schema.report import Report, Workload
 from rnncheck.schema.row import Key, Row
 from rnncheck.text import apart, decimal, listing, number
 
 _SIZES = ("batch", "steps", "input_size", "hidden", "layers", "bidirectional", "draws")
 _IDENTITY = ("cell", *_SIZES, "weights_hash", "inputs_hash")
+_OF_THE_VALUES = [name for name, metric in METRICS.items() if metric.baseline]
+_OTHER_VALUES = "the weights or the inputs have changed"
 
 
 def _differing(old: Workload, new: Workload) -> list[str]:
@@ -34,30 +36,40 @@ def _refusal(old: Workload, new: Workload) -> InputError:
 
 
 def rows_of(baseline: Report, report: Report) -> dict[Key, Row]:
-    """The baseline's rows, under the keys that they have in `report`. Refuses another workload.
+    """The baseline's rows, under the keys that they have in `report`.
 
-    Workloads are paired by content, so one may be renamed.
+    Workloads are paired by content, so one may be renamed. The user's own weights and inputs may change under
+    their name, and then only what does not depend on them is compared. Any other workload is refused.
     """
     if not baseline.rows:
         raise InputError("the baseline has no rows. Record a new one.")
     olds = {(old.name, old.cell): old for old in baseline.workloads}
     names: dict[tuple[str, str], str] = {}
+    changed = {}
     for new in report.workloads:
         namesake = olds.get((new.name, new.cell))
         equal = [old for old in (namesake, *olds.values()) if old and not _differing(old, new)]
         if equal:
             names.setdefault((equal[0].name, new.cell), new.name)
+        elif namesake and _is_the_users(namesake) and _is_the_users(new):
+            names[new.name, new.cell] = new.name
+            changed[new.name, new.cell] = dict.fromkeys(_OF_THE_VALUES, _OTHER_VALUES)
         elif namesake:
             raise _refusal(namesake, new)
     if report.workloads and not names:
         new = report.workloads[0]
         raise _refusal(min(olds.values(), key=lambda old: len(_differing(old, new))), new)
-    renamed = {
-        row.key._replace(workload=names[row.workload, row.cell]): row
-        for row in baseline.rows
-        if (row.workload, row.cell) in names
-    }
-    return {row.key: row for row in baseline.rows if (row.workload, row.cell) not in names} | renamed
+
+    rows = {row.key: row for row in baseline.rows if (row.workload, row.cell) not in names}
+    for row in baseline.rows:
+        if (place := (row.workload, row.cell)) in names:
+            outdated = row.outdated | changed.get(place, {})
+            rows[row.key._replace(workload=names[place])] = row.model_copy(update={"outdated": outdated})
+    return rows
+
+
+def _is_the_users(workload: Workload) -> bool:
+    return workload.regime is None or workload.inputs is not None
 
 
 def conditions(report: Report) -> dict[str, object]:
@@ -119,7 +131,8 @@ def _rounded(row: Row) -> dict[str, str]:
 
 def _outdated(name: str, row: Row, old: Row) -> str | None:
     """Why the two rows' figures of this metric do not mean the same."""
-    return None if (name in row.outdated) == (name in old.outdated) else (row.outdated | old.outdated)[name]
+    now, before = row.outdated.get(name), old.outdated.get(name)
+    return None if now == before else before or now
 
 
 @dataclass(frozen=True)
@@ -140,15 +153,19 @@ class _Comparison:
         for metric in METRICS.values():
             if metric.baseline:
                 self._hold_metric(metric)
+        if old.outdated.get("rel_error") == _OTHER_VALUES:
+            self._hold_excess()
         self._hold_arithmetic()
         self._hold_checks()
 
     def _hold_metric(self, metric: Metric) -> None:
         row, old = self.row, self.old
+        if why := _outdated(metric.name, row, old):
+            if any(before is not None for before in metric.figures(old).values()):
+                self.findings.skipped(row.key, metric.name, why)
+            return
         for name, before, now in self._pairs(metric.figures):
-            if why := _outdated(metric.name, row, old):
-                self.findings.skipped(row.key, name, why)
-            elif old.reruns and name not in old.reruns:
+            if old.reruns and name not in old.reruns:
                 self.findings.skipped(row.key, name, "the row differs between runs, and this is of one run")
             elif not any(is_chaotic(metric, each, self.workload) for each in (row, old)):
                 self._hold_size(metric, name, before, now)
@@ -156,6 +173,19 @@ class _Comparison:
                 self.findings.skipped(row.key, name, "the long episode is chaotic")
             elif metric.baseline and metric.baseline.scale is None:  # The others are parts of these.
                 self.findings.undecided(row.key, f"{name} cannot be judged on a chaotic workload", name)
+
+    def _hold_excess(self) -> None:
+        """Other weights have other errors, and a right implementation's errors change with them."""
+        row, before = self.row, self.old.excess
+        if limits_on(row.key, self.gate) & {"max_excess", "max_rel_error"}:
+            return
+        if row.excess is None:
+            return self.findings.undecided(row.key, f"{_OTHER_VALUES}, and excess was not measured", "excess")
+        limit = max((before or 0.0) * self.gate.baseline_ratio, DEFAULT_MAX_EXCESS)
+        message = "excess is {}, and with other weights or inputs the limit is {}".format(
+            *apart(row.excess, limit)
+        )
+        self.findings.check(row.key, row.excess <= limit, message, "excess", row.excess, limit)
 
     def _hold_arithmetic(self) -> None:
         row, old, findings = self.row, self.old, self.findings
@@ -175,9 +205,7 @@ class _Comparison:
             if before is not None and now is not None:
                 yield name, before, now
             elif before is not None and name in self.row.not_finite and self.row.status == "ok":
-                self.findings.fail(
-                    key, f"{name} is not finite, and was {number(before)} in the baseline", name
-                )
+                self.findings.fail(key, f"{name} is not finite", name, None, before)
             elif before is not None:
                 self.findings.undecided(key, f"{name} is in the baseline, but was not measured now", name)
             elif now is not None and name != "rel_error":

@@ -1,21 +1,26 @@
 """The gate: pass, fail or inconclusive. Nothing passes by default."""
 
 import os
+from collections.abc import Collection
 from typing import TypeVar
 
 from pydantic import BaseModel
 
+from rnncheck import catalog
 from rnncheck.config.model import Gate
 from rnncheck.errors import InputError
 from rnncheck.gate import baseline as baselines
 from rnncheck.gate import thresholds
 from rnncheck.gate.findings import Findings
+from rnncheck.metrics import metric_of
 from rnncheck.schema import json_file
-from rnncheck.schema.report import Report
+from rnncheck.schema.report import Report, Workload
 from rnncheck.schema.row import Key, Row
 from rnncheck.text import count, listing
 
 _Report = TypeVar("_Report", bound=Report)
+_FOLLOWS = 10
+"""Up to this many times the outputs' error, that of a final state, a head or a gradient follows from it."""
 
 
 def load_baseline(gate: Gate) -> Report | None:
@@ -59,24 +64,24 @@ def judged(report: _Report, baseline: Report | None = None) -> _Report:
     gate = report.config.gate
     findings = Findings()
     _judge_whole(report, findings)
-
-    rows = {row.key: row for row in report.rows}
+    rows = {row.key: _with_gross_errors(row, thresholds.limits_on(row.key, gate)) for row in report.rows}
     olds = {} if baseline is None else baselines.rows_of(baseline, report)
     for key in planned(report) | olds:
-        row, old = rows.get(key), olds.get(key)
-        limited = any(thresholds.matches(threshold, key) for threshold in gate.thresholds)
+        row, old, limits = rows.get(key), olds.get(key), thresholds.limits_on(key, gate)
         never_ran = old is not None and old.status == "unsupported" and (not row or row.status == old.status)
-        gated = limited or (baseline is not None and not never_ran)
+        if row and row.status == "unsupported" and key.backend in catalog.BACKENDS:
+            limits -= {"max_excess"}  # That limit is the default, and is meant for whatever can run here.
+        gated = bool(limits) or (baseline is not None and not never_ran)
         if row is None:
             if gated:
                 findings.undecided(key, "the row is missing from this report")
         elif _can_be_judged(row, gated, gate, dynamics(report, row), findings):
             workload = report.workload_of(row)
+            _judge_finite(row, workload, findings)
             thresholds.judge(row, workload, rows, gate, findings)
             comparable = baseline is not None and baselines.judge(row, old, workload, gate, findings)
             if comparable and gate.max_slowdown is not None:
                 baselines.judge_speed(key, rows, olds, gate, findings)
-
     if baseline is not None:
         findings.differences = baselines.differences(baseline, report)
     if emulated := {key for key in findings.decided if rows[key].emulated}:
@@ -85,7 +90,38 @@ def judged(report: _Report, baseline: Report | None = None) -> _Report:
             f"{'is' if len(emulated) == 1 else 'are'} emulated: predicted, not measured. "
             "--require-gpu makes such rows inconclusive."
         )
-    return report.model_copy(update={"gate": findings.close()})
+    return report.model_copy(update={"rows": list(rows.values()), "gate": findings.close()})
+
+
+def _with_gross_errors(row: Row, limits: Collection[str]) -> Row:
+    """`row`, called wrong if it has a gross error with no cause that none of the user's `limits` decides."""
+    if row.wrong not in (None, *row.unexplained.values()):  # A check has found it wrong already.
+        return row
+
+    def has_limit(figure: str) -> bool:
+        return (metric := metric_of(figure)) is not None and metric.limit in limits
+
+    def follows_from_the_outputs(figure: str) -> bool:
+        size, outputs = row.flat().get(figure), row.rel_error or 0.0
+        return has_limit("rel_error") and size is not None and size <= _FOLLOWS * outputs
+
+    undecided = (
+        words
+        for figure, words in row.unexplained.items()
+        if not (has_limit(figure) or follows_from_the_outputs(figure))
+    )
+    return row.model_copy(update={"wrong": next(undecided, None)})
+
+
+def _judge_finite(row: Row, workload: Workload, findings: Findings) -> None:
+    for figure in row.not_finite if row.status == "ok" else ():
+        metric = metric_of(figure)
+        if figure in row.expected and row.expected[figure] is None:
+            findings.notes.append(f"{figure} is not finite in {row.mode}, nor is a right implementation's.")
+        elif metric and thresholds.is_chaotic(metric, row, workload):
+            findings.undecided(row.key, f"{figure} is not finite, on a chaotic workload", figure)
+        else:
+            findings.fail(row.key, f"{figure} is not finite", figure)
 
 
 def _judge_whole(report: Report, findings: Findings) -> None:
@@ -103,6 +139,11 @@ def _judge_whole(report: Report, findings: Findings) -> None:
         findings.undecided(None, f"a GPU is required, and the audit ran on {report.environment.device}")
 
 
+def _overflows_rightly(row: Row) -> bool:
+    """Whether a right implementation in the row's arithmetic is not finite either, where the row is not."""
+    return bool(row.not_finite) and None in (row.expected.get(figure, 0.0) for figure in row.not_finite)
+
+
 def _can_be_judged(row: Row, gated: bool, gate: Gate, dynamics: str | None, findings: Findings) -> bool:
     """Whether the row has figures to compare. If it has none, records what that means for the gate."""
     reason = f": {row.reason.rstrip('.')}" if row.reason else ""
@@ -114,11 +155,11 @@ def _can_be_judged(row: Row, gated: bool, gate: Gate, dynamics: str | None, find
         findings.undecided(row.key, "emulated, where a GPU is required")
     elif row.status == "ok":
         return True
-    elif row.status == "nonfinite" and gated and dynamics == "stable":
+    elif row.status == "nonfinite" and dynamics == "stable" and (gated or not _overflows_rightly(row)):
         findings.fail(row.key, f"not finite on a stable workload{reason}", "status", row.status, "ok")
     elif row.status == "nonfinite":
         findings.undecided(row.key, f"not finite{reason}", "status")
         return dynamics == "chaotic"  # There a gradient overflows, while single steps still tell.
-    elif gated:
+    elif gated or row.status == "error":
         findings.undecided(row.key, f"did not run ({row.status}){reason}", "status")
     return False

@@ -27,6 +27,11 @@ def matches(threshold: Threshold, key: Key) -> bool:
     return all(getattr(key, selector) in names for selector, names in threshold.selectors.items())
 
 
+def limits_on(key: Key, gate: Gate) -> set[str]:
+    """The names of the limits that hold for a row."""
+    return {name for threshold in gate.thresholds if matches(threshold, key) for name in threshold.limits}
+
+
 def check_matches(gate: Gate, keys: Collection[Key]) -> None:
     """Refuse a threshold if any name in it picks none of `keys`: a typo must not switch a gate off."""
     for n, threshold in enumerate(gate.thresholds, 1):
@@ -78,17 +83,20 @@ def is_chaotic(metric: Metric, row: Row, workload: Workload) -> bool:
 def _judge_size(row: Row, workload: Workload, metric: Metric, limit: float, findings: Findings) -> None:
     figures = metric.figures(row) or {metric.name: None}
     for name, value in figures.items():
-        if value is None and metric.shares_limit:
+        if value is None and metric.shares_limit and name not in row.not_finite:
             continue
         if is_chaotic(metric, row, workload):
             findings.undecided(row.key, f"{name} cannot be judged on a chaotic workload", name)
+        elif value is None and name in row.not_finite:
+            findings.check(row.key, False, f"{name} is not finite", name, None, limit)
         elif value is None:
             why = row.reasons.get(name) or row.reasons.get(metric.name) or metric.needs
             findings.undecided(row.key, ": ".join(filter(None, [f"{name} was not measured", why])), name)
         else:
             found, allowed = apart(value, limit)
             side = "beyond the limit of ±" if metric.signed else "above the limit of "
-            where = f" ({row.worst_grad})" if name == "grad_rel_error" and row.worst_grad else ""
+            worst = {"grad_rel_error": row.worst_grad, "excess": row.excess_figure}.get(name)
+            where = f" ({worst})" if worst else ""
             message = f"{name}{where} is {found}, {side}{allowed}"
             findings.check(row.key, abs(value) <= limit, message, name, value, limit)
     if metric.name in row.reasons and None not in figures.values():

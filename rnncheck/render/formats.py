@@ -1,11 +1,14 @@
-"""The output formats, and the checks on where they go."""
+"""The output formats, and the files that a run writes them to."""
 
 import os
 import tempfile
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from importlib import import_module
+from importlib.machinery import all_suffixes
+from itertools import count
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Self
 
 from rnncheck.atomic import replacing
 from rnncheck.errors import InputError
@@ -14,6 +17,8 @@ if TYPE_CHECKING:
     from rnncheck.schema.report import Report
 
 STDOUT = "-"
+FILE_OPTIONS = ("config", "weights", "inputs", "baseline")
+"""The options that name a file to read."""
 
 # Option name: (file suffix, module with a `render(report) -> str`). Imported on use: some are slow to load.
 FORMATS = {
@@ -56,6 +61,8 @@ def check_outputs(*targets: str | Path | None, inputs: Iterable[str | Path | Non
         path = Path(os.path.realpath(target))
         if str(path) in read:
             raise InputError(f"cannot write {target}: this command reads that file. Choose another name.")
+        if path.name.endswith(tuple(all_suffixes())) and path.exists():
+            raise InputError(f"cannot write {target}: it is code, which this command may import.")
         if path in written:
             raise InputError(f"two outputs would go to {target}. Give each its own file.")
         written.add(path)
@@ -67,3 +74,48 @@ def check_outputs(*targets: str | Path | None, inputs: Iterable[str | Path | Non
             tempfile.TemporaryFile(dir=path.parent).close()
         except OSError as error:
             raise InputError(f"cannot write {target}: {error.strerror}.") from error
+
+
+class OutputFiles:
+    """The outputs of a run, by format. As a context, it lets no earlier run's file pass for this run's.
+
+    If the run ends with no whole report, each earlier file is kept as `NAME.stale`.
+    """
+
+    def __init__(self, targets: Mapping[str, str | Path]) -> None:
+        self.targets = targets
+        self.remarks: list[str] = []
+        """Which files were renamed."""
+        self._earlier = [Path(target) for target in targets.values() if target != STDOUT]
+
+    def check(self, *inputs: str | Path | None) -> None:
+        """Refuse outputs that cannot be written, or are among `inputs`. A refusal moves no file."""
+        earlier, self._earlier = self._earlier, []
+        check_outputs(*self.targets.values(), inputs=inputs)
+        self._earlier = earlier
+
+    def save(self, report: "Report") -> None:
+        """Write all but the output that goes to stdout."""
+        if not report.complete:
+            self._set_aside()
+        for name, target in self.targets.items():
+            if target != STDOUT:
+                save(report, name, target)
+                self._earlier = [path for path in self._earlier if path != Path(target)]
+
+    def _set_aside(self) -> None:
+        while self._earlier:
+            path = self._earlier.pop(0).resolve()
+            names = (path.with_name(f"{path.name}.stale{n if n > 1 else ''}") for n in count(1))
+            with suppress(OSError):  # There is no earlier file, or its folder is read-only.
+                stale = path.replace(next(name for name in names if not name.exists()))
+                self.remarks.append(f"{path.name} is an earlier run's, and is now {stale.name}.")
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if error is not None:
+            self._set_aside()
+            for remark in self.remarks:
+                error.add_note(remark)

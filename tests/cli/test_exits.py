@@ -10,8 +10,10 @@ from pathlib import Path
 
 import pytest
 
-from rnncheck import Report, api
+from rnncheck import InputError, Report, api
+from rnncheck.errors import summary
 from tests.reports import judge, report, row
+from tests.support import audit
 
 ROOT = Path(__file__).parents[2]
 SAMPLE = ROOT / "tests/samples/report-v1.json"
@@ -55,7 +57,9 @@ def test_running_out_of_room_is_no_bug(cli, audit_raises, error, message):
     assert "bug" not in result.stderr
 
 
-@pytest.mark.parametrize("error", [KeyboardInterrupt(), MemoryError(), ZeroDivisionError()], ids=repr)
+@pytest.mark.parametrize(
+    "error", [KeyboardInterrupt(), MemoryError(), ZeroDivisionError(), InputError("gone")], ids=repr
+)
 def test_a_run_that_ends_with_no_report_sets_the_earlier_one_aside(cli, audit_raises, error):
     earlier = judge(report(row()), max_rel_error=1)
     earlier.save("r.json")
@@ -112,4 +116,61 @@ def test_sigterm_keeps_the_finished_rows_and_stdout_holds_only_the_json(tmp_path
     saved = json.loads(result.stdout)
     assert (saved["complete"], [each["status"] for each in saved["rows"]]) == (False, ["ok"])
     assert "interrupted" in (tmp_path / "r.xml").read_text()
-    assert not (tmp_path / "r.xml.stale").exists()
+    assert (tmp_path / "r.xml.stale").read_text() == "an earlier pass"
+
+
+def test_interrupted_runs_lose_no_baseline_however_many_there_are(cli):
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    Path("baseline.json").write_text("good")
+    for _ in range(3):
+        with pytest.raises(KeyboardInterrupt):
+            audit(backends=interrupt, json="baseline.json")
+    assert Path("baseline.json.stale").read_text() == "good"
+    assert cli("gate baseline.json").exit_code == 3
+
+
+@pytest.mark.parametrize("line", ["compare --modes typo", "compare --config gone.toml", "gate gone.json"])
+def test_bad_input_leaves_no_earlier_pass_to_read(cli, line):
+    judge(report(row()), max_rel_error=1).save("r.json")
+    assert cli(f"{line} --json r.json").exit_code == 2
+    assert os.listdir() == ["r.json.stale"]
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "compare --backends own:f --markdown helper.py",
+        "compare --modes typo --baseline r.json --json r.json",
+        "compare --config c.toml --json r.json",
+        "compare --config c.toml --csv c.toml",
+        "gate r.json --json r.json",
+    ],
+)
+def test_a_file_that_is_read_or_imported_is_neither_replaced_nor_moved(cli, line):
+    files = {"helper.py": "x = 1", "r.json": "{}", "c.toml": "[gate]\nbaseline = 'r.json'"}
+    for name, text in files.items():
+        Path(name).write_text(text)
+    result = cli(line)
+    assert result.exit_code == 2 and "cannot write" in result.stderr
+    assert {name: Path(name).read_text() for name in os.listdir()} == files
+
+
+def test_a_replaced_file_keeps_its_permissions(cli):
+    Path("r.csv").touch(0o600)
+    assert cli("report --csv r.csv", SAMPLE).exit_code == 0
+    assert Path("r.csv").stat().st_mode & 0o777 == 0o600 and Path("r.csv").read_text()
+
+
+def test_a_config_with_no_gate_does_not_switch_the_saved_one_off(cli):
+    judge(report(row()), max_rel_error=1e-12).save("r.json")
+    Path("none.toml").write_text("[run]\ntiming = false")
+    Path("loose.toml").write_text("[[gate.thresholds]]\nmax_rel_error = 1")
+    assert [cli(f"gate r.json --config {name}.toml").exit_code for name in ("none", "loose")] == [1, 0]
+
+
+def test_the_cause_of_an_error_is_kept_where_it_is_on_the_next_line():
+    error = RuntimeError("backend='inductor' raised:\n\nValueError: no such carry\nSet TORCH_LOGS for more")
+    assert summary(error) == "RuntimeError: backend='inductor' raised: ValueError: no such carry"
+    assert summary(AssertionError()) == "AssertionError"

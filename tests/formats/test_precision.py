@@ -26,7 +26,7 @@ CALLERS = [
 # Each caller runs in a forked child, since some of torch's initial state cannot be set again.
 SCRIPT = """
 import json, os, sys, torch, rnncheck
-from rnncheck.precision.flags import pinned, pinned_cublas
+from rnncheck.formats.flags import pinned, pinned_cublas
 B = torch.backends
 NAMES = ["torch.get_float32_matmul_precision()", "B.cuda.matmul.allow_tf32"]
 NAMES += ["B.cudnn.allow_tf32", "B.cudnn.enabled"]
@@ -48,7 +48,8 @@ def child(caller, pin):
     seen = {"inside": [], "auto": rnncheck.get_recurrent_matmul_precision()}
     for tf32 in (False, True) if pin else ():
         try:
-            with pinned_cublas(tf32=tf32) if pin == "cublas" else pinned(tf32=tf32, third_party=pin == "third party"):
+            of_all = pinned(tf32=tf32, third_party=pin == "user")
+            with pinned_cublas(tf32=tf32) if pin == "cublas" else of_all:
                 seen["inside"].append(read())
                 raise KeyError
         except KeyError:
@@ -61,7 +62,7 @@ def child(caller, pin):
 
 rnncheck.get_recurrent_matmul_precision
 for caller in sys.argv[1:]:
-    for pin in ("", "own", "third party", "cublas"):
+    for pin in ("", "own", "user", "cublas"):
         child(caller, pin)
 """
 
@@ -71,11 +72,9 @@ def test_flags_are_pinned_and_come_back_whichever_way_they_were_set():
     seen = {(caller, pin): found for caller, pin, found in map(json.loads, done.stdout.splitlines())}
     assert len(seen) == 4 * len(CALLERS), done.stderr
     for caller in CALLERS:
-        untouched, own, third_party, cublas = (
-            seen[caller, pin] for pin in ("", "own", "third party", "cublas")
-        )
+        untouched, own, third_party, cublas = (seen[caller, pin] for pin in ("", "own", "user", "cublas"))
         assert own["after"] == third_party["after"] == cublas["after"] == untouched["after"], caller
-        assert own["later"] == cublas["later"] == untouched["later"], caller
+        assert own["later"] == third_party["later"] == cublas["later"] == untouched["later"], caller
         assert [inside["B.cuda.matmul.fp32_precision"] == "tf32" for inside in cublas["inside"]] == [
             False,
             True,
@@ -96,7 +95,7 @@ def test_flags_are_pinned_and_come_back_whichever_way_they_were_set():
 
 @pytest.fixture
 def ampere(monkeypatch):
-    monkeypatch.setattr(resolve, "has_tf32", lambda device: True)
+    monkeypatch.setattr(flags, "has_tf32", lambda device: True)
     monkeypatch.delenv(VARIABLE, raising=False)
     with flags.pinned(tf32=False, third_party=True):
         yield

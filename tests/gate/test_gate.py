@@ -74,9 +74,10 @@ def test_a_gru_has_no_final_c_to_miss():
 @pytest.mark.parametrize(
     ("other", "ungated", "gated"),
     [
-        (lost("cudnn", "error"), 0, 3),
+        (lost("cudnn", "error"), 3, 3),
         (lost("cudnn", "unsupported"), 0, 3),
-        (lost("cudnn", "nonfinite"), 3, 1),
+        (lost("cudnn", "nonfinite"), 1, 1),
+        (lost("cudnn", "nonfinite", not_finite=["rel_error"], expected={"rel_error": None}), 3, 1),
         (lost("cudnn", "nonfinite", **CHAOS), 3, 3),
         (lost("cudnn", "nonfinite", dynamics=None), 3, 3),
         (row("cudnn", wrong="wrong from step 1"), 1, 1),
