@@ -22,52 +22,37 @@ from rnncheck.loaders.onnx.session import INSTALL
 from rnncheck.loaders.recording import Recording
 from rnncheck.loaders.torch_files import packed_entries, read_pickle, read_torchscript, with_packed_rnns
 
-_TF2ONNX = (
-    "Convert it to ONNX (pip install tf2onnx): python -m tf2onnx.convert --{} MODEL --output model.onnx"
-)
-_FROM_KERAS = (
-    "Convert it to ONNX (pip install tf2onnx): "
-    'keras.models.load_model(PATH).export("model.onnx", format="onnx") in Keras 3, '
-    "or python -m tf2onnx.convert --keras MODEL --output model.onnx in Keras 2"
-)
-_SAVED_MODEL = ("a TensorFlow SavedModel", _TF2ONNX.format("saved-model"))
-
-# By where a file's mark lies and what it is.
-_MARKS = {
-    (0, b"\x89HDF\r\n\x1a\n"): ("an HDF5 file, as Keras saves", _FROM_KERAS),
-    (4, b"TFL3"): ("a TFLite model", _TF2ONNX.format("tflite")),
-    (4, b"ORTM"): ("in ONNX Runtime's own format", "Give the .onnx file that it was made from"),
-    (0, b"\x08\x01\x12"): _SAVED_MODEL,
-}
-_MEMBERS = {"saved_model.pb": _SAVED_MODEL, "model.weights.h5": ("a Keras model", _FROM_KERAS)}
-
-
-def _refusal(origin: str, what: str, advice: str) -> InputError:
-    return InputError(f"{origin}: it is {what}, which is not read. {advice}.")
-
-
-def refuse_by_start(origin: str, start: bytes) -> None:
-    for (offset, mark), words in _MARKS.items():
-        if start.startswith(mark, offset):
-            raise _refusal(origin, *words)
-
-
-def refuse_by_members(origin: str, names: Collection[str]) -> None:
-    """For a folder or a zip archive."""
-    for member, words in _MEMBERS.items():
-        if member in names:
-            raise _refusal(origin, *words)
-
-
 Source = str | os.PathLike[str] | Mapping | torch.nn.Module | torch.Tensor | np.ndarray | Recording
 
 _FORMATS = "a file from torch.save, TorchScript, ONNX, .safetensors, .npz, .npy or a Stable-Baselines3 .zip"
 _SB3_POLICY = "policy.pth"
 _ONNX_START = re.compile(rb"\x08[\x03-\x3f][\x12\x1a\x22\x28\x32\x3a\x42]")
-"""ONNX has no mark of its own. This is the field that holds its version, and then any later field."""
+"""The field that holds an ONNX file's version, and then any later field. ONNX has no mark of its own."""
+
+_CONVERT = "which is not read. Convert it to ONNX (pip install tf2onnx)"
+_TF2ONNX = "python -m tf2onnx.convert --{} MODEL --output model.onnx"
+_FROM_KERAS = (
+    f'{_CONVERT}: keras.models.load_model(PATH).export("model.onnx", format="onnx") in Keras 3, '
+    f"or {_TF2ONNX.format('keras')} in Keras 2"
+)
+_SAVED_MODEL = f"a TensorFlow SavedModel, {_CONVERT}: {_TF2ONNX.format('saved-model')}"
+_UNREAD_BY_MARK = {
+    (0, b"\x89HDF\r\n\x1a\n"): f"an HDF5 file, as Keras saves, {_FROM_KERAS}",
+    (4, b"TFL3"): f"a TFLite model, {_CONVERT}: {_TF2ONNX.format('tflite')}",
+    (
+        4,
+        b"ORTM",
+    ): "in ONNX Runtime's own format, which is not read. Give the .onnx file that it was made from",
+    (0, b"\x08\x01\x12"): _SAVED_MODEL,
+    (0, b"version https://git-lfs"): "a Git LFS pointer. Fetch the file with `git lfs pull`",
+}
+"""What a file is and what to do about it, by the offset and the bytes of its mark."""
+_UNREAD_BY_MEMBER = {"saved_model.pb": _SAVED_MODEL, "model.weights.h5": f"a Keras model, {_FROM_KERAS}"}
+"""The same for a folder or a zip archive, by a file in it."""
 
 
 def read(source: Source) -> Contents:
+    """The entries of a file or an object."""
     return with_packed_rnns(_read(source))
 
 
@@ -93,7 +78,7 @@ def _read_path(origin: str) -> Contents:
         path = Path(origin).expanduser()
         size = path.stat().st_size
         if path.is_dir():
-            refuse_by_members(origin, os.listdir(path))
+            _refuse_by_members(origin, os.listdir(path))
         if not path.is_file():
             raise InputError(f"{origin}: it is not a regular file. Give {_FORMATS}.")
         if size > limits.FILE_BYTES:
@@ -119,16 +104,22 @@ def _read_file(origin: str, path: Path, file: IO[bytes]) -> object:
         return _read_zip(origin, file)
     if start[4:9] == b"\0\0\0\0{":
         return load_file(path)
-    refuse_by_start(origin, start)
+    for (offset, mark), what in _UNREAD_BY_MARK.items():
+        if start.startswith(mark, offset):
+            raise InputError(f"{origin}: it is {what}.")
     if _ONNX_START.match(start):
         return _read_onnx(origin, path)
     if start.startswith(b"\x80"):
         if torch.serialization.MAGIC_NUMBER.to_bytes(10, "little") not in start:
             raise InputError(f"{origin}: it is a plain pickle, which is never loaded. Give {_FORMATS}.")
         return read_pickle(origin, file, zipped=False)
-    if start.startswith(b"version https://git-lfs"):
-        raise InputError(f"{origin}: it is a Git LFS pointer. Fetch the file with `git lfs pull`.")
     raise InputError(f"{origin}: {'its format is not known' if start else 'it is empty'}. Give {_FORMATS}.")
+
+
+def _refuse_by_members(origin: str, names: Collection[str]) -> None:
+    for member, what in _UNREAD_BY_MEMBER.items():
+        if member in names:
+            raise InputError(f"{origin}: it is {what}.")
 
 
 def _read_onnx(origin: str, path: Path) -> Contents:
@@ -165,7 +156,7 @@ def _read_zip(origin: str, file: IO[bytes], *, inner: bool = False) -> object:
         if len(set(names)) < len(names):
             raise InputError(f"{origin}: the archive has two members of the same name.")
         leaves = [name.rpartition("/")[2] for name in names]
-        refuse_by_members(origin, leaves)
+        _refuse_by_members(origin, leaves)
         if "constants.pkl" in leaves:
             return read_torchscript(origin, archive)
         if "data.pkl" in leaves:
@@ -185,7 +176,7 @@ def _read_zip(origin: str, file: IO[bytes], *, inner: bool = False) -> object:
 
 
 def _check_sums(archive: zipfile.ZipFile) -> None:
-    """torch does not look at the checksums, and would load a flipped bit as a weight."""
+    """Verifies the checksums. torch does not, and would load a flipped bit as a weight."""
     for member in archive.infolist():
         if member.CRC:  # Zero when torch.save was told to compute none.
             with archive.open(member) as entry:

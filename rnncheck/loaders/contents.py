@@ -10,128 +10,76 @@ import torch
 from torch import Tensor
 
 from rnncheck import limits
-from rnncheck.cells.gated import LSTM, PARAMETERS, Gates
+from rnncheck.cells.gated import GRU, LSTM, PARAMETERS, RNN, Gates
 from rnncheck.cells.network import Network
 from rnncheck.cells.protocol import Layer
 from rnncheck.errors import InputError, unknown_name
 
-
-def unpacked(packed: Any) -> dict[str, Any]:
-    """The entries of a quantised product or layer. Any other such object holds nothing that we read."""
-    state = packed.__getstate__()
-    if isinstance(state, tuple) and len(state) == 2 and isinstance(state[1], str):
-        state = state[0]  # Outside TorchScript, the name of the class is added.
-    match state:
-        case (Tensor() as weight, Tensor() | None as bias):
-            return {"weight": weight, "bias": bias}
-        case (str(), _, _, options, (ih, hh)):
-            return {"ih": unpacked(ih), "hh": unpacked(hh), "reduce_range": any(options)}
-    return {}
-
-
+TOP_LEVEL = "(top level)"
 ALREADY_INT8 = (
     "The weights are stored in int8, and the reference takes them as they are. What they lost when they "
     "were quantised is not measured: audit the float model for that."
 )
+CELL_BY_GATE_COUNT = {len(cell.gates): cell for cell in (GRU, LSTM, RNN)}
+_MAX_ENTRIES = 5_000_000
+"""The most entries in a source. Each counts once for every level of its nesting."""
+_MAX_LISTED = 12
 
 
 class Unusable(Exception):
-    """Why a layer cannot be used, in words that follow its name."""
+    """The reason why a layer cannot be used, in words that follow its name."""
 
 
 @dataclass(frozen=True)
 class DiscoveredRNN:
-    """A refused one has no network."""
+    """An RNN in a source: its network, or the reason why it is refused."""
 
     name: str
     network: Network | None = None
     dtype: str | None = None
-    """In which the file keeps its weights."""
+    """The dtype in which the source keeps its weights."""
     refused: str | None = None
     assumes_tanh: bool = False
-    """It is an Elman RNN, and the file does not give its nonlinearity."""
-
-
-def served_modes(cell: Gates, is_int8: bool) -> tuple[str, ...]:
-    """Those in which ONNX Runtime can run a file's cell. It quantises no other cell than an LSTM."""
-    if is_int8:
-        return ("int8",)
-    return ("ieee", "int8") if cell is LSTM else ("ieee",)
-
-
-def check_sizes(input_size: int, hidden: int, layers: int = 1) -> None:
-    if layers > limits.LAYERS:
-        raise Unusable(f"it has {layers} layers, and the limit is {limits.LAYERS}")
-    if hidden > limits.HIDDEN or input_size > limits.INPUT_SIZE:
-        raise Unusable(
-            f"its input and hidden sizes are {input_size} and {hidden}, "
-            f"and the limits are {limits.INPUT_SIZE} and {limits.HIDDEN}"
-        )
-
-
-def checked_layer(cell: Gates, weights: Sequence[Tensor]) -> Layer:
-    """The layer of two matrices and any two biases, in torch's order, if they fit each other."""
-    shapes = [list(weight.shape) for weight in weights]
-    input_size, hidden = (shape[-1] if shape else 0 for shape in shapes[:2])
-    check_sizes(input_size, hidden)
-    rows = len(cell.gates) * hidden
-    if (
-        not (input_size and hidden)
-        or shapes != [[rows, input_size], [rows, hidden], [rows], [rows]][: len(shapes)]
-    ):
-        raise Unusable(f"its weights have the shapes {shapes}, which make no {cell.name.upper()}")
-    for name, weight in zip(PARAMETERS, weights, strict=False):
-        if not weight.isfinite().all():
-            raise Unusable(f"its {name} holds NaN, infinity or a value beyond fp32's range")
-    return cell.layer(*(weight.contiguous() for weight in weights))
-
-
-def directions_of(layers: list[Layer], bidirectional: object) -> int:
-    """A quantised state dict lists layers and directions in one row, and leaves `bidirectional` None."""
-    first, widths = layers[0].recurrence, [layer.recurrence.inputs[0].size for layer in layers]
-
-    def fits(count: int) -> bool:
-        expected = [widths[0]] * count + [count * first.output.size] * (len(layers) - count)
-        return widths == expected and not len(layers) % count and bidirectional in (None, count == 2)
-
-    counts = list(filter(fits, (1, 2)))
-    if not counts or any(layer.recurrence.state != first.state for layer in layers):
-        raise Unusable(f"its layers, which take {widths} features, do not fit each other")
-    if len(counts) > 1:
-        raise Unusable(
-            "its state dict does not tell two layers from one bidirectional layer. Give the module itself to "
-            "rnncheck.compare, or save it with torch.jit.script(model).save(path)"
-        )
-    return counts[0]
-
-
-TOP_LEVEL = "(top level)"
-_MAX_ENTRIES = 5_000_000
-"""Each counts once for every level of its nesting."""
-_LISTED = 12
+    """Whether it is an Elman RNN whose nonlinearity the source does not give."""
+    keys: tuple[str, ...] = ()
+    """The state dict's keys of its parameters, if it was found by their names."""
 
 
 @dataclass(frozen=True)
 class Contents:
+    """The entries of a source, by dotted name."""
+
     origin: str
-    """How messages refer to the source: a path, or words such as "the model"."""
+    """The source as messages name it: a path, or words such as "the model"."""
     tensors: dict[str, Tensor] = field(default_factory=dict)
     others: dict[str, str] = field(default_factory=dict)
     """The type of each entry that is not an array of numbers."""
     integers: dict[str, int | list[int]] = field(default_factory=dict)
-    """The values of those among them that are Python's integers, or lists of them."""
-    defined: tuple[DiscoveredRNN, ...] = ()
+    """The values of those entries that are Python's integers, or lists of them."""
+    declared: tuple[DiscoveredRNN, ...] = ()
+    """The RNNs that the format itself marks as such, as ONNX does. Their weights are not in `tensors`."""
     notes: tuple[str, ...] = ()
-    """What holds for every RNN that is found among the tensors."""
+    """The notes for every RNN that is found among the tensors."""
     backends: tuple[str, ...] = ()
-    """Those that the format is made for."""
+    """The backends that the format is made for."""
 
     def error(self, cause: str) -> InputError:
         return InputError(f"{self.origin}: {cause}")
 
+    def cause_of(self, error: InputError) -> str:
+        """The words of one of this source's errors, without its name."""
+        return str(error).removeprefix(f"{self.origin}: ").removesuffix(".")
+
     def overview(self) -> str:
         others = (f"{label(name)} ({kind})" for name, kind in self.others.items())
         return f"It holds: {listing([*self.tensors, *others])}."
+
+    def names(self) -> list[str]:
+        """The names of all entries that are not None."""
+        return [*self.tensors, *(key for key, kind in self.others.items() if kind != "NoneType")]
+
+    def dtype(self, name: str) -> str:
+        return str(self.tensors[name].dtype).removeprefix("torch.")
 
     def values(self, name: str, dtype: torch.dtype = torch.float32) -> Tensor:
         """An entry as a finite copy on the CPU. Only a floating-point or complex `dtype` may round it."""
@@ -200,8 +148,8 @@ def shape(tensor: Tensor) -> list[int]:
 
 def listing(names: Iterable[str]) -> str:
     shown = [label(name) for name in names]
-    more = f" and {len(shown) - _LISTED} more" if len(shown) > _LISTED else ""
-    return ", ".join(shown[:_LISTED]) + more
+    more = f" and {len(shown) - _MAX_LISTED} more" if len(shown) > _MAX_LISTED else ""
+    return ", ".join(shown[:_MAX_LISTED]) + more
 
 
 def over_limit(size: int) -> str:
@@ -209,7 +157,7 @@ def over_limit(size: int) -> str:
 
 
 def flatten(origin: str, tree: object) -> Contents:
-    """Name every leaf of nested mappings and lists by its path."""
+    """The leaves of nested mappings and lists, each named by its path."""
     contents = Contents(origin)
     pending: list[tuple[str, object, tuple[object, ...]]] = [("", tree, ())]
     entries = 0
@@ -249,7 +197,7 @@ def _tensor(node: object) -> Tensor | None:
         return node
     if not isinstance(node, np.ndarray) or node.dtype.kind not in "biufc":
         return None
-    # torch takes neither foreign byte orders, nor long doubles, nor negative strides.
+    # torch takes neither other byte orders, nor long doubles, nor negative strides.
     dtype = np.dtype(f"{node.dtype.kind}{min(node.itemsize, 16 if node.dtype.kind == 'c' else 8)}")
     array = np.require(node, dtype, ["C", "W", "A"])
     return torch.from_numpy(array if min(array.strides, default=0) >= 0 else array.copy())
@@ -259,15 +207,62 @@ def _kind(node: object) -> str:
     return f"numpy {node.dtype.name}" if isinstance(node, np.ndarray) else type(node).__name__
 
 
+def unpacked(packed: Any) -> dict[str, Any]:
+    """The entries of a quantised product or layer, which torch packs into an object in C++."""
+    state = packed.__getstate__()
+    if isinstance(state, tuple) and len(state) == 2 and isinstance(state[1], str):
+        state = state[0]  # Outside TorchScript, the name of the class is added.
+    match state:
+        case (Tensor() as weight, Tensor() | None as bias):
+            return {"weight": weight, "bias": bias}
+        case (str(), _, _, options, (ih, hh)):
+            return {"ih": unpacked(ih), "hh": unpacked(hh), "reduce_range": any(options)}
+    return {}
+
+
+def served_modes(cell: Gates, is_int8: bool) -> tuple[str, ...]:
+    """The modes in which ONNX Runtime can run a file's cell. It quantises no other cell than an LSTM."""
+    if is_int8:
+        return ("int8",)
+    return ("ieee", "int8") if cell is LSTM else ("ieee",)
+
+
+def check_sizes(input_size: int = 0, hidden: int = 0, layers: int = 1) -> None:
+    if layers > limits.LAYERS:
+        raise Unusable(f"it has {layers} layers, and the limit is {limits.LAYERS}")
+    if hidden > limits.HIDDEN or input_size > limits.INPUT_SIZE:
+        raise Unusable(
+            f"its input and hidden sizes are {input_size} and {hidden}, "
+            f"and the limits are {limits.INPUT_SIZE} and {limits.HIDDEN}"
+        )
+
+
+def checked_layer(cell: Gates, weights: Sequence[Tensor]) -> Layer:
+    """The layer of two matrices and any two biases, in torch's order, if they fit each other."""
+    shapes = [list(weight.shape) for weight in weights]
+    input_size, hidden = (shape[-1] if shape else 0 for shape in shapes[:2])
+    check_sizes(input_size, hidden)
+    rows = len(cell.gates) * hidden
+    if (
+        not (input_size and hidden)
+        or shapes != [[rows, input_size], [rows, hidden], [rows], [rows]][: len(shapes)]
+    ):
+        raise Unusable(f"its weights have the shapes {shapes}, which make no {cell.name.upper()}")
+    for name, weight in zip(PARAMETERS, weights, strict=False):
+        if not weight.isfinite().all():
+            raise Unusable(f"its {name} holds NaN, infinity or a value beyond fp32's range")
+    return cell.layer(*(weight.contiguous() for weight in weights))
+
+
 Parts = dict[str, str]
-"""From what follows the parameter's name in a key ("" for the plain parameter) to that key."""
+"""The keys of a parameter that weight norm or pruning has split, by suffix. A plain one has the suffix ''."""
 
 _PARAMETRIZED = re.compile(r"(^|\.)parametrizations\.(\w+)\.")
 _WEIGHT_NORMS = (("_g", "_v"), (".original0", ".original1"))
 
 
 def unwrapped(key: str) -> str:
-    """`rnn.parametrizations.weight.original0` as `rnn.weight.original0`."""
+    """A key without `parametrizations.`, such as `rnn.weight.original0`."""
     return _PARAMETRIZED.sub(r"\1\2.", key)
 
 

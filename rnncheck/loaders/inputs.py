@@ -10,11 +10,10 @@ from rnncheck.cells.network import Network
 from rnncheck.cells.protocol import Part
 from rnncheck.errors import unknown_name
 from rnncheck.loaders import recording
-from rnncheck.loaders.arrays import roles_of
 from rnncheck.loaders.containers import Source, read
 from rnncheck.loaders.contents import Contents, label, listing
 from rnncheck.loaders.onnx.network import GraphNetwork
-from rnncheck.loaders.sequences import FeedReader, input_values
+from rnncheck.loaders.sequences import FeedReader, input_values, roles_of
 
 LAYOUTS = ("batch-first", "time-major")
 _ANY_VECTOR = Part("x", (1,))
@@ -35,7 +34,7 @@ def is_recording(source: object) -> bool:
 
 
 def input_width(source: Source) -> int:
-    """How many features each step of the inputs has."""
+    """The number of features in each step of the inputs."""
     contents = read(source)
     feeds = recording.feeds(contents) if recording.is_recorded(contents) else {"": contents}
     widths = {_width(feed) for feed in feeds.values()}

@@ -1,14 +1,13 @@
-"""What `rnncheck inspect` lists."""
+"""The list of a file's RNNs and heads that `rnncheck inspect` shows."""
 
 import os
 from typing import Any
 
-from rnncheck.cells.network import Network
 from rnncheck.errors import InputError
 from rnncheck.loaders import recording
-from rnncheck.loaders.checkpoint import Found, find_rnns, network_of, nothing_found
+from rnncheck.loaders.checkpoint import find_rnns, nothing_found
 from rnncheck.loaders.containers import read
-from rnncheck.loaders.contents import Contents, Unusable
+from rnncheck.loaders.contents import Contents, DiscoveredRNN, Unusable
 from rnncheck.loaders.head import Linear, find_linears, is_hidden, log_std_of
 from rnncheck.loaders.inputs import feed_of
 from rnncheck.loaders.linear_inputs import linear_feeds, network_for
@@ -16,73 +15,59 @@ from rnncheck.loaders.onnx.network import GraphNetwork
 from rnncheck.policy.names import is_value_head
 
 SCHEMA_VERSION = 1
+_RNN_FIELDS = (
+    *("name", "cell", "input_size", "hidden", "layers", "directions", "bias", "dtype", "projection"),
+    *("refused", "batch", "steps", "resets"),
+)
 
 
 def inventory(path: str | os.PathLike[str]) -> dict[str, Any]:
     """Every RNN in a file, and every linear layer that is as wide as the output of one."""
     contents = read(path)
     weights = recording.weights(contents)
-    rnns = [_rnn(contents, weights, rnn) for rnn in find_rnns(weights, not recording.is_recorded(contents))]
+    rnns = find_rnns(contents)
     if recording.is_recorded(contents):
-        rnns += [_linear(contents, network_for(feed, name)) for name, feed in linear_feeds(contents).items()]
+        rnns += [
+            DiscoveredRNN(name, network_for(feed, name)) for name, feed in linear_feeds(contents).items()
+        ]
     if not rnns:
-        raise contents.error(nothing_found(weights))
-    widths = {(rnn["projection"] or rnn["hidden"]) * rnn["directions"] for rnn in rnns if not rnn["refused"]}
+        raise nothing_found(contents)
+    networks = [rnn.network for rnn in rnns if rnn.network]
+    graphs = [network for network in networks if isinstance(network, GraphNetwork)]
+    widths = {network.output_size for network in networks}
     layers = [layer for layer in find_linears(weights) if layer.inputs in widths and not is_hidden(layer)]
     return {
         "schema_version": SCHEMA_VERSION,
         "file": contents.origin,
         "recording": recording.is_recorded(contents),
-        "rnns": rnns,
-        "graph_inputs": _graph_inputs(contents),
+        "rnns": [_rnn(contents, rnn) for rnn in rnns],
+        "graph_inputs": graphs[0].graph_inputs() if graphs else [],
         "heads": [_head(weights, layer) for layer in layers],
     }
 
 
-def _graph_inputs(contents: Contents) -> list[dict[str, Any]]:
-    """What `--inputs` may hold for an ONNX file."""
-    for defined in contents.defined:
-        if isinstance(defined.network, GraphNetwork):
-            from rnncheck.loaders.onnx.capture import described_inputs
-
-            return described_inputs(defined.network.model)
-    return []
-
-
-def _linear(contents: Contents, network: Network) -> dict[str, Any]:
-    """A recorded layer that has no weights."""
-    recurrence, feed = network.recurrence, feed_of(contents, network, None)
-    return dict.fromkeys(("bias", "dtype", "projection", "refused")) | {
-        "name": network.name,
+def _rnn(contents: Contents, rnn: DiscoveredRNN) -> dict[str, Any]:
+    entry = dict.fromkeys(_RNN_FIELDS) | {"name": rnn.name, "dtype": rnn.dtype, "refused": rnn.refused}
+    if (network := rnn.network) is None:
+        return entry
+    recurrence, params = network.recurrence, network.layers[0].params
+    entry |= {
         "cell": recurrence.name,
         "input_size": sum(part.size for part in recurrence.inputs),
         "hidden": recurrence.width,
-        "layers": 1,
-        "directions": 1,
-        "batch": feed.batch,
-        "steps": feed.steps,
-        "resets": 0 if feed.resets is None else int(feed.resets.sum()),
+        "layers": network.depth,
+        "directions": network.directions,
+        "bias": "bias_ih" in params if params else None,
+        "projection": recurrence.sizes.get("projection"),
     }
-
-
-def _rnn(contents: Contents, weights: Contents, rnn: Found) -> dict[str, Any]:
-    fields = ("name", "cell", "input_size", "hidden", "layers", "directions", "bias", "dtype", "projection")
-    entry = {name: getattr(rnn, name) for name in (*fields, "refused")} | dict.fromkeys(
-        ("batch", "steps", "resets")
-    )
-    if rnn.refused:
+    if not recording.is_recorded(contents):
         return entry
     try:
-        network = network_of(weights, rnn)
-        if traits := recording.traits(contents, rnn.name):
-            entry["cell"] = traits.given_to(network).recurrence.name
-        if recording.is_recorded(contents):
-            feed = feed_of(contents, network, None)
-            resets = 0 if feed.resets is None else int(feed.resets.sum())
-            entry |= {"batch": feed.batch, "steps": feed.steps, "resets": resets}
+        feed = feed_of(contents, network, None)
     except InputError as error:
-        entry["refused"] = str(error).removeprefix(f"{contents.origin}: ").removesuffix(".")
-    return entry
+        return entry | {"refused": contents.cause_of(error)}
+    resets = 0 if feed.resets is None else int(feed.resets.sum())
+    return entry | {"batch": feed.batch, "steps": feed.steps, "resets": resets}
 
 
 def _head(weights: Contents, layer: Linear) -> dict[str, Any]:

@@ -1,7 +1,9 @@
-"""From the arrays of an inputs file to a layer's inputs, with every shape checked against the network."""
+"""The arrays of an inputs file: the role of each, by its name, and the layer's inputs that they make."""
 
 import re
-from dataclasses import replace
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -12,9 +14,150 @@ from rnncheck.cells.matrix import MatrixState
 from rnncheck.cells.network import Network
 from rnncheck.cells.protocol import Part
 from rnncheck.errors import InputError
-from rnncheck.loaders.arrays import roles_of
-from rnncheck.loaders.contents import Contents, shape
+from rnncheck.loaders.contents import Contents, listing, shape
 from rnncheck.loaders.linear_inputs import check_gates
+
+_SOLE_INPUT = ("inputs", "input", "x")
+_MARKS = {
+    "starts": ("resets", "reset", "is_init", "is_first", "episode_start", "episode_starts"),
+    "ends": ("done", "dones", "terminated", "truncated", "next.done", "next.terminated", "next.truncated"),
+    "valid": ("valid",),
+    "lengths": (
+        *("lengths", "length", "lens", "input_lengths", "seq_len", "seq_lens", "seq_length", "seq_lengths"),
+        *("sequence_lens", "sequence_length", "sequence_lengths"),
+    ),
+}
+_TORCH_STATE = ("h", "c")
+# To skip an entry with such a name could change the audit without a word.
+_RISKY_NAME = re.compile(
+    r"reset|init|start|first|done|termin|trunc|mask|valid|length|lens|pad|state|hidden|stored|carry"
+    r"|(^|[._])len|len$|(^|\.)[hc]_?[0xn]?($|\.)"
+)
+_COUNTS_STEPS = re.compile(r"len|size|frames|steps|duration", re.IGNORECASE)
+
+_Role = tuple[str, int]
+"""A kind of entry, and which input or part of the state it is for."""
+
+
+@dataclass(frozen=True)
+class Roles:
+    """The keys of the entries. `initial` and `stored` have one for each part of the state, or none."""
+
+    inputs: list[str]
+    initial: list[str]
+    stored: list[str]
+    starts: list[str]
+    ends: list[str]
+    valid: list[str]
+    lengths: list[str]
+    skipped: list[str]
+
+
+def _initial_names(part: str) -> list[str]:
+    return [f"{part}0", f"{part}_0", f"initial_{part}", *([f"{part}x"] if part in _TORCH_STATE else [])]
+
+
+def _stored_names(part: str) -> list[str]:
+    return [f"stored_{part}", f"recurrent_state_{part}"]
+
+
+def _roles_by_name(inputs: Sequence[str], state: Sequence[str]) -> dict[str, _Role]:
+    """The role of every known name. A recurrence's own names for its inputs and state win over any alias."""
+    known: dict[str, _Role] = {name: (kind, 0) for kind, names in _MARKS.items() for name in names}
+    known["recurrent_state"] = ("stored", 0)
+    known |= {"initial_state": ("initial", 0), "stored_state": ("stored", 0)}
+    if len(inputs) == 1:
+        known |= dict.fromkeys(_SOLE_INPUT, ("inputs", 0))
+    aliases = () if set(state) & set(_TORCH_STATE) else _TORCH_STATE[: len(state)]
+    for index, part in (*enumerate(aliases), *enumerate(state)):
+        known |= dict.fromkeys([*_initial_names(part), f"initial_state.{index}"], ("initial", index))
+        known |= dict.fromkeys([*_stored_names(part), f"stored_state.{index}"], ("stored", index))
+    for index, part in enumerate(inputs):
+        known |= dict.fromkeys([part, f"inputs.{part}", f"x.{part}"], ("inputs", index))
+    return {name.lower(): role for name, role in known.items()} | known
+
+
+def has_a_role(key: str) -> bool:
+    """Whether an inputs file for one of torch's RNNs could hold an entry of this name."""
+    return key.lower() in _roles_by_name(["x"], _TORCH_STATE)
+
+
+def roles_of(contents: Contents, inputs: Sequence[Part], state: Sequence[str], whole: bool = True) -> Roles:
+    """The entries' roles for a recurrence with these inputs and state parts.
+
+    With `whole`, a state must have all its parts. Other entries, such as rewards, are skipped if safe.
+    """
+    known = _roles_by_name([part.name for part in inputs], state)
+    found: dict[_Role, list[str]] = defaultdict(list)
+    unknown = []
+    for key in contents.names():
+        name = key.strip().lower()
+        if role := known.get(key, known.get(name)):
+            found[role].append(key)
+        elif name.partition(".")[0] in known:
+            raise contents.error(f"{key.partition('.')[0]} is a list or a mapping. Make it one array.")
+        elif key in contents.tensors and not name.startswith("next."):
+            unknown.append(key)
+        elif contents.others.get(key) in ("list", "tuple", "numpy object") and _RISKY_NAME.search(name):
+            raise _risky_name_error(contents, key, state)
+    if len(inputs) == 1 and not found["inputs", 0]:
+        found["inputs", 0] = [_unnamed_input(contents, unknown, inputs[0])]
+        unknown.remove(found["inputs", 0][0])
+    if missing := [part.name for index, part in enumerate(inputs) if not found["inputs", index]]:
+        raise contents.error(
+            f"no array is called {listing(missing)}. The cell takes {listing(part.name for part in inputs)}. "
+            f"{contents.overview()}"
+        )
+    has_boundaries = found["starts", 0] or found["ends", 0]
+    for key in unknown:
+        tensor = contents.tensors[key]
+        could_be_boundaries = tensor.dtype == torch.bool and tensor.ndim > 1 and not has_boundaries
+        if could_be_boundaries or (tensor.ndim and _RISKY_NAME.search(key.lower())):
+            raise _risky_name_error(contents, key, state)
+    for (kind, _), keys in found.items():
+        if len(keys) > 1 and kind not in ("starts", "ends"):
+            raise contents.error(f"{listing(keys)} mean the same thing. Keep one.")
+
+    def whole_state(kind: str, names: list[str]) -> list[str]:
+        keys = [key for index in range(len(state)) for key in found[kind, index]]
+        if whole and 0 < len(keys) < len(state):
+            needed = f"both {names[0]} and {names[1]}" if len(state) == 2 else f"all of {listing(names)}"
+            raise contents.error(f"it holds {listing(keys)} alone, but the cell needs {needed}.")
+        return keys
+
+    return Roles(
+        inputs=[found["inputs", index][0] for index in range(len(inputs))],
+        initial=whole_state("initial", [_usual_initial(part) for part in state]),
+        stored=whole_state("stored", [_stored_names(part)[0] for part in state]),
+        skipped=unknown,
+        **{kind: found[kind, 0] for kind in _MARKS},
+    )
+
+
+def _usual_initial(part: str) -> str:
+    return f"{part}0" if len(part) == 1 else f"initial_{part}"
+
+
+def _unnamed_input(contents: Contents, unknown: list[str], part: Part) -> str:
+    def could_be(key: str) -> bool:
+        return contents.tensors[key].ndim == 2 + len(part.shape) and not _RISKY_NAME.search(key.lower())
+
+    keys = [key for key in unknown if len(unknown) == 1 or could_be(key)]
+    if len(keys) != 1:
+        raise contents.error(
+            f"no array is called inputs. Give that name to what the RNN is fed. {contents.overview()}"
+        )
+    return keys[0]
+
+
+def _risky_name_error(contents: Contents, key: str, state: Sequence[str]) -> InputError:
+    if len(state) == 1 and key.strip().lower() in (*_initial_names("c"), *_stored_names("c")):
+        return contents.error(f"it holds {key}, but this cell has no cell state.")
+    states = [*map(_usual_initial, state), *(_stored_names(part)[0] for part in state)]
+    return contents.error(
+        f"{key} looks like flags, lengths or a state, but that name has no meaning here. Remove it, or save "
+        f"it as an array called resets, done, {', '.join(states)}, valid or lengths."
+    )
 
 
 def _after_zeros(states: State) -> State:
@@ -23,7 +166,7 @@ def _after_zeros(states: State) -> State:
 
 
 def stored_table(dense: State) -> Stored:
-    """From parts of shape [B, T, N, ...]. All the steps that hold zeros share one entry."""
+    """The table of stored states, from parts [B, T, N, ...]. All steps that hold zeros share one entry."""
     # By bytes, so that a negative zero is kept, and with it the hash that baselines hold.
     is_set = torch.stack([part.flatten(2).view(torch.uint8).amax(2) > 0 for part in dense]).any(0)
     if is_set.all():
@@ -33,7 +176,7 @@ def stored_table(dense: State) -> Stored:
 
 
 def ended_at(feed: LayerInputs, lengths: Tensor, bidirectional: bool) -> LayerInputs:
-    """Make each row a packed sequence: what follows its length is padding, and no direction sees it."""
+    """The inputs with each row as a packed sequence: no direction sees what follows its length."""
     steps = torch.arange(feed.steps)
     valid = steps < lengths[:, None]
     if valid.all():
@@ -67,9 +210,6 @@ def implied_lengths(feed: LayerInputs, bidirectional: bool) -> Tensor | None:
     return lengths if is_packed and lengths.all() else None
 
 
-_COUNTS_STEPS = re.compile(r"len|size|frames|steps|duration", re.IGNORECASE)
-
-
 def input_values(contents: Contents, key: str, part: Part, subject: str = "the inputs have") -> Tensor:
     """One input as it is in the file, if it has as many axes as `part` calls for."""
     values, rank = contents.values(key, part.dtype), 2 + len(part.shape)
@@ -83,12 +223,14 @@ def input_values(contents: Contents, key: str, part: Part, subject: str = "the i
 
 
 class FeedReader:
+    """A reader of an inputs file for one network, which checks every array's shape against that."""
+
     def __init__(self, contents: Contents, network: Network, layout: str | None) -> None:
         self.contents, self.network, self.layout = contents, network, layout
         recurrence = network.recurrence
         self.roles = roles_of(contents, recurrence.inputs, [part.name for part in recurrence.state])
         self.first = self.first_input(self.roles.inputs[0], recurrence.inputs[0])
-        """As it is in the file. Every other array must agree with it."""
+        """The first input as it is in the file. Every other array must agree with it."""
         self.batch, self.steps = shape(self.first)[:2][:: -1 if layout == "time-major" else 1]
 
     def feed(self) -> LayerInputs:
@@ -128,7 +270,7 @@ class FeedReader:
         )
 
     def is_stored_by_reset(self) -> bool:
-        """A matrix state is too large to save for every step, so its file may hold one for each reset."""
+        """Whether the file holds a state for each reset. A matrix state is too large for every step."""
         if not (self.roles.stored and isinstance(self.network.recurrence, MatrixState)):
             return False
         given = self.contents.tensors.get(self.roles.stored[0])
@@ -251,7 +393,7 @@ class FeedReader:
         return one_a_row and bool(((values >= 1) & (values <= self.steps)).all())
 
     def refuse_unnamed_lengths(self) -> None:
-        """Padding would be judged as data if lengths under another name were skipped."""
+        """Refuses lengths under another name. If they were skipped, padding would be judged as data."""
         for key in [*self.roles.skipped, *self.contents.integers]:
             tensor = self.contents.tensors.get(key)
             if tensor is not None and tensor.numel() != self.batch:

@@ -1,4 +1,8 @@
-"""torch's own files: `torch.save`, TorchScript and quantised modules. Their code is never run."""
+"""torch's own files: `torch.save`, TorchScript and quantised modules. Their code is never run.
+
+They go through torch's restricted unpickler, with an inert stand-in for every class or function that it does
+not know. So nothing that a file names is imported or called, and a config beside the weights does no harm.
+"""
 
 import io
 import pickle
@@ -15,29 +19,23 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from rnncheck.cells.gated import BY_TORCH_MODE, GRU, LSTM, RNN, RNN_RELU, Gates
+from rnncheck.cells.gated import BY_TORCH_MODE, LSTM, RNN, RNN_RELU, Gates
 from rnncheck.cells.network import Network
 from rnncheck.cells.protocol import Layer
 from rnncheck.errors import InputError
 from rnncheck.formats.rounding import Integers, StoredInt8
 from rnncheck.loaders.contents import (
     ALREADY_INT8,
+    CELL_BY_GATE_COUNT,
     Contents,
     DiscoveredRNN,
     Unusable,
     check_sizes,
     checked_layer,
-    directions_of,
     flatten,
     join,
     unpacked,
 )
-
-# Files from `torch.save`, through torch's restricted unpickler.
-#
-# Every class or function that the unpickler does not know is replaced by an inert stand-in. Nothing
-# that a file names is imported or called, and a config object beside the weights does no harm.
-
 
 EXPORT = 'torch.save(model.state_dict(), "weights.pt")'
 
@@ -57,7 +55,7 @@ _CODE = re.compile(
 
 
 class _Inert(Mapping[str, object]):
-    """Keeps what an object would have been built from, and reads as a mapping of its attributes."""
+    """A stand-in for an object. It keeps what that would be built from, and maps names to its attributes."""
 
     arguments: tuple[Any, ...] = ()
     state: Any = None
@@ -84,6 +82,8 @@ class _Inert(Mapping[str, object]):
 
 
 class _Array(_Inert):
+    """A stand-in for a numpy array."""
+
     def attributes(self) -> dict[str, object]:
         return {}
 
@@ -98,7 +98,7 @@ class _Array(_Inert):
 
 
 class _Packed(_Inert):
-    """One of torch's objects in C++."""
+    """A stand-in for one of torch's objects in C++."""
 
     def __getstate__(self) -> object:
         return self.state
@@ -125,7 +125,7 @@ def _stand_in(name: str) -> type:
 
 
 def _decoded(node: object, done: dict[int, object]) -> object:
-    """`node` with numpy's arrays in place of their stand-ins."""
+    """A copy of `node` with numpy's arrays in place of their stand-ins."""
     if id(node) in done:
         return done[id(node)]
     if isinstance(node, _Array):
@@ -150,7 +150,7 @@ def _refusal(origin: str, what: str) -> InputError:
 
 @contextmanager
 def _without_the_callers_numpy() -> Iterator[None]:
-    """If the caller has allowed numpy's real classes, torch would mix those with the stand-ins at random."""
+    """Hides numpy's real classes, if the caller has allowed them: torch would mix them with the stand-ins."""
     allowed = torch.serialization.get_safe_globals()
 
     def home(entry: Any) -> str:
@@ -186,7 +186,7 @@ def read_pickle(origin: str, file: IO[bytes], *, zipped: bool) -> object:
 
 
 def _explained(origin: str, message: str) -> InputError:
-    """torch's own message advises switching the restriction off, so it is not passed on."""
+    """Our error in place of torch's, which advises switching the restriction off."""
     if found := re.search(r"GLOBAL (\S+)", message):
         return _refusal(origin, f"a pickled {found[1]}")
     if "Unsupported operand" in message:
@@ -196,12 +196,14 @@ def _explained(origin: str, message: str) -> InputError:
     return InputError(f"{origin}: {cause}. Save the tensors alone, as in: {EXPORT}")
 
 
+# TorchScript
+
 _UNCHECKED = (
     "A TorchScript archive's code is never run. So the RNN's equations cannot be checked, "
     "and are taken to be torch's."
 )
 _SECOND_LIST = re.compile(r"(^|\.)_flat_weights\.\d+$")
-"""A scripted RNN lists its parameters once more."""
+"""The keys under which a scripted RNN lists its parameters once more."""
 
 # Freezing turns the weights into numbered constants, and only the code's text says whose they are.
 _CONSTANTS = r"CONSTANTS\.c\d+(?:, CONSTANTS\.c\d+)*"
@@ -215,7 +217,7 @@ _MODULE_CALL = re.compile(
 
 
 def _pickled(origin: str, archive: zipfile.ZipFile, part: str) -> Contents:
-    """The `data` or the `constants`. Taken alone, either is a file of `torch.save`."""
+    """An archive's `data` or its `constants`. Taken alone, either is a file of `torch.save`."""
     members = re.compile(rf"[^/]+/({part}\.pkl|{part}/[^/]+|version|\.data/version|byteorder)")
     copy = io.BytesIO()
     with zipfile.ZipFile(copy, "w") as alone:
@@ -226,7 +228,7 @@ def _pickled(origin: str, archive: zipfile.ZipFile, part: str) -> Contents:
 
 
 def _frozen_calls(code: str) -> Iterator[tuple[Gates, tuple[str, ...], int, bool]]:
-    """For each RNN that is run on constants: the cell, their numbers, the depth and `bidirectional`."""
+    """The calls of RNNs on constants, as (cell, the constants' numbers, depth, bidirectional)."""
     lists = {}
     for line in code.splitlines():
         if match := _LIST.fullmatch(line):
@@ -239,6 +241,28 @@ def _frozen_calls(code: str) -> Iterator[tuple[Gates, tuple[str, ...], int, bool
                 yield BY_TORCH_MODE[match["kind"].upper()], tuple(numbers), depth, bidirectional
 
 
+def _stacked(name: str, layers: list[Layer], bidirectional: object) -> Network:
+    """The network of layers and directions that are listed in one row. `bidirectional` is None if unknown."""
+    first, widths = layers[0].recurrence, [layer.recurrence.inputs[0].size for layer in layers]
+
+    def fits(directions: int) -> bool:
+        expected = [widths[0]] * directions + [directions * first.output.size] * (len(layers) - directions)
+        return (
+            widths == expected and not len(layers) % directions and bidirectional in (None, directions == 2)
+        )
+
+    possible = list(filter(fits, (1, 2)))
+    if not possible or any(layer.recurrence.state != first.state for layer in layers):
+        raise Unusable(f"its layers, which take {widths} features, do not fit each other")
+    if len(possible) > 1:
+        raise Unusable(
+            "its state dict does not tell two layers from one bidirectional layer. Give the module itself to "
+            "rnncheck.compare, or save it with torch.jit.script(model).save(path)"
+        )
+    check_sizes(layers=len(layers) // possible[0])
+    return Network(tuple(layers), possible == [2], name)
+
+
 def _frozen_rnns(origin: str, archive: zipfile.ZipFile) -> Iterator[DiscoveredRNN]:
     code = "\n".join(archive.read(name).decode() for name in archive.namelist() if name.endswith(".py"))
     if not (calls := dict.fromkeys(_frozen_calls(code))):
@@ -248,17 +272,13 @@ def _frozen_rnns(origin: str, archive: zipfile.ZipFile) -> Iterator[DiscoveredRN
         seen[cell.name] += 1
         name, count = f"frozen.{cell.name}{seen[cell.name]}", depth * (1 + bidirectional)
         try:
-            check_sizes(0, 0, depth)
+            check_sizes(layers=depth)
             if len(numbers) not in (2 * count, 4 * count):
                 raise Unusable("it is a frozen LSTM with a projection. Give the model before it was frozen")
             weights, each = list(map(constants.values, numbers)), len(numbers) // count
             layers = [checked_layer(cell, weights[n * each : (n + 1) * each]) for n in range(count)]
-            network = Network(
-                tuple(layers), directions_of(layers, bidirectional) == 2, name, notes=(_UNCHECKED,)
-            )
-            yield DiscoveredRNN(
-                name, network, str(constants.tensors[numbers[1]].dtype).removeprefix("torch.")
-            )
+            network = replace(_stacked(name, layers, bidirectional), notes=(_UNCHECKED,))
+            yield DiscoveredRNN(name, network, constants.dtype(numbers[1]))
         except Unusable as reason:
             yield DiscoveredRNN(name, refused=str(reason))
 
@@ -271,8 +291,10 @@ def read_torchscript(origin: str, archive: zipfile.ZipFile) -> Contents:
             "Give the model as it was before torch.jit.freeze."
         )
     tensors = {key: tensor for key, tensor in contents.tensors.items() if not _SECOND_LIST.search(key)}
-    return replace(contents, tensors=tensors, defined=frozen, notes=(_UNCHECKED,))
+    return replace(contents, tensors=tensors, declared=frozen, notes=(_UNCHECKED,))
 
+
+# Quantised modules
 
 _KEY = re.compile(
     r"(?:(?P<name>.*)\.)?(?:_all_weight_values\.(?P<layer>\d{1,9})\.param\.|_packed_weight_)"
@@ -280,14 +302,13 @@ _KEY = re.compile(
     re.DOTALL,
 )
 _PACKED_ATTRIBUTES = ("param", "_packed_weight_ih", "_packed_weight_hh")
-_CELL_BY_GATES = {len(cell.gates): cell for cell in (GRU, LSTM, RNN)}
 
 _Entries = dict[tuple[str, str], Tensor]
 """A layer's tensors, by side and kind."""
 
 
 def packed_entries(model: torch.nn.Module) -> dict[str, Any]:
-    """What a live model's quantised RNNs hold, which its state dict says only in part."""
+    """The entries of a live model's quantised RNNs, which its state dict has only in part."""
     entries: dict[str, Any] = {}
     for path, module in model.named_modules(remove_duplicate=False):
         for attribute in _PACKED_ATTRIBUTES:
@@ -310,29 +331,27 @@ def _integers(weight: Tensor) -> Integers:
     return Integers(weight.int_repr(), scale.float(), zero_point.to(torch.int8))
 
 
-def _layer(entries: _Entries, is_relu: bool) -> tuple[Layer, list[Integers]]:
+def _packed_layer(entries: _Entries, is_relu: bool) -> tuple[Layer, list[Integers]]:
     if not entries.keys() >= {("ih", "weight"), ("hh", "weight")}:
         raise Unusable("a layer lacks one of its two matrices")
     stored = [entries[side, "weight"] for side in ("ih", "hh")]
     integers = [_integers(weight) for weight in stored if stored[1].is_quantized]
     matrices = [each.real() for each in integers] or [weight.float() for weight in stored]
     rows, hidden = matrices[1].shape
-    cell = _CELL_BY_GATES.get(rows // max(hidden, 1), LSTM)
+    cell = CELL_BY_GATE_COUNT.get(rows // max(hidden, 1), LSTM)
     biases = [entries.get((side, "bias"), torch.zeros(rows)).detach().float() for side in ("ih", "hh")]
     return checked_layer(RNN_RELU if cell is RNN and is_relu else cell, [*matrices, *biases]), integers
 
 
-def _defined(contents: Contents, name: str, by_layer: dict[str | None, _Entries]) -> DiscoveredRNN:
+def _packed_rnn(contents: Contents, name: str, by_layer: dict[str | None, _Entries]) -> DiscoveredRNN:
     def setting(key: str) -> object:
         return contents.integers.get(join(name, key))
 
     is_cell = None in by_layer
     numbers = [None] if is_cell else [str(number) for number in range(len(by_layer))]
-    found = [_layer(by_layer.get(number, {}), bool(setting("is_relu"))) for number in numbers]
-    layers = [layer for layer, _ in found]
-    directions = directions_of(layers, setting("bidirectional"))
-    check_sizes(0, 0, len(layers) // directions)
-    network = Network(tuple(layers), directions == 2, name, backends=("torch-cpu",), modes=("ieee",))
+    found = [_packed_layer(by_layer.get(number, {}), bool(setting("is_relu"))) for number in numbers]
+    network = _stacked(name, [layer for layer, _ in found], setting("bidirectional"))
+    network = replace(network, backends=("torch-cpu",), modes=("ieee",))
     assumes_tanh = network.recurrence.name == RNN.name and setting("is_relu") is None
     if not (integers := tuple(one for _, each in found for one in each)):
         return DiscoveredRNN(name, network, "float16", assumes_tanh=assumes_tanh)
@@ -343,7 +362,7 @@ def _defined(contents: Contents, name: str, by_layer: dict[str | None, _Entries]
 
 
 def with_packed_rnns(contents: Contents) -> Contents:
-    """With the quantised RNNs as defined ones, in place of their tensors."""
+    """The same contents, with each quantised RNN declared in place of its tensors."""
     groups: dict[str, dict[str | None, _Entries]] = defaultdict(lambda: defaultdict(dict))
     rest = {}
     for key, tensor in contents.tensors.items():
@@ -351,13 +370,13 @@ def with_packed_rnns(contents: Contents) -> Contents:
             groups[match["name"] or ""][match["layer"]][match["side"], match["kind"]] = tensor
         else:
             rest[key] = tensor
-    defined = []
+    rnns = []
     for name, by_layer in groups.items():
         for side in ("ih", "hh"):  # A cell has its biases once more, outside the packed objects.
             rest.pop(join(name, f"bias_{side}"), None)
         try:
-            defined.append(_defined(contents, name, by_layer))
+            rnns.append(_packed_rnn(contents, name, by_layer))
         except Unusable as reason:
-            defined.append(DiscoveredRNN(name, refused=str(reason)))
+            rnns.append(DiscoveredRNN(name, refused=str(reason)))
     others = {key: kind for key, kind in contents.others.items() if not _KEY.fullmatch(key)}
-    return replace(contents, tensors=rest, others=others, defined=(*contents.defined, *defined))
+    return replace(contents, tensors=rest, others=others, declared=(*contents.declared, *rnns))

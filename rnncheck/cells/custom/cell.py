@@ -31,7 +31,7 @@ from rnncheck.errors import InputError, summary
 IMPOSSIBLE = -1e4
 """The log-probability of a masked action."""
 _MASKED = 1.0
-"""Stands for that among the outputs, where a huge number would drown the rest. No log-probability is 1."""
+"""A masked action's mark among the outputs, which a huge number would drown. No log-probability is 1."""
 
 
 def masks_marked(log_probs: Tensor) -> Tensor:
@@ -44,6 +44,8 @@ def _categorical(values: Tensor) -> Distribution:
 
 @dataclass(frozen=True)
 class Family:
+    """A kind of distribution: how to get its parameters as one tensor, and how to rebuild it from that."""
+
     values: Callable[[Any], Tensor]
     rebuilt: Callable[[Tensor], Distribution]
 
@@ -72,7 +74,7 @@ _FAMILIES = {
 
 
 def unwrapped(distribution: Distribution) -> Distribution:
-    """Without `Independent` and a tanh squash. Neither changes a ratio of two policies' probabilities."""
+    """The distribution inside `Independent` and a tanh squash, which change no ratio of probabilities."""
     if isinstance(distribution, Independent):
         return unwrapped(distribution.base_dist)
     if isinstance(distribution, TransformedDistribution) and all(
@@ -134,7 +136,7 @@ def _drawn_like(example: Tensor, rng: np.random.Generator, size: tuple[int, int]
 
 @contextmanager
 def _failure_as_bad_input(how: str) -> Iterator[None]:
-    """A step may fail on what its trials did not show, such as a token past its vocabulary."""
+    """Turns a step's failure into an `InputError`. Trials miss some, such as a token past the vocabulary."""
     try:
         yield
     except (torch.OutOfMemoryError, NotImplementedError):
@@ -145,7 +147,7 @@ def _failure_as_bad_input(how: str) -> Iterator[None]:
 
 @contextmanager
 def _without_cudnns_upkeep(module: torch.nn.Module) -> Iterator[None]:
-    """For torch's RNNs while their products are intercepted.
+    """Turns off two methods of torch's RNNs while their products are intercepted.
 
     They refuse 16-bit inputs beside fp32 weights, which is how emulation hands them over. On a GPU they also
     lay new weights out for cuDNN, which scan cannot trace.
@@ -163,14 +165,14 @@ def _without_cudnns_upkeep(module: torch.nn.Module) -> Iterator[None]:
 
 @dataclass(frozen=True)
 class Convention:
-    """How a user's step is called, and how it answers."""
+    """The form of the arguments and the results of a user's step."""
 
     inputs_in_dict: bool
     state_type: type
-    """`Tensor` for a bare tensor, or else the kind of sequence."""
+    """The type of the state: `Tensor`, or a kind of sequence."""
     separate_output: bool = False
     distributions: tuple[Family, ...] = ()
-    """Those among its outputs."""
+    """The kinds of distribution among its outputs."""
 
     def state(self, parts: State) -> Any:
         if self.state_type is Tensor:
@@ -181,7 +183,7 @@ class Convention:
 
 @dataclass(frozen=True, eq=False)
 class CustomCell(Recurrence):
-    """What `rnncheck.as_cell` returns. Pass it to `rnncheck.compare` as `cells`."""
+    """A user's step as a cell, which `rnncheck.as_cell` makes. Pass it to `rnncheck.compare` as `cells`."""
 
     name: str
     module: torch.nn.Module
@@ -196,8 +198,9 @@ class CustomCell(Recurrence):
     mode: str | None = None
     """The precision that the user's module had, if that was 16 bits."""
     notes: tuple[str, ...] = ()
-    """What a reader of its figures must know."""
+    """The remarks that a reader of its figures needs."""
     sites: tuple[tuple[str, bool], ...] = ()
+    """The step's products in order, each as its name and whether its weight is the first operand."""
     unseen_product: str | None = None
     calls_rnn_operator: bool = False
 
@@ -223,7 +226,7 @@ class CustomCell(Recurrence):
         wide = all(values.dtype in (torch.float64, torch.complex128) for values in continuous)
         unchecked = self.convention.distributions and not torch.compiler.is_compiling()
         if products is PLAIN and not wide and not unchecked:
-            return self._parted(self.call(params, now, state))
+            return self._output_and_state(self.call(params, now, state))
         with ExitStack() as modes:
             if wide or products is not PLAIN:
                 modes.enter_context(
@@ -238,9 +241,9 @@ class CustomCell(Recurrence):
                 Distribution.set_default_validate_args(False)
             if wide:
                 modes.enter_context(kept_wide())
-            return self._parted(self.call(params, now, state))
+            return self._output_and_state(self.call(params, now, state))
 
-    def _parted(self, result: Any) -> tuple[Tensor, State]:
+    def _output_and_state(self, result: Any) -> tuple[Tensor, State]:
         if self.convention.separate_output:
             return output_values(result[0], 1), from_torch(result[1])
         state = from_torch(result)

@@ -101,7 +101,7 @@ _REWRITES: dict[Any, Callable[..., Any]] = {
 
 
 class Intercepted(TorchFunctionMode):
-    """Hands every product that is taken in the block to `products`."""
+    """A mode that hands every product in its block to `products`."""
 
     def __init__(self, products: Products) -> None:
         super().__init__()
@@ -114,10 +114,9 @@ class Intercepted(TorchFunctionMode):
 
 
 class Renamed(Products):
-    """Gives the products of one step, in their order, the names that a trial of that step found."""
+    """The products of one step, under the names that a trial found for them: `CustomCell.sites`."""
 
     def __init__(self, products: Products, sites: tuple[tuple[str, bool], ...]) -> None:
-        """Each of `sites` is a name, and whether the weight is the first operand."""
         self.products, self.sites = products, iter(sites)
 
     def _next_site(self) -> tuple[str, bool]:
@@ -126,7 +125,7 @@ class Renamed(Products):
         return site
 
     def _products_for(self, data: Tensor) -> Products:
-        """Where the step itself turns autocast on, that decides the arithmetic of all but float64."""
+        """The products for `data`: torch's own where the step itself turns autocast on, except in float64."""
         autocasts = torch.is_autocast_enabled(data.device.type) and data.dtype != torch.float64
         return PLAIN if autocasts else self.products
 
@@ -170,7 +169,7 @@ class _KeptWide(TorchFunctionMode):
 
 @contextmanager
 def kept_wide(*, from_16_bits: bool = True) -> Iterator[None]:
-    """Casts, and tensors that are made in the block, get float64 in place of fp32 and of 16 bits."""
+    """A block in which casts and new tensors get float64, in place of fp32 and of 16 bits."""
     before = torch.get_default_dtype()
     torch.set_default_dtype(torch.float64)
     try:
@@ -182,7 +181,7 @@ def kept_wide(*, from_16_bits: bool = True) -> Iterator[None]:
 
 @contextmanager
 def undisturbed() -> Iterator[None]:
-    """For trying someone's code: the caller's modes do not reach it, and it moves no random generator."""
+    """A block for trying someone's code, out of reach of the caller's modes and random generators."""
     python_state, numpy_state = random.getstate(), np.random.get_state()
     try:
         with (
@@ -198,6 +197,6 @@ def undisturbed() -> Iterator[None]:
 
 
 def in_fp32(tensor: Tensor) -> Tensor:
-    """A copy on the CPU, as all values start."""
+    """An fp32 copy on the CPU. Integers and flags keep their dtype."""
     copy = tensor.detach().to("cpu", copy=True)
     return cast(copy, torch.float32) if is_continuous(copy) else copy

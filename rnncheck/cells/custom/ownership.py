@@ -19,7 +19,7 @@ Step = Callable[[Any, Any], Any]
 
 
 class _Converted(TorchFunctionMode):
-    """Takes the place of a tensor's deep copy, which torch refuses for one that was computed."""
+    """A mode that converts each tensor in place of its deep copy, which torch refuses for a computed one."""
 
     def __init__(self, convert: Callable[[Tensor], Tensor]) -> None:
         super().__init__()
@@ -45,6 +45,8 @@ def copied(module: torch.nn.Module, convert: Callable[[Tensor], Tensor]) -> Any:
 
 
 class _Substituted(TorchFunctionMode):
+    """A mode that gives each torch function `substitute` of its tensors, and adds its results to `made`."""
+
     def __init__(self, substitute: Callable[[Tensor], Tensor], made: list[Tensor] | None = None) -> None:
         super().__init__()
         self.substitute, self.made = substitute, made
@@ -58,7 +60,7 @@ class _Substituted(TorchFunctionMode):
 
 
 def _variables(step: Step) -> dict[str, Any]:
-    """What a function's code names from outside itself. A method's object is called `self`."""
+    """The variables that a function reads from outside itself. A method's object is called `self`."""
     if not (inspect.isfunction(step) or inspect.ismethod(step)):
         return {}
     scopes = inspect.getclosurevars(step)
@@ -70,7 +72,7 @@ def _variables(step: Step) -> dict[str, Any]:
 
 
 def _rebound(step: Any, modules: dict[str, torch.nn.Module]) -> Step:
-    """`step`, with these modules as the values of its variables of the same names."""
+    """A copy of `step`, with these modules as the values of its variables of the same names."""
     if not modules:
         return step
     if inspect.ismethod(step):
@@ -85,7 +87,7 @@ def _rebound(step: Any, modules: dict[str, torch.nn.Module]) -> Step:
 
 
 class _Shared:
-    """Holds what a deep copy must leave as the very same object."""
+    """A box for what a deep copy must leave as the very same object."""
 
     def __init__(self, value: Any) -> None:
         self.value = value
@@ -94,13 +96,11 @@ class _Shared:
         return self
 
 
-class _Holder(torch.nn.Module):
-    def holds(self, name: str) -> str:
-        """`name`, or where a module has a use for that, one like it."""
-        return self.holds(f"{name}_") if hasattr(self, name) else name
+def _free_name(module: torch.nn.Module, name: str) -> str:
+    return _free_name(module, f"{name}_") if hasattr(module, name) else name
 
 
-class Function(_Holder):
+class Function(torch.nn.Module):
     """A function as a module. The modules that it names are its children, and a copy calls its own."""
 
     def __init__(self, step: Step) -> None:
@@ -109,7 +109,7 @@ class Function(_Holder):
         self._children: dict[str, str] = {}
         for variable, value in _variables(step).items():
             if isinstance(value, torch.nn.Module):
-                self._children[variable] = self.holds(variable)
+                self._children[variable] = _free_name(self, variable)
                 self.add_module(self._children[variable], value)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -121,7 +121,7 @@ class Function(_Holder):
         return self._bound.value(x, state)
 
 
-class WithOutside(_Holder):
+class WithOutside(torch.nn.Module):
     """A module, with a copy in place of each tensor that it reads from outside itself."""
 
     def __init__(self, step: torch.nn.Module, outside: list[Tensor], names: dict[int, str]) -> None:
@@ -129,7 +129,7 @@ class WithOutside(_Holder):
         self.step = step
         self._outside = _Shared({})
         for number, tensor in enumerate(outside, 1):
-            name = self.holds(names.get(id(tensor), f"tensor{number}"))
+            name = _free_name(self, names.get(id(tensor), f"tensor{number}"))
             self._outside.value[name] = tensor
             if tensor.requires_grad or isinstance(tensor, torch.nn.Parameter):
                 self.register_parameter(name, torch.nn.Parameter(in_fp32(tensor), requires_grad=False))
@@ -137,7 +137,7 @@ class WithOutside(_Holder):
                 self.register_buffer(name, in_fp32(tensor))
 
     def __getattr__(self, name: str) -> Any:
-        """A user's backend finds the wrapped module's attributes here too."""
+        """An attribute of this module or of the wrapped one, where a user's backend looks for it."""
         with suppress(AttributeError):
             return super().__getattr__(name)
         return getattr(self.__dict__.get("_modules", {}).get("step"), name)
@@ -149,13 +149,13 @@ class WithOutside(_Holder):
 
 
 def _loose_tensors(module: torch.nn.Module) -> dict[tuple[torch.nn.Module, str], Tensor]:
-    """Attributes that are neither parameters nor buffers, so that `.to` would miss them."""
+    """The tensor attributes that are neither parameters nor buffers, so that `.to` would miss them."""
     attributes = ((inner, name, value) for inner in module.modules() for name, value in vars(inner).items())
     return {(inner, name): value for inner, name, value in attributes if isinstance(value, Tensor)}
 
 
 def _read_from_outside(module: torch.nn.Module, x: Any, state: Any) -> list[Tensor]:
-    """Runs the step once, on copies of whatever it reaches for, so that it can change none of it."""
+    """The tensors that one call reads from outside the module. It gets copies, and so changes none."""
     known = [
         *module.parameters(),
         *module.buffers(),
@@ -175,7 +175,7 @@ def _read_from_outside(module: torch.nn.Module, x: Any, state: Any) -> list[Tens
 
 
 def owning_copy(step: Step, arguments: Callable[[], tuple[Any, Any]]) -> torch.nn.Module:
-    """`step` as a new fp32 module on the CPU. A module that reads only its own tensors keeps its class."""
+    """A copy of `step` as an fp32 module on the CPU. One that reads only its own tensors keeps its class."""
     module = copied(step if isinstance(step, torch.nn.Module) else Function(step), in_fp32)
     loose = _loose_tensors(module)
     first, second = (_read_from_outside(module, *arguments()) for _ in range(2))

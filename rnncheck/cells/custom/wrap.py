@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Callable, Mapping
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.distributions import Distribution
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 from rnncheck.cells.custom.cell import Convention, CustomCell, family_of, output_values, tensors_of
 from rnncheck.cells.custom.interception import Intercepted, in_fp32, undisturbed
@@ -24,259 +24,7 @@ from rnncheck.formats.modes import mode_of_dtype
 
 _PRODUCT_WORDS = ("convolution", "attention", "rnn", "_trilinear")
 _WIDE = (torch.float64, torch.complex128)
-
-
-def _tensors(values: Any) -> list[Tensor]:
-    return [leaf for leaf in tree_leaves(values) if isinstance(leaf, Tensor)]
-
-
-@dataclass(frozen=True)
-class Trial:
-    sites: tuple[tuple[str, bool], ...]
-    """For each product in turn, its name and whether its weight is the first operand."""
-    unseen_product: str | None
-
-
-class _Origins(TorchDispatchMode):
-    """Follows which parameters each value is made from. None stands for an input or the state."""
-
-    def __init__(self, params: Tensors, data: list[Tensor]) -> None:
-        super().__init__()
-        self.values: list[tuple[Tensor, set[str | None]]] = [(tensor, {None}) for tensor in data]
-        self.values += [(tensor, {name}) for name, tensor in params.items()]
-        self.inside_product = False
-        self.unseen: str | None = None
-
-    def of(self, tensor: Tensor) -> set[str | None]:
-        return set().union(*(origins for value, origins in self.values if value is tensor))
-
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        name = func.overloadpacket.__name__
-        is_product = name.endswith("mm") or any(word in name for word in _PRODUCT_WORDS)
-        if is_product and not self.inside_product:
-            self.unseen = self.unseen or name
-        result = func(*args, **(kwargs or {}))
-        origins = set().union(*map(self.of, _tensors((args, kwargs))))
-        self.values += [(tensor, origins) for tensor in _tensors(result)]
-        return result
-
-
-class _Listed(Products):
-    def __init__(self, origins: _Origins, params: Tensors) -> None:
-        self.origins, self.params = origins, params
-        self.sites: list[tuple[str, bool]] = []
-        self.nameless: Counter[str] = Counter()
-
-    def _weight_behind(self, operand: Tensor) -> str | None:
-        origins = self.origins.of(operand)
-        if None in origins:
-            return None
-        names = [name for name in self.params if name in origins]
-        return max(names, key=lambda name: self.params[name].numel(), default=None)
-
-    def linear(self, name: str, data: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-        return self.apply(name, lambda a, b: torch.nn.functional.linear(a, b, bias), data, weight)
-
-    def apply(self, name: str, function: Bilinear, data: Tensor, weight: Tensor) -> Tensor:
-        first, second = self._weight_behind(data), self._weight_behind(weight)
-        if not (first or second):
-            self.nameless[name] += 1
-        self.sites.append((second or first or f"{name}{self.nameless[name]}", bool(first and not second)))
-        self.origins.inside_product = True
-        try:
-            return function(data, weight)
-        finally:
-            self.origins.inside_product = False
-
-
-def find_products(call: Callable[[], Any], params: Tensors, data: list[Tensor]) -> Trial:
-    """The products that `call` takes, each named after the parameter that is its operand."""
-    origins = _Origins(params, data)
-    listed = _Listed(origins, params)
-    with origins, Intercepted(listed):
-        call()
-    return Trial(tuple(listed.sites), origins.unseen)
-
-
-class _Operations(TorchDispatchMode):
-    random: str | None = None
-    narrow: str | None = None
-    has_16_bits: bool = False
-
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        before = torch.get_rng_state()
-        result = func(*args, **(kwargs or {}))
-        has_generator = any(isinstance(leaf, torch.Generator) for leaf in tree_leaves(kwargs))
-        if has_generator or not torch.equal(before, torch.get_rng_state()):
-            self.random = self.random or func.overloadpacket.__name__
-        for tensor in _tensors(result):
-            self.has_16_bits |= tensor.dtype in (torch.float16, torch.bfloat16)
-            if is_continuous(tensor) and tensor.dtype not in _WIDE:
-                self.narrow = self.narrow or f"{func.overloadpacket.__name__} gives {tensor.dtype}"
-        return result
-
-
-def random_operation(call: Callable[[], Any]) -> str | None:
-    """The first operation in `call` that draws random numbers."""
-    with _Operations() as seen:
-        call()
-    return seen.random
-
-
-def computes_in_16_bits(call: Callable[[], Any]) -> bool:
-    with _Operations() as seen:
-        call()
-    return seen.has_16_bits
-
-
-def narrow_operation(call: Callable[[], Any]) -> str | None:
-    """The first operation in `call` whose result is narrower than float64."""
-    with _Operations() as seen:
-        try:
-            call()
-        except Exception:  # As when a narrow value meets a wide one in a product.
-            if seen.narrow is None:
-                raise
-    return seen.narrow
-
-
 _CALL_EVAL = "If that is dropout or batch norm, call .eval() on the module first."
-_CPU = torch.device("cpu")
-
-
-def checked(cell: CustomCell) -> CustomCell:
-    """`cell`, with what trials show of its products and of its state's dtypes."""
-    feed = _warmed_up(cell)
-    _check_purity(cell, feed)
-    _check_width(cell, feed)
-    _check_rows(cell, feed)
-    now, state = _arguments(feed)
-    found = find_products(lambda: cell.step(cell.params, now, state), cell.params, [*now.values(), *state])
-    notes, kept = _notes(cell, feed), set()
-    try:
-        kept = _kept_in_fp32(cell, feed)
-    except Exception as error:
-        notes += (
-            f"The step does not run with its weights in bf16 ({summary(error)}). "
-            "For 16 bits, audit it with --executions autocast.",
-        )
-    parts = tuple(replace(part, keep_fp32=part.keep_fp32 or part.name in kept) for part in cell.state)
-    return replace(cell, state=parts, notes=notes, sites=found.sites, unseen_product=found.unseen_product)
-
-
-def _notes(cell: CustomCell, feed: LayerInputs) -> tuple[str, ...]:
-    notes = []
-    if computes_in_16_bits(lambda: _results(cell, *_arguments(feed))):
-        notes.append("The step itself casts to 16 bits, so every row has that error. The reference has none.")
-    if any(part.dtype.is_complex for part in (*cell.inputs, *cell.state)):
-        notes.append("Complex values keep 32-bit parts in 16-bit rows.")
-    return tuple(notes)
-
-
-def _arguments(feed: LayerInputs) -> tuple[Tensors, State]:
-    now = {name: values[:, 0].clone() for name, values in feed.inputs.items()}
-    return now, tuple(part[0].clone() for part in feed.state)
-
-
-def _results(cell: CustomCell, now: Tensors, state: State) -> list[Tensor]:
-    y, new = cell.step(cell.params, now, state)
-    return [y, *new]
-
-
-def _placed(cell: CustomCell, feed: LayerInputs, dtype: torch.dtype) -> tuple[CustomCell, LayerInputs]:
-    network = Network(cell.layers_of(cell.module)).placed(_CPU, dtype)
-    assert isinstance(network.recurrence, CustomCell)
-    return network.recurrence, network.place(feed, _CPU, dtype)
-
-
-def _equal(left: Tensor, right: Tensor, tolerance: float = 0.0) -> bool:
-    return left.shape == right.shape and torch.allclose(
-        left, right.to(left.dtype), tolerance, tolerance, True
-    )
-
-
-def _warmed_up(cell: CustomCell) -> LayerInputs:
-    """A step of drawn inputs, and the state that another has left, since zeros would hide faults."""
-    batch = 4 if len(cell.example_state[0]) == 3 else 3
-    drawn = cell.draw_inputs(np.random.default_rng(0), 2, batch, None)
-    inputs = {name: values.transpose(0, 1) for name, values in drawn.items()}
-    feed = LayerInputs(inputs, Network(cell.layers_of(cell.module)).initial_state(batch))
-    try:
-        y, *state = _results(cell, *_arguments(feed))
-        shapes = [(batch, *part.shape) for part in (cell.output, *cell.state)]
-        if (found := [tuple(values.shape) for values in (y, *state)]) != shapes:
-            raise ValueError(f"it returns the shapes {found}, not {shapes}")
-    except Exception as error:
-        raise InputError(
-            f"the step runs on its example, but not on {batch} rows of inputs that are drawn like it: "
-            f"{summary(error)}. It must take any batch size, and the example must have typical values."
-        ) from error
-    warm = tuple(new.to(old.dtype)[None] for new, old in zip(state, feed.state, strict=True))
-    return feed.window(1, 2).starting_from(warm)
-
-
-def _check_purity(cell: CustomCell, feed: LayerInputs) -> None:
-    now, state = _arguments(feed)
-    arguments = {f"its input {name}": values for name, values in now.items()}
-    arguments |= {f"its argument {part.name}": values for part, values in zip(cell.state, state, strict=True)}
-    own = {f"its own {name}": values for name, values in tensors_of(cell.module).items()}
-    before = {what: (values.clone(), values._version) for what, values in (arguments | own).items()}
-    if operation := random_operation(lambda: _results(cell, now, state)):
-        raise InputError(f"the step is random ({operation}), so it has no one right answer. {_CALL_EVAL}")
-    own = {f"its own {name}": values for name, values in tensors_of(cell.module).items()}
-    for what, values in (arguments | own).items():
-        # The version counts writes that change no value, and the values show those that go through `.data`.
-        if what not in before or values._version != before[what][1] or not _equal(values, before[what][0]):
-            advice = _CALL_EVAL if what in own else "Have it return new tensors."
-            raise InputError(f"the step changes {what} in place. {advice}")
-    if not all(map(_equal, _results(cell, now, state), _results(cell, now, state))):
-        raise InputError(
-            "the step is random, or keeps a state of its own: two equal calls gave different results."
-        )
-
-
-def _check_width(cell: CustomCell, feed: LayerInputs) -> None:
-    wide, feed = _placed(cell, feed, torch.float64)
-    now, state = _arguments(feed)
-    for values in filter(is_continuous, (*now.values(), *state)):
-        values.requires_grad_()
-    results: list[Tensor] = []
-
-    def backward() -> None:
-        if totals := [as_real(values).sum() for values in results if values.requires_grad]:
-            torch.autograd.backward(totals)
-
-    with torch.enable_grad():
-        try:
-            cause = narrow_operation(lambda: results.extend(_results(wide, now, state)))
-        except Exception as error:
-            cause = summary(error.__cause__ or error)
-        # A step with no backward pass can still be audited with grad=False.
-        with suppress(Exception):
-            if not cause and (in_backward := narrow_operation(backward)):
-                cause = f"in its backward pass, {in_backward}"
-    if cause:
-        raise InputError(
-            f"the step cannot be computed in float64, which the reference needs: {cause}. "
-            "Have it follow the dtype of its arguments."
-        )
-
-
-def _check_rows(cell: CustomCell, feed: LayerInputs) -> None:
-    wide, feed = _placed(cell, feed, torch.float64)
-    together, fewer = (_results(wide, *_arguments(rows)) for rows in (feed, feed.rows(2)))
-    if not all(_equal(whole[:2], part, 1e-9) for whole, part in zip(together, fewer, strict=True)):
-        raise InputError(
-            "the step lets the rows of a batch affect each other, so no row has a right answer of its own. "
-            "The batch must be the first axis. Batch norm needs running statistics and .eval()."
-        )
-
-
-def _kept_in_fp32(cell: CustomCell, feed: LayerInputs) -> set[str]:
-    """The parts of the state that the step returns in fp32 when everything else is in 16 bits."""
-    narrow, feed = _placed(cell, feed, torch.bfloat16)
-    _, *state = _results(narrow, *_arguments(feed))
-    return {part.name for part, new in zip(cell.state, state, strict=True) if new.dtype == torch.float32}
 
 
 def as_cell(step: Callable[[Any, Any], Any], x: Any, state: Any, *, name: str | None = None) -> CustomCell:
@@ -296,7 +44,7 @@ def as_cell(step: Callable[[Any, Any], Any], x: Any, state: Any, *, name: str | 
     convention = Convention(isinstance(x, Mapping), Tensor if isinstance(state, Tensor) else type(state))
     with undisturbed():
         try:
-            return checked(_wrapped(step, inputs, parts, convention, name))
+            return _checked(_wrapped(step, inputs, parts, convention, name))
         except InputError:
             raise
         except Exception as error:
@@ -334,15 +82,11 @@ def _part(name: str, example: Tensor) -> Part:
     return Part(name, tuple(example.shape[1:]), example.dtype)
 
 
-def _cloned(inputs: Tensors, state: State) -> tuple[Tensors, State]:
-    return {name: values.clone() for name, values in inputs.items()}, tuple(part.clone() for part in state)
-
-
 def _wrapped(
     step: Any, inputs: Tensors, state: State, convention: Convention, name: str | None
 ) -> CustomCell:
     def arguments() -> tuple[Any, Any]:
-        now, parts = _cloned(inputs, state)
+        now, parts = tree_map_only(Tensor, Tensor.clone, (inputs, state))
         return now if convention.inputs_in_dict else now["x"], convention.state(parts)
 
     module = owning_copy(step, arguments)
@@ -391,3 +135,219 @@ def _wrapped(
 
 def _listed(state: Any) -> list[Any]:
     return list(state) if isinstance(state, tuple | list) else [state]
+
+
+def _checked(cell: CustomCell) -> CustomCell:
+    """The cell, with what trials show of its products and of its state's dtypes."""
+    feed = _warmed_up(cell)
+    _check_purity(cell, feed)
+    _check_width(cell, feed)
+    _check_rows(cell, feed)
+    now, state = _arguments(feed)
+    origins = _Origins(cell.params, [*now.values(), *state])
+    products = _NamedProducts(origins, cell.params)
+    with origins, Intercepted(products):
+        cell.step(cell.params, now, state)
+    notes, kept = _notes(cell, feed), set()
+    try:
+        kept = _kept_in_fp32(cell, feed)
+    except Exception as error:
+        notes += (
+            f"The step does not run with its weights in bf16 ({summary(error)}). "
+            "For 16 bits, audit it with --executions autocast.",
+        )
+    parts = tuple(replace(part, keep_fp32=part.keep_fp32 or part.name in kept) for part in cell.state)
+    return replace(cell, state=parts, notes=notes, sites=tuple(products.sites), unseen_product=origins.unseen)
+
+
+def _notes(cell: CustomCell, feed: LayerInputs) -> tuple[str, ...]:
+    notes = []
+    with _Operations() as seen:
+        _results(cell, *_arguments(feed))
+    if seen.has_16_bits:
+        notes.append("The step itself casts to 16 bits, so every row has that error. The reference has none.")
+    if any(part.dtype.is_complex for part in (*cell.inputs, *cell.state)):
+        notes.append("Complex values keep 32-bit parts in 16-bit rows.")
+    return tuple(notes)
+
+
+def _arguments(feed: LayerInputs) -> tuple[Tensors, State]:
+    now = {name: values[:, 0].clone() for name, values in feed.inputs.items()}
+    return now, tuple(part[0].clone() for part in feed.state)
+
+
+def _results(cell: CustomCell, now: Tensors, state: State) -> list[Tensor]:
+    y, new = cell.step(cell.params, now, state)
+    return [y, *new]
+
+
+def _placed(cell: CustomCell, feed: LayerInputs, dtype: torch.dtype) -> tuple[CustomCell, LayerInputs]:
+    network = Network(cell.layers_of(cell.module)).placed(feed.x.device, dtype)
+    assert isinstance(network.recurrence, CustomCell)
+    return network.recurrence, network.place(feed, feed.x.device, dtype)
+
+
+def _equal(left: Tensor, right: Tensor, tolerance: float = 0.0) -> bool:
+    return left.shape == right.shape and torch.allclose(
+        left, right.to(left.dtype), tolerance, tolerance, True
+    )
+
+
+def _warmed_up(cell: CustomCell) -> LayerInputs:
+    """A step of drawn inputs, and the state that another has left, since zeros would hide faults."""
+    batch = 4 if len(cell.example_state[0]) == 3 else 3
+    drawn = cell.draw_inputs(np.random.default_rng(0), 2, batch, None)
+    inputs = {name: values.transpose(0, 1) for name, values in drawn.items()}
+    feed = LayerInputs(inputs, Network(cell.layers_of(cell.module)).initial_state(batch))
+    try:
+        y, *state = _results(cell, *_arguments(feed))
+        shapes = [(batch, *part.shape) for part in (cell.output, *cell.state)]
+        if (found := [tuple(values.shape) for values in (y, *state)]) != shapes:
+            raise ValueError(f"it returns the shapes {found}, not {shapes}")
+    except Exception as error:
+        raise InputError(
+            f"the step runs on its example, but not on {batch} rows of inputs that are drawn like it: "
+            f"{summary(error)}. It must take any batch size, and the example must have typical values."
+        ) from error
+    warm = tuple(new.to(old.dtype)[None] for new, old in zip(state, feed.state, strict=True))
+    return feed.window(1, 2).starting_from(warm)
+
+
+def _check_purity(cell: CustomCell, feed: LayerInputs) -> None:
+    now, state = _arguments(feed)
+    arguments = {f"its input {name}": values for name, values in now.items()}
+    arguments |= {f"its argument {part.name}": values for part, values in zip(cell.state, state, strict=True)}
+    own = {f"its own {name}": values for name, values in tensors_of(cell.module).items()}
+    before = {what: (values.clone(), values._version) for what, values in (arguments | own).items()}
+    with _Operations() as seen:
+        _results(cell, now, state)
+    if seen.random:
+        raise InputError(f"the step is random ({seen.random}), so it has no one right answer. {_CALL_EVAL}")
+    own = {f"its own {name}": values for name, values in tensors_of(cell.module).items()}
+    for what, values in (arguments | own).items():
+        # The version counts writes that change no value, and the values show those that go through `.data`.
+        if what not in before or values._version != before[what][1] or not _equal(values, before[what][0]):
+            advice = _CALL_EVAL if what in own else "Have it return new tensors."
+            raise InputError(f"the step changes {what} in place. {advice}")
+    if not all(map(_equal, _results(cell, now, state), _results(cell, now, state))):
+        raise InputError(
+            "the step is random, or keeps a state of its own: two equal calls gave different results."
+        )
+
+
+def _check_width(cell: CustomCell, feed: LayerInputs) -> None:
+    wide, feed = _placed(cell, feed, torch.float64)
+    now, state = _arguments(feed)
+    for values in filter(is_continuous, (*now.values(), *state)):
+        values.requires_grad_()
+    results, failure = [], None
+    with torch.enable_grad():
+        with _Operations() as forward:
+            try:
+                results = _results(wide, now, state)
+            except Exception as error:  # As when a narrow value meets a wide one in a product.
+                failure = summary(error.__cause__ or error)
+        # A step with no backward pass can still be audited with grad=False.
+        with suppress(Exception), _Operations() as backward:
+            torch.autograd.backward([as_real(values).sum() for values in results if values.requires_grad])
+    cause = forward.narrow or failure or (backward.narrow and f"in its backward pass, {backward.narrow}")
+    if cause:
+        raise InputError(
+            f"the step cannot be computed in float64, which the reference needs: {cause}. "
+            "Have it follow the dtype of its arguments."
+        )
+
+
+def _check_rows(cell: CustomCell, feed: LayerInputs) -> None:
+    wide, feed = _placed(cell, feed, torch.float64)
+    together, fewer = (_results(wide, *_arguments(rows)) for rows in (feed, feed.rows(2)))
+    if not all(_equal(whole[:2], part, 1e-9) for whole, part in zip(together, fewer, strict=True)):
+        raise InputError(
+            "the step lets the rows of a batch affect each other, so no row has a right answer of its own. "
+            "The batch must be the first axis. Batch norm needs running statistics and .eval()."
+        )
+
+
+def _kept_in_fp32(cell: CustomCell, feed: LayerInputs) -> set[str]:
+    """The parts of the state that the step returns in fp32 when everything else is in 16 bits."""
+    narrow, feed = _placed(cell, feed, torch.bfloat16)
+    _, *state = _results(narrow, *_arguments(feed))
+    return {part.name for part, new in zip(cell.state, state, strict=True) if new.dtype == torch.float32}
+
+
+def _tensors(values: Any) -> list[Tensor]:
+    return [leaf for leaf in tree_leaves(values) if isinstance(leaf, Tensor)]
+
+
+class _Origins(TorchDispatchMode):
+    """A record of the parameters that each value is made from. None stands for an input or the state."""
+
+    def __init__(self, params: Tensors, data: list[Tensor]) -> None:
+        super().__init__()
+        self.values: list[tuple[Tensor, set[str | None]]] = [(tensor, {None}) for tensor in data]
+        self.values += [(tensor, {name}) for name, tensor in params.items()]
+        self.inside_product = False
+        self.unseen: str | None = None
+
+    def of(self, tensor: Tensor) -> set[str | None]:
+        return set().union(*(origins for value, origins in self.values if value is tensor))
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name = func.overloadpacket.__name__
+        is_product = name.endswith("mm") or any(word in name for word in _PRODUCT_WORDS)
+        if is_product and not self.inside_product:
+            self.unseen = self.unseen or name
+        result = func(*args, **(kwargs or {}))
+        origins = set().union(*map(self.of, _tensors((args, kwargs))))
+        self.values += [(tensor, origins) for tensor in _tensors(result)]
+        return result
+
+
+class _NamedProducts(Products):
+    """The products that a step takes, each named after the parameter that is its operand."""
+
+    def __init__(self, origins: _Origins, params: Tensors) -> None:
+        self.origins, self.params = origins, params
+        self.sites: list[tuple[str, bool]] = []
+        self.nameless: Counter[str] = Counter()
+
+    def _weight_behind(self, operand: Tensor) -> str | None:
+        origins = self.origins.of(operand)
+        if None in origins:
+            return None
+        names = [name for name in self.params if name in origins]
+        return max(names, key=lambda name: self.params[name].numel(), default=None)
+
+    def linear(self, name: str, data: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+        return self.apply(name, lambda a, b: torch.nn.functional.linear(a, b, bias), data, weight)
+
+    def apply(self, name: str, function: Bilinear, data: Tensor, weight: Tensor) -> Tensor:
+        first, second = self._weight_behind(data), self._weight_behind(weight)
+        if not (first or second):
+            self.nameless[name] += 1
+        self.sites.append((second or first or f"{name}{self.nameless[name]}", bool(first and not second)))
+        self.origins.inside_product = True
+        try:
+            return function(data, weight)
+        finally:
+            self.origins.inside_product = False
+
+
+class _Operations(TorchDispatchMode):
+    """A record of the first operation that is random, and of the first that is narrower than float64."""
+
+    random: str | None = None
+    narrow: str | None = None
+    has_16_bits: bool = False
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        before = torch.get_rng_state()
+        result = func(*args, **(kwargs or {}))
+        has_generator = any(isinstance(leaf, torch.Generator) for leaf in tree_leaves(kwargs))
+        if has_generator or not torch.equal(before, torch.get_rng_state()):
+            self.random = self.random or func.overloadpacket.__name__
+        for tensor in _tensors(result):
+            self.has_16_bits |= tensor.dtype in (torch.float16, torch.bfloat16)
+            if is_continuous(tensor) and tensor.dtype not in _WIDE:
+                self.narrow = self.narrow or f"{func.overloadpacket.__name__} gives {tensor.dtype}"
+        return result

@@ -7,15 +7,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from onnx import (
-    GraphProto,
-    ModelProto,
-    NodeProto,
-    TensorProto,
-    ValueInfoProto,
-    helper,
-    numpy_helper,
-)
+from onnx import GraphProto, ModelProto, NodeProto, TensorProto, ValueInfoProto, helper, numpy_helper
 
 from rnncheck import limits
 from rnncheck.cells.network import Network
@@ -27,6 +19,8 @@ Arrays = dict[str, np.ndarray]
 
 _SIDE_WORDS = re.compile(r"^(new|next|prev|past|present|initial|final|in|out|input|output)$")
 _OR_ITS_OWN = f"Or give what the RNN itself is fed, as an array called {RNNS_OWN}."
+_SAME_STATE = 1e-4
+"""The tolerance within which two states are one. The user's may come from another runtime."""
 
 
 def subgraphs_of(node: NodeProto) -> dict[str, GraphProto]:
@@ -84,8 +78,11 @@ def _has_call_axis(array: np.ndarray, value: ValueInfoProto) -> bool:
 
 
 class Calls:
-    """An array with one axis more than the graph takes has an entry for each call. Others are used in all
-    of them, unless an output is their next value."""
+    """The calls of a graph that an inputs file describes.
+
+    An array with one axis more than the graph takes has an entry for each call. Others are used in all of
+    them, unless an output is their next value.
+    """
 
     def __init__(self, model: ModelProto, contents: Contents) -> None:
         self.contents = contents
@@ -115,7 +112,7 @@ class Calls:
 
     @staticmethod
     def _zeros(declared: dict[str, ValueInfoProto], name: str, given: Arrays) -> np.ndarray:
-        """A state's size that the graph leaves open is the same-named one of an input, or else the batch."""
+        """A first state. A size that the graph leaves open is an input's of that name, or the batch."""
         sizes = {
             dim.dim_param: size
             for other, array in given.items()
@@ -145,10 +142,6 @@ class Calls:
             f"ONNX Runtime cannot run the graph on {shapes} ({summary(error)}). Give each input in the shape "
             f"that the graph takes, or with a new first axis for the calls. {_OR_ITS_OWN}"
         )
-
-
-_SAME_STATE = 1e-4
-"""A state that the user has recorded may come from another runtime."""
 
 
 def _expose(graph: GraphProto, place: Place, value: str, name: str) -> None:
@@ -237,14 +230,14 @@ def is_reached(model: ModelProto, sites: tuple[Site, ...], contents: Contents) -
 
 
 class _Joiner:
-    """Runs that take up each other's state make long sequences. Runs that never do are rows of a batch."""
+    """The RNN's runs as one batch: long sequences if they take up each other's state, or else rows."""
 
     def __init__(self, can_carry: bool) -> None:
         self.can_carry = can_carry
         self.inputs: list[np.ndarray] = []
         self.lengths: list[np.ndarray] = []
         self.starts: dict[int, tuple[np.ndarray, np.ndarray]] = {}
-        """By run, where some rows do not go on from the run before: those rows, and the run's state."""
+        """The rows that do not go on from the run before, and the run's state, by run that has any."""
         self.is_stream, self.size = False, 0
         self.final = np.zeros(0)
 

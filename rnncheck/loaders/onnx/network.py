@@ -19,7 +19,7 @@ class GraphNetwork(Network):
     model: Any = field(default=None, repr=False, compare=False)
     sites: tuple[Site, ...] = ()
     backwards: bool = False
-    """It runs from the last step to the first, and is audited on inputs that are turned round."""
+    """Whether it runs from the last step to the first. It is then audited on reversed inputs."""
 
     def takes_graph_inputs(self, contents: Contents) -> bool:
         of_graph, given = {value.name for value in self.model.graph.input}, contents.tensors.keys()
@@ -32,7 +32,14 @@ class GraphNetwork(Network):
 
         return is_reached(self.model, self.sites, contents)
 
+    def graph_inputs(self) -> list[dict[str, Any]]:
+        """The name, shape and dtype of each input of the graph, and the output that it is carried from."""
+        from rnncheck.loaders.onnx.capture import described_inputs
+
+        return described_inputs(self.model)
+
     def feed(self, contents: Contents, layout: str | None) -> LayerInputs:
+        """The RNN's inputs, from a file that holds either those or the graph's."""
         if self.takes_graph_inputs(contents):
             from rnncheck.loaders.onnx.capture import node_inputs
 
@@ -40,22 +47,15 @@ class GraphNetwork(Network):
             arrays = node_inputs(self, self.model, self.sites, can_carry, contents)
             feed = FeedReader(arrays, self, "batch-first").feed()
         else:
-            feed = self._own_feed(contents, layout)
-        return _turned_round(feed) if self.backwards else feed
-
-    def _own_feed(self, contents: Contents, layout: str | None) -> LayerInputs:
-        try:
-            return FeedReader(contents, self, layout).feed()
-        except InputError as error:
-            from rnncheck.loaders.onnx.capture import described_inputs
-
-            names = [each["name"] for each in described_inputs(self.model)]
-            raise InputError(
-                f"{error} If these are the graph's inputs, call them {listing(names)}."
-            ) from error
+            try:
+                feed = FeedReader(contents, self, layout).feed()
+            except InputError as error:
+                names = listing(each["name"] for each in self.graph_inputs())
+                raise InputError(f"{error} If these are the graph's inputs, call them {names}.") from error
+        return _reversed(feed) if self.backwards else feed
 
 
-def _turned_round(feed: LayerInputs) -> LayerInputs:
+def _reversed(feed: LayerInputs) -> LayerInputs:
     """Each row's sequence from its end to its start. Padding stays at the end."""
     steps = torch.arange(feed.steps).expand(feed.batch, -1)
     lengths = feed.steps if feed.lengths is None else feed.lengths[:, None]
@@ -63,7 +63,7 @@ def _turned_round(feed: LayerInputs) -> LayerInputs:
     rows = torch.arange(feed.batch)[:, None]
 
     def boundaries(marks: Tensor) -> Tensor:
-        """A reset lies between two steps, and is now met before the other one."""
+        """The reversed marks. A reset lies between two steps, and is now met before the other one."""
         return marks[rows, mirrored].roll(1, 1) * (steps > 0)
 
     turned = feed.rearranged(lambda values: values[rows, mirrored])

@@ -2,7 +2,7 @@
 
 from collections import ChainMap, defaultdict
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -10,7 +10,7 @@ import torch
 from onnx import GraphProto, ModelProto, NodeProto, TensorProto, helper, numpy_helper
 from torch import Tensor
 
-from rnncheck.cells.gated import GRU, OPERATORS, QUANTISED_LSTM, RUNTIME_DOMAIN, Operator
+from rnncheck.cells.gated import GRU, OPERATORS, QUANTISED_LSTM, RUNTIME_DOMAIN, Gates, Operator
 from rnncheck.cells.reset_first import from_gru
 from rnncheck.errors import summary
 from rnncheck.formats.rounding import Integers, StoredInt8
@@ -26,7 +26,18 @@ from rnncheck.loaders.onnx.capture import subgraphs_of
 from rnncheck.loaders.onnx.network import GraphNetwork
 from rnncheck.loaders.onnx.session import Place, Site, open_session
 
+BACKENDS = ("onnxruntime",)
+
 _FIRST_IR_WITHOUT_INITIALIZER_INPUTS = 4
+_OPERANDS = (
+    *("X", "W", "R", "B", "sequence_lens", "initial_h", "initial_c", "P"),
+    *("W_scale", "W_zero_point", "R_scale", "R_zero_point"),
+)
+_DIRECTIONS = {b"forward": 1, b"reverse": 1, b"bidirectional": 2}
+_BACKWARDS = "The RNN runs from the last step to the first, so its steps are counted from the end."
+_OWN_START = (
+    "The initial state in the file is not zero, and is used only if --inputs holds the graph's inputs."
+)
 
 
 def attributes_of(node: NodeProto) -> dict[str, Any]:
@@ -39,10 +50,10 @@ def tensors_of(nodes: Sequence[NodeProto]) -> list[TensorProto]:
 
 @dataclass(frozen=True)
 class Constant:
+    """A value of the graph in fp32, and the dtype of the largest stored tensor that it is made from."""
+
     values: Tensor
-    """In fp32."""
     dtype: str
-    """That of the largest stored tensor that it is made from."""
 
 
 class Scope:
@@ -101,7 +112,7 @@ class Scope:
             return Constant(torch.from_numpy(values.astype(np.float32)), dtype.name)
 
     def _computed(self, value: str, what: str) -> np.ndarray:
-        """Exporters slice, transpose, cast and dequantise weights in the graph itself."""
+        """A fixed value that nodes compute: exporters slice, transpose, cast and dequantise weights so."""
         nodes, tensors = self.origins(value)
         result = helper.make_tensor_value_info(f"{value} in fp32", TensorProto.FLOAT, None)
         cast = helper.make_node("Cast", [value], [result.name], to=TensorProto.FLOAT)
@@ -118,19 +129,6 @@ class Scope:
 
 def scopes_of(model: ModelProto) -> list[Scope]:
     return list(Scope(model, model.graph, (), None).and_inner())
-
-
-BACKENDS = ("onnxruntime",)
-
-_OPERANDS = (
-    *("X", "W", "R", "B", "sequence_lens", "initial_h", "initial_c", "P"),
-    *("W_scale", "W_zero_point", "R_scale", "R_zero_point"),
-)
-_DIRECTIONS = {b"forward": 1, b"reverse": 1, b"bidirectional": 2}
-_BACKWARDS = "The RNN runs from the last step to the first, so its steps are counted from the end."
-_OWN_START = (
-    "The initial state in the file is not zero, and is used only if --inputs holds the graph's inputs."
-)
 
 
 def is_recurrent(node: NodeProto) -> bool:
@@ -164,7 +162,7 @@ def _refuse_other_equations(scope: Scope, attributes: dict[str, Any], peepholes:
 
 
 def integers_of(values: Constant, scale: Tensor, zero_point: Tensor) -> Integers:
-    """From a matrix as ONNX Runtime keeps it: transposed, and signed or not."""
+    """The integers of a matrix as ONNX Runtime keeps it: transposed, and signed or not."""
     if values.values.ndim != 2 or scale.numel() not in (1, values.values.shape[1]):
         raise Unusable("its int8 weights and their scales do not fit each other")
     offset = 128 if values.dtype == "uint8" else 0
@@ -190,7 +188,7 @@ def _quantised(
 
 
 def _site(scope: Scope, node: NodeProto, operands: dict[str, str], parts: int, batch_first: bool) -> Site:
-    """Names the node's final state, if the graph had no use for it."""
+    """The node's site. Its final state gets a name, if the graph had no use for it."""
     node.output.extend([""] * (1 + parts - len(node.output)))
     for index in range(1, 1 + parts):
         node.output[index] = node.output[index] or f"final state {index} of {'+'.join(node.output)}"
@@ -207,7 +205,7 @@ def read_node(scope: Scope, node: NodeProto, name: str) -> DiscoveredRNN:
     count = _DIRECTIONS[direction]
     operator = _operator(node, attributes, count)
     _refuse_other_equations(scope, attributes, operands["P"])
-    check_sizes(0, attributes.get("hidden_size", 0))
+    check_sizes(hidden=attributes.get("hidden_size", 0))
 
     integers: list[Integers] = []
     if node.op_type == QUANTISED_LSTM:
@@ -234,17 +232,20 @@ def read_node(scope: Scope, node: NodeProto, name: str) -> DiscoveredRNN:
         v and v in scope.fixed and scope.constant(v, "initial state").values.any() for v in site.start
     )
     backwards = direction == b"reverse"
-    notes = {ALREADY_INT8: dtype.endswith("int8"), _BACKWARDS: backwards, _OWN_START: own_start}
+    notes = (_BACKWARDS,) * backwards + (_OWN_START,) * own_start
     network = GraphNetwork(
-        layers,
-        count == 2,
-        name,
-        notes=tuple(note for note, holds in notes.items() if holds),
-        backends=BACKENDS,
-        modes=served_modes(operator.cell, bool(integers)),
-        stored_int8=StoredInt8(tuple(integers)),
-        model=scope.model,
-        sites=(site,),
-        backwards=backwards,
+        layers, count == 2, name, notes=notes, model=scope.model, sites=(site,), backwards=backwards
     )
-    return DiscoveredRNN(name, network, dtype)
+    return served(network, operator.cell, dtype, integers)
+
+
+def served(network: GraphNetwork, cell: Gates, dtype: str, integers: Sequence[Integers]) -> DiscoveredRNN:
+    """The RNN, with ONNX Runtime as its default backend and any int8 weights as the file stores them."""
+    network = replace(
+        network,
+        notes=(ALREADY_INT8,) * dtype.endswith("int8") + network.notes,
+        backends=BACKENDS,
+        modes=served_modes(cell, bool(integers)),
+        stored_int8=StoredInt8(tuple(integers)),
+    )
+    return DiscoveredRNN(network.name, network, dtype)

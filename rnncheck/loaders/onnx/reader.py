@@ -85,11 +85,11 @@ def _find(scopes: list[Scope]) -> tuple[list[DiscoveredRNN], set[str]]:
 
 def read_onnx(origin: str, path: Path) -> Contents:
     scopes = scopes_of(_load(origin, path))
-    defined, used = _find(scopes)
+    rnns, used = _find(scopes)
     rest = {
         tensor.name: numpy_helper.to_array(tensor)
         for scope in scopes
         for tensor in scope.graph.initializer
         if tensor.name not in used
     }
-    return replace(flatten(origin, rest), defined=tuple(defined), notes=(_BY_NAMES,), backends=nodes.BACKENDS)
+    return replace(flatten(origin, rest), declared=tuple(rnns), notes=(_BY_NAMES,), backends=nodes.BACKENDS)

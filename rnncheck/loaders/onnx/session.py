@@ -8,7 +8,7 @@ _FATAL_ONLY = 4
 
 
 def open_session(model: Any) -> Any:
-    """On the CPU, with one thread: more would split the batch, and each part would get its own int8 scale."""
+    """A session on one CPU thread. More would split the batch, and give each part its own int8 scale."""
     import onnxruntime
 
     options = onnxruntime.SessionOptions()
@@ -21,7 +21,7 @@ Place = tuple[tuple[int, str], ...]
 """The way to a subgraph. Each step is a node's index, and the attribute of that node that holds a graph."""
 
 RNNS_OWN = "inputs"
-"""An inputs file with an array of this name holds what the RNN itself is fed."""
+"""The name of the array that holds what the RNN itself is fed, and not what its graph is."""
 
 
 @dataclass(frozen=True)
@@ -34,5 +34,5 @@ class Site:
     final: tuple[str, ...]
     lengths: str = ""
     one_step: bool = False
-    """The values are [B, features], where a node's have an axis for the steps or directions before that."""
+    """Whether the values are [B, features]. A node's have an axis for the steps or directions first."""
     batch_first: bool = False

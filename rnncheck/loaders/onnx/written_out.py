@@ -12,10 +12,10 @@ from onnx import NodeProto
 from torch import Tensor
 
 from rnncheck.cells.gated import LSTM
-from rnncheck.formats.rounding import Integers, StoredInt8
-from rnncheck.loaders.contents import ALREADY_INT8, DiscoveredRNN, checked_layer, served_modes
+from rnncheck.formats.rounding import Integers
+from rnncheck.loaders.contents import DiscoveredRNN, Unusable, checked_layer
 from rnncheck.loaders.onnx.network import GraphNetwork
-from rnncheck.loaders.onnx.nodes import BACKENDS, Scope, attributes_of, integers_of
+from rnncheck.loaders.onnx.nodes import Scope, attributes_of, integers_of, served
 from rnncheck.loaders.onnx.session import Site
 
 _TORCH_NAME = re.compile(r"(?P<module>.*?)\.?weight_(?P<side>ih|hh)")
@@ -29,17 +29,19 @@ class _Product:
     weight: str
     bias: str = ""
     transposed: bool = True
-    """The weight is [inputs, gates]."""
+    """Whether the weight is [inputs, gates]."""
     scale: str = ""
     zero_point: str = ""
 
 
 @dataclass(frozen=True)
 class WrittenOut:
+    """One application of such a cell."""
+
     scope: Scope
     split: NodeProto
     gates: tuple[int, ...]
-    """Which of the split's outputs are the input, forget, cell and output gates."""
+    """The places, among the split's outputs, of the input, forget, cell and output gates."""
     products: tuple[_Product, _Product]
     old_c: str
     final: tuple[str, str]
@@ -63,7 +65,7 @@ def _argument(scope: Scope, value: str, function: str) -> str:
 
 
 def _int8_product(scope: Scope, value: str) -> Iterator[_Product]:
-    """What ONNX Runtime's `quantize_dynamic` makes of a MatMul."""
+    """The product that ONNX Runtime's `quantize_dynamic` makes of a MatMul."""
     for sums, scales in _operands(scope, value, "Mul"):
         product = scope.maker(_argument(scope, sums, "Cast"), "MatMulInteger")
         quantise = product and scope.maker(product.input[0], "DynamicQuantizeLinear")
@@ -109,14 +111,15 @@ def find_cells(scope: Scope) -> Iterator[WrittenOut]:
 
 
 def name_of(cell: WrittenOut) -> str:
-    """Its module's name in torch, if the weights have kept that."""
+    """The name of the cell's module in torch, if the weights have kept that."""
     match = _TORCH_NAME.match(cell.products[0].weight)
     return (match and match["module"]) or cell.split.name or cell.final[0]
 
 
 @dataclass(frozen=True)
 class _Side:
-    data: str
+    """The values of one of the two products, with the gates in torch's order."""
+
     weight: Tensor
     bias: Tensor
     dtype: str
@@ -141,44 +144,27 @@ def _side(cell: WrittenOut, product: _Product) -> _Side:
         weight = integers.real()
     bias = scope.constant(product.bias, "bias").values.flatten() if product.bias else torch.zeros(len(weight))
     match = _TORCH_NAME.match(product.weight)
-    return _Side(product.data, weight, in_torchs_order(bias), stored.dtype, integers, match and match["side"])
+    return _Side(weight, in_torchs_order(bias), stored.dtype, integers, match and match["side"])
 
 
 def read_cell(applications: list[WrittenOut], name: str) -> DiscoveredRNN:
-    """From all the places at which the graph applies the same weights."""
+    """The RNN that the graph applies at all these places, with the same weights."""
     cell = applications[0]
     sides = [_side(cell, product) for product in cell.products]
     could_be_hh = [len(side.weight) == 4 * side.weight.shape[-1] and side.named != "ih" for side in sides]
     if all(could_be_hh):
         could_be_hh = [side.named == "hh" for side in sides]
     if sum(could_be_hh) != 1:
-        reason = (
-            "it is written out as two products, and neither name nor shape tells which is the recurrent one"
+        raise Unusable(
+            "it is written out as two products, and no name or shape tells which is the recurrent one"
         )
-        return DiscoveredRNN(name, refused=reason)
     hh = could_be_hh.index(True)
     ih = 1 - hh
     layer = checked_layer(LSTM, [sides[ih].weight, sides[hh].weight, sides[ih].bias, sides[hh].bias])
-    sites = tuple(
-        Site(
-            each.scope.place,
-            each.products[ih].data,
-            (each.products[hh].data, each.old_c),
-            each.final,
-            "",
-            True,
-        )
-        for each in applications
-    )
-    integers = tuple(side.integers for side in sides if side.integers)
-    network = GraphNetwork(
-        (layer,),
-        name=name,
-        notes=(ALREADY_INT8,) * sides[hh].dtype.endswith("int8"),
-        backends=BACKENDS,
-        modes=served_modes(LSTM, bool(integers)),
-        stored_int8=StoredInt8(integers),
-        model=cell.scope.model,
-        sites=sites,
-    )
-    return DiscoveredRNN(name, network, sides[hh].dtype)
+
+    def site(each: WrittenOut) -> Site:
+        start = (each.products[hh].data, each.old_c)
+        return Site(each.scope.place, each.products[ih].data, start, each.final, one_step=True)
+
+    network = GraphNetwork((layer,), name=name, model=cell.scope.model, sites=tuple(map(site, applications)))
+    return served(network, LSTM, sides[hh].dtype, [side.integers for side in sides if side.integers])

@@ -129,10 +129,13 @@ def test_a_shrink_under_a_norm_is_null_with_a_reason():
 
 
 def test_a_shrink_that_would_be_mostly_noise_is_null():
-    products = audit(cell_of("categorical"), modes="bf16").rows[0].products.values()
-    assert all(
-        abs(product.shrink) < 0.02 if product.shrink is not None else product.reason for product in products
+    strong, faint = nn.Linear(3, 16), nn.Linear(16, 16)
+    cell = rnncheck.as_cell(
+        lambda x, h: torch.tanh(strong(x) + 1e-3 * faint(h)), torch.zeros(1, 3), torch.randn(1, 16)
     )
+    products = audit(cell, modes="bf16").rows[0].products
+    assert products["faint.weight"].shrink is None and "hardly moves" in products["faint.weight"].reason
+    assert abs(products["strong.weight"].shrink) < 2**-8
 
 
 def test_weights_that_were_drawn_on_a_grid_are_seen_to_be_exact():
