@@ -1,4 +1,4 @@
-"""Time rnncheck.nn against cuDNN and TorchRL on this GPU, and print the tables of docs/benchmarks.md.
+"""Time rnncheck.nn against cuDNN and TorchRL on this GPU, and print the tables behind benchmarks/README.md.
 
     python benchmarks/speed.py
 

@@ -2,7 +2,6 @@
 
 import os
 import re
-import sys
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
@@ -111,14 +110,12 @@ def audit(
     deliver: Callable[[Report], None],
     objects: Mapping[str, Any] | None = None,
     progress: Callable[[int, int, str], None] | None = None,
-    workers: int | None = 1,
+    workers: int | None = None,
 ) -> Report:
     """Audit, judge, and hand the report to `deliver`. After Ctrl-C, that gets the rows that finished.
 
     `workers` is the command's `--workers`.
     """
-    # A fork is safe only on Linux, and only before torch has started threads or CUDA.
-    can_fork = sys.platform == "linux" and "torch" not in sys.modules
     baseline = judge.load_baseline(config.gate)
 
     from rnncheck.audit.run import Interrupted, Objects, run_audit
@@ -129,7 +126,7 @@ def audit(
             objects=Objects(**(objects or {})),
             progress=progress,
             before_rows=lambda plan: judge.check_plan(plan, baseline),
-            workers=workers if can_fork else 1,
+            workers=workers,
         )
     except Interrupted as interruption:
         interruption.report = interruption.report.judged(baseline)

@@ -1,4 +1,4 @@
-"""The largest inputs that are accepted. docs/compare.md lists them."""
+"""The largest inputs that are accepted. docs/reference.md lists them."""
 
 BATCH = 1 << 20
 STEPS = 100_000_000

@@ -70,7 +70,7 @@ class Metric:
 
 _ERROR = BaselineRule()
 _PART = BaselineRule("rel_error", 0.25)
-_HEAD = "it needs --head, with a policy that has such a figure"
+NEEDS_HEAD = "it needs --head, with a policy that has such a figure"
 _GRADIENTS = "it needs gradients, which --no-grad turns off"
 _LONG = "it needs the long episode, which --inputs and --no-long-episode skip"
 _SPEED = "`max_slowdown` holds its ratio to another row's, which a slower host does not change"
@@ -239,7 +239,7 @@ _ALL = (
         "The policy",
         limit="max_policy_kl",
         no_baseline="it is about half the square of `ratio_spread`, which is held",
-        needs=_HEAD,
+        needs=NEEDS_HEAD,
         headline=True,
     ),
     Metric(
@@ -249,7 +249,7 @@ _ALL = (
         "The policy",
         limit="max_ratio_spread",
         baseline=_PART,
-        needs=_HEAD,
+        needs=NEEDS_HEAD,
         headline=True,
     ),
     Metric(
@@ -259,7 +259,7 @@ _ALL = (
         "The policy",
         limit="max_bias_spread",
         baseline=BaselineRule("ratio_spread"),
-        needs=_HEAD,
+        needs=NEEDS_HEAD,
         headline=True,
     ),
     Metric(
@@ -277,7 +277,7 @@ _ALL = (
         "The policy",
         limit="max_changed_actions",
         no_baseline="it counts near ties, which fall either way by chance",
-        needs=_HEAD,
+        needs=NEEDS_HEAD,
         headline=True,
     ),
     Metric(

@@ -1,4 +1,4 @@
-"""python -m benchmarks.reward: train the agents, analyse them, and print the tables of docs/reward.md."""
+"""python -m benchmarks.reward: train the agents, analyse them, and print the study's tables."""
 
 import argparse
 import json

@@ -1,4 +1,4 @@
-"""The summary as the Markdown tables of docs/reward.md."""
+"""The summary as Markdown tables, of which README.md shows the main ones."""
 
 from collections.abc import Iterable, Sequence
 from typing import Any

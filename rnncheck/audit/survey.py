@@ -11,7 +11,7 @@ from rnncheck.audit.blackbox import BlackBox
 from rnncheck.audit.environment import choose_device, describe, isolated
 from rnncheck.audit.probes.arithmetic import mismatch, readings
 from rnncheck.audit.probes.crafted import CraftedWeightProbe
-from rnncheck.audit.rows.measure import failure
+from rnncheck.audit.rollout import failure
 from rnncheck.audit.run import Progress
 from rnncheck.backends.protocol import Request
 from rnncheck.backends.user import find_backend

@@ -12,12 +12,11 @@ from rnncheck.gate.findings import Findings
 from rnncheck.gate.thresholds import is_chaotic, limits_on, step_time
 from rnncheck.metrics import DEFAULT_MAX_EXCESS, METRICS, Metric
 from rnncheck.schema.report import Report, Workload
-from rnncheck.schema.row import Key, Row
+from rnncheck.schema.row import Key, Row, depends_on_call_length
 from rnncheck.text import apart, decimal, listing, number
 
 _SIZES = ("batch", "steps", "input_size", "hidden", "layers", "bidirectional", "draws")
 _IDENTITY = ("cell", *_SIZES, "weights_hash", "inputs_hash")
-_OF_THE_VALUES = [name for name, metric in METRICS.items() if metric.baseline]
 _OTHER_VALUES = "the weights or the inputs have changed"
 
 
@@ -45,7 +44,6 @@ def rows_of(baseline: Report, report: Report) -> dict[Key, Row]:
         raise InputError("the baseline has no rows. Record a new one.")
     olds = {(old.name, old.cell): old for old in baseline.workloads}
     names: dict[tuple[str, str], str] = {}
-    changed = {}
     for new in report.workloads:
         namesake = olds.get((new.name, new.cell))
         equal = [old for old in (namesake, *olds.values()) if old and not _differing(old, new)]
@@ -53,7 +51,6 @@ def rows_of(baseline: Report, report: Report) -> dict[Key, Row]:
             names.setdefault((equal[0].name, new.cell), new.name)
         elif namesake and _is_the_users(namesake) and _is_the_users(new):
             names[new.name, new.cell] = new.name
-            changed[new.name, new.cell] = dict.fromkeys(_OF_THE_VALUES, _OTHER_VALUES)
         elif namesake:
             raise _refusal(namesake, new)
     if report.workloads and not names:
@@ -63,9 +60,24 @@ def rows_of(baseline: Report, report: Report) -> dict[Key, Row]:
     rows = {row.key: row for row in baseline.rows if (row.workload, row.cell) not in names}
     for row in baseline.rows:
         if (place := (row.workload, row.cell)) in names:
-            outdated = row.outdated | changed.get(place, {})
-            rows[row.key._replace(workload=names[place])] = row.model_copy(update={"outdated": outdated})
+            key = row.key._replace(workload=names[place])
+            outdated = row.outdated | _incomparable(row, olds[place], report.workload_of(key))
+            rows[key] = row.model_copy(update={"outdated": outdated})
     return rows
+
+
+def _incomparable(row: Row, old: Workload, new: Workload) -> dict[str, str]:
+    """By metric, what has changed in a row's workload so that the figure may rightly differ."""
+    held = {name: metric.measured_on for name, metric in METRICS.items() if metric.baseline}
+    if _differing(old, new):
+        return dict.fromkeys(held, _OTHER_VALUES)
+    cut = {
+        "rollout": old.call_steps != new.call_steps,
+        "long episode": old.long_call_steps != new.long_call_steps,
+    }
+    if not depends_on_call_length(row.cell, row.backend, row.mode):
+        return {}
+    return {name: "memory allowed calls of another length" for name, part in held.items() if cut.get(part)}
 
 
 def _is_the_users(workload: Workload) -> bool:
@@ -92,6 +104,9 @@ def differences(baseline: Report, report: Report) -> list[str]:
 
 def judge(row: Row, old: Row | None, workload: Workload, gate: Gate, findings: Findings) -> bool:
     """Hold a row to its earlier self. False if the two cannot be compared."""
+    if old is None and row.own:
+        findings.skipped(row.key, "every figure", "it has no row in the program's own setting")
+        return False
     if old is None:
         problem = "the baseline has no such row: record a new baseline"
     elif old.wrong or not (old.status == "ok" or (old.status, old.dynamics) == ("nonfinite", "chaotic")):

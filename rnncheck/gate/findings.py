@@ -19,7 +19,9 @@ class Findings:
     """The row of each comparison that was decided, either way."""
     _skipped: dict[str, list[tuple[str, str]]] = field(default_factory=dict)
 
-    def fail(self, key: Key, message: str, metric: str, value: Value = None, limit: Value = None) -> None:
+    def fail(
+        self, key: Key | None, message: str, metric: str, value: Value = None, limit: Value = None
+    ) -> None:
         self._add("fail", key, message, metric, value, limit)
 
     def undecided(self, key: Key | None, message: str, metric: str | None = None) -> None:

@@ -78,10 +78,11 @@ def judged(report: _Report, baseline: Report | None = None) -> _Report:
         elif _can_be_judged(row, gated, gate, dynamics(report, row), findings):
             workload = report.workload_of(row)
             _judge_finite(row, workload, findings)
-            thresholds.judge(row, workload, rows, gate, findings)
+            thresholds.judge(row, report, rows, findings)
             comparable = baseline is not None and baselines.judge(row, old, workload, gate, findings)
             if comparable and gate.max_slowdown is not None:
                 baselines.judge_speed(key, rows, olds, gate, findings)
+    _judge_replays(report, findings)
     if baseline is not None:
         findings.differences = baselines.differences(baseline, report)
     if emulated := {key for key in findings.decided if rows[key].emulated}:
@@ -122,6 +123,14 @@ def _judge_finite(row: Row, workload: Workload, findings: Findings) -> None:
             findings.undecided(row.key, f"{figure} is not finite, on a chaotic workload", figure)
         else:
             findings.fail(row.key, f"{figure} is not finite", figure)
+
+
+def _judge_replays(report: Report, findings: Findings) -> None:
+    """A training pass that does not replay its collection fails, on the program's own row if there is one."""
+    for workload in report.workloads:
+        if workload.program and (fault := workload.program.fault):
+            own = (row.key for row in report.rows if row.own and report.workload_of(row) is workload)
+            findings.fail(next(own, None), fault.rstrip("."), "replay")
 
 
 def _judge_whole(report: Report, findings: Findings) -> None:

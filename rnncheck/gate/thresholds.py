@@ -6,9 +6,9 @@ from difflib import get_close_matches
 from rnncheck.config.model import Gate, Threshold
 from rnncheck.errors import InputError
 from rnncheck.gate.findings import Findings
-from rnncheck.metrics import LIMITS, METRICS, Metric
+from rnncheck.metrics import LIMITS, METRICS, NEEDS_HEAD, Metric
 from rnncheck.schema.labels import setting
-from rnncheck.schema.report import Workload
+from rnncheck.schema.report import Report, Workload
 from rnncheck.schema.row import Key, Row
 from rnncheck.text import apart, listing
 
@@ -59,8 +59,16 @@ def check_matches(gate: Gate, keys: Collection[Key]) -> None:
                 raise InputError(f"{title} takes the speed-up of {threshold.speedup_over!r} over itself.")
 
 
-def judge(row: Row, workload: Workload, rows: Mapping[Key, Row], gate: Gate, findings: Findings) -> None:
+def judge(row: Row, report: Report, rows: Mapping[Key, Row], findings: Findings) -> None:
     """Hold a row to every threshold that matches it."""
+    gate, workload = report.config.gate, report.workload_of(row)
+    # A program's critic has no actions, and is audited beside the actor whose limits these are.
+    has_no_actions = workload.head is None or (row.value_error is not None and row.policy_kl is None)
+    spared = (
+        bool(workload.program)
+        and has_no_actions
+        and any(other.policy_kl is not None for other in rows.values())
+    )
     for threshold in gate.thresholds:
         if not matches(threshold, row.key):
             continue
@@ -68,7 +76,7 @@ def judge(row: Row, workload: Workload, rows: Mapping[Key, Row], gate: Gate, fin
         for name, limit in threshold.limits.items():
             if name in LIMITS:
                 for metric in METRICS.values():
-                    if metric.limit == name:
+                    if metric.limit == name and not (spared and metric.needs == NEEDS_HEAD):
                         _judge_size(row, workload, metric, limit, findings)
             elif over is not None and over != row.key:
                 _judge_speed(row, rows.get(over), _PASSES[name], limit, gate, findings)

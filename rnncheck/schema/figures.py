@@ -66,13 +66,13 @@ class ExpectedFigures(Section):
     """What a plain, right implementation gets in the row's arithmetic, and how far the row is from that."""
 
     expected_error: float | None = None
-    """Its `rel_error`."""
+    """The `rel_error` that a plain, right implementation gets in the row's arithmetic."""
     expected: dict[str, float | None] = {}
-    """Each of its errors, by the figure's name. Null where that is not finite either."""
+    """Each of that implementation's errors, by figure. None where that is not finite either."""
     excess: float | None = None
     """The largest ratio of one of the row's errors to the expected one."""
     excess_figure: str | None = None
-    """The figure that has that ratio, such as `long_rel_error`."""
+    """The figure that has the row's `excess`, such as `long_rel_error`."""
     excess_from_step: int | None = None
     """The step from which that figure stands out, if it is measured along the steps."""
     excess_cause: str | None = None
@@ -98,6 +98,7 @@ class LongEpisodeFigures(Section):
     long_growth: float | None = None
     """`long_rel_error` over the error of steps 9 to 16."""
     long_trend: Trend | None = None
+    """The long episode's `trend`. Its other `long_` fields likewise mirror the rollout's."""
     long_levels_off_at: int | None = None
     long_curve_steps: list[int] = []
     long_curve_rel_error: list[float | None] = []
@@ -129,9 +130,11 @@ class ArithmeticFigures(Section):
     products: dict[str, ProductReading] = {}
     """By matrix product, such as `ih` and `hh`, its reading."""
     output_dtype: str | None = None
+    """The dtype of the outputs that the backend returned."""
     forward_dtype: str | None = None
     """The dtypes of the forward products that torch ran, joined by `+`. Set when executions are compared."""
     backward_dtype: str | None = None
+    """The same for the backward products."""
     mismatch: str | None = None
     """Set when the observed arithmetic is not what the row was set to; says how it differs."""
 
@@ -207,6 +210,7 @@ class LinearFigures(Section):
     output_floor: float | None = None
     """The error that rounding the true outputs to `output_dtype` leaves. No backend can do better."""
     worst_head: int | None = None
+    """The index of the head that has `worst_head_error`."""
     worst_head_error: float | None = None
     """Relative to that head's own outputs."""
 
@@ -236,11 +240,12 @@ class DeployedFigures(Section):
 
     stream_rel_error: float | None = None
     stream_gain: float | None = None
+    """An int8 row's `gain` when fed frame by frame, and likewise `stream_trend` and `stream_growth`."""
     stream_trend: Trend | None = None
     stream_growth: float | None = None
     stream_curve_rel_error: list[float | None] = []
-    """At `curve_steps`."""
+    """The frame-by-frame error at each of `curve_steps`."""
     stream_gap: float | None = None
-    """The distance of those outputs from the row's own, over the size of the reference's."""
+    """The distance of the frame-by-frame outputs from the row's own, relative to the true outputs."""
     whole_call_steps: int | None = None
     """The steps in each of the row's own calls, where no reset ends one sooner."""

@@ -2,9 +2,9 @@
 
 from typing import Any
 
-from rnncheck import catalog
 from rnncheck.config.model import SIZES
 from rnncheck.metrics import METRICS
+from rnncheck.schema.row import depends_on_call_length
 
 Json = dict[str, Any]
 
@@ -22,6 +22,7 @@ _RENAMED = {
         for product in ("ih", "hh")
     },
 }
+_LATER_VERSIONS = ("onnxruntime", "fla_core", "transformers", "quantized_engine")
 _SLOW_SCAN = "version 1 timed scan with work that a plain script does not do"
 _CUT_CALLS = "version 1 cut it into shorter calls"
 
@@ -38,8 +39,8 @@ def migrated(report: Json) -> Json:
         row.setdefault("same_as", _same_as(row, rows[:number]))
     for finding in (report.get("gate") or {}).get("findings", ()):
         finding["metric"] = _RENAMED.get(finding.get("metric"), finding.get("metric"))
-    if "onnxruntime" not in (environment := report.get("environment", {"onnxruntime": None})):
-        environment["unrecorded"] = ["onnxruntime"]
+    environment = report["environment"]
+    environment["unrecorded"] = [name for name in _LATER_VERSIONS if name not in environment]
     return report | {"schema_version": 2}
 
 
@@ -74,12 +75,9 @@ def _not_finite(row: Json) -> list[str]:
 
 
 def _outdated(row: Json, report: Json) -> dict[str, str]:
-    backend, cell = row.get("backend"), row.get("cell")
-    is_parallel_scan = backend == "log-scan" or (backend, cell) == ("scan", "min-gru")
-    if backend == "scan" and not is_parallel_scan:
-        return dict.fromkeys(("forward_ms", "train_ms"), _SLOW_SCAN)
-    if not (is_parallel_scan or row.get("mode") == "int8" or backend not in catalog.BACKENDS):
-        return {}  # Its errors do not depend on where a call ends.
+    cell, backend = row["cell"], row["backend"]
+    if not depends_on_call_length(cell, backend, row["mode"]):
+        return dict.fromkeys(("forward_ms", "train_ms"), _SLOW_SCAN) if backend == "scan" else {}
     cut = ["long episode"]
     longest_call = SIZES[report["environment"]["device"].partition(":")[0]]["steps"]
     own = (each for each in report["workloads"] if (each["name"], each["cell"]) == (row["workload"], cell))

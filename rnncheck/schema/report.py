@@ -6,6 +6,7 @@ from pydantic import BeforeValidator, PlainSerializer
 
 from rnncheck.config.model import SAVED, Config
 from rnncheck.schema.figures import Record
+from rnncheck.schema.program import Program, ReplayResult
 from rnncheck.schema.row import Dynamics, Key, Name, Row
 
 SCHEMA_VERSION = 2
@@ -19,6 +20,10 @@ class Environment(Record):
     triton: str | None = None
     torchrl: str | None = None
     onnxruntime: str | None = None
+    fla_core: str | None = None
+    transformers: str | None = None
+    quantized_engine: str | None = None
+    """The library behind torch's int8 operators, such as `x86` or `qnnpack`."""
     cuda: str | None = None
     cudnn: str | None = None
     driver: str | None = None
@@ -47,14 +52,14 @@ class Workload(Record):
     layers: int
     bidirectional: bool = False
     sizes: dict[str, int] = {}
-    """Those that only some cells have, such as `heads`. `input_size` and `hidden` are total widths."""
+    """The sizes that only some cells have, such as `heads`. `input_size` and `hidden` are total widths."""
     resets: int
     """How many resets the first draw has."""
     median_episode: int | None = None
-    """In steps, as is `longest_episode`. The ends of the rollout cut an episode short."""
+    """An episode's median length in steps, beside `longest_episode`. The rollout's ends cut one short."""
     longest_episode: int | None = None
     regime: str | None = None
-    """None for the user's own weights."""
+    """The kind of drawn weights. None for the user's own."""
     weights: str | None = None
     """The name of the user's file or object, as are `module`, `inputs` and `head`."""
     module: str | None = None
@@ -62,7 +67,7 @@ class Workload(Record):
     head: str | None = None
     draws: int
     interval_over: Literal["weights", "inputs", "none"]
-    """What varies between the samples behind the intervals."""
+    """What varies behind the intervals: `weights`, `inputs` or `none`."""
     weights_hash: str
     """The SHA-256 of the values, as is `inputs_hash`. Baselines are paired by them."""
     inputs_hash: str
@@ -74,10 +79,18 @@ class Workload(Record):
     """The step by which the perturbed reference had parted from the true one, if it did."""
     long_steps: int | None = None
     """The long episode's length, if there is one."""
+    call_steps: int | None = None
+    """The steps in each call to a backend, where one call of all the steps would not fit in memory."""
+    long_call_steps: int | None = None
+    """The same for the long episode."""
     long_dynamics: Dynamics | None = None
     backends: list[str] | None = None
-    """Those of its rows, where they are not all of the config's. The same holds for `modes`."""
+    """The backends of its rows, where they are not all of the config's. The same holds for `modes`."""
     modes: list[str] | None = None
+    replay: ReplayResult | None = None
+    """How the recorded training pass compared with collection. None if there was none."""
+    program: Program | None = None
+    """How the recorded program ran this RNN, with the details of `replay`."""
     notes: list[str] = []
     """How what was audited may differ from what its owner runs."""
 
@@ -125,8 +138,9 @@ class Conclusion(Record):
     """One thing that the rows show."""
 
     kind: str
+    """The name of what was concluded, which a program can match on."""
     rows: list[Annotated[Key, PlainSerializer(Key._asdict)]] = []
-    """Those that it is about."""
+    """The keys of the rows that it is about."""
     text: str
     code: list[str] | None = None
     """Lines to paste."""
@@ -141,19 +155,19 @@ def _as_saved(config: Any) -> Any:
 class Report(Record):
     schema_version: int = SCHEMA_VERSION
     created: str
-    """UTC, ISO 8601."""
+    """When the audit began, in UTC and ISO 8601."""
     complete: bool = True
     """False when the audit was interrupted. Rows that it did not reach are absent."""
     duration_s: float | None = None
     environment: Environment
     config: Annotated[Config, BeforeValidator(_as_saved)]
-    """Resolved: the matrix has concrete lists and every workload has a name."""
+    """The config, with concrete lists in its matrix and a name for every workload."""
     workloads: list[Workload] = []
     rows: list[Row] = []
     verdict: list[Conclusion] = []
-    """The gravest first."""
+    """What the rows show, the gravest conclusion first."""
     gate: GateResult | None = None
-    """None until the report has been judged."""
+    """The gate's outcome. None until the report has been judged."""
 
     def workload_of(self, row: Row | Key) -> Workload:
         return next(w for w in self.workloads if (w.name, w.cell) == (row.workload, row.cell))

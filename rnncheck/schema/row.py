@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal, NamedTuple, Self, get_origin
 
 from pydantic import AfterValidator, ConfigDict
 
+from rnncheck import catalog
 from rnncheck.config.model import backend_name
 from rnncheck.metrics import metric_of
 from rnncheck.schema.figures import (
@@ -28,6 +29,12 @@ Dynamics = Literal["stable", "chaotic"]
 Name = Annotated[str, AfterValidator(lambda text: text.strip().lower())]
 
 
+def depends_on_call_length(cell: str, backend: str, mode: str) -> bool:
+    """Whether a row's errors may change with where its calls end, as those of a parallel scan or int8 do."""
+    is_parallel_scan = backend == "log-scan" or (backend, cell) == ("scan", "min-gru")
+    return is_parallel_scan or mode == "int8" or backend not in catalog.BACKENDS
+
+
 class Key(NamedTuple):
     """What tells one row from every other."""
 
@@ -47,7 +54,10 @@ class RowSpec(Section):
     mode: Name
     execution: Name = "eager"
     projection: str | None = None
+    """The mode of the products around the kernel, if it was set apart."""
     state_dtype: Name | None = None
+    own: bool = False
+    """Whether the recorded program trained in this setting, or ran in it if it never trained."""
 
     @property
     def key(self) -> Key:
@@ -60,6 +70,7 @@ class RowStatus(Section):
     reason: str | None = None
     """Why the status is not `ok`."""
     dynamics: Dynamics | None = None
+    """Whether the workload is `stable` or `chaotic`."""
     not_finite: list[str] = []
     """The figures that are null because they were measured as NaN or infinite."""
     outdated: dict[str, str] = {}
@@ -70,7 +81,7 @@ class WhatRan(Section):
     emulated: bool = False
     """Whether a model of an H100 ran in place of the hardware."""
     upper_bound: bool = False
-    """It is emulated with TF32 in products for which cuBLAS or cuDNN may skip it."""
+    """Whether it is emulated with TF32 in products for which cuBLAS or cuDNN may skip it."""
     ran: str | None = None
     """The arithmetic that the backend was set to, e.g. `fp32` for cuDNN at tf32x3."""
     same_as: str | None = None

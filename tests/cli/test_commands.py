@@ -8,7 +8,6 @@ import pytest
 
 from rnncheck import Report
 from rnncheck.audit import run
-from rnncheck.audit.rows.case_audit import CaseAudit
 from rnncheck.gate.judge import planned
 from rnncheck.verdict.rules import verdict
 from tests.reports import default_audit, judge, report, row
@@ -26,7 +25,7 @@ def python(*arguments, **options):
 @pytest.fixture
 def no_rows(monkeypatch):
     """Fails the command, as a crash, if it gets as far as a rollout."""
-    monkeypatch.setattr(CaseAudit, "rows", lambda *_: 1 / 0)
+    monkeypatch.setattr(run, "audit_case", lambda *_: 1 / 0)
 
 
 def test_compare_writes_every_format_and_gate_agrees_with_it(cli):

@@ -56,7 +56,7 @@ def test_what_the_first_release_left_unsaid_is_filled_in():
     first, later = (Report.load(SAMPLES / f"report-v1{name}-h100.json") for name in ("", "-checks"))
     shared = {each.key: each.same_as for each in first.rows if each.same_as}
     assert shared and shared.items() <= {each.key: each.same_as for each in later.rows}.items()
-    assert first.environment.unrecorded == ["onnxruntime"]
+    assert "onnxruntime" in first.environment.unrecorded and "transformers" in later.environment.unrecorded
 
 
 def test_an_older_baseline_is_not_compared_on_scans_speed_and_says_so():
