@@ -38,7 +38,7 @@ def _exponents(x: Tensor, floor: int) -> Tensor:
 
 
 def _cut_to_fp32(x: Tensor) -> Tensor:
-    """Toward zero, as float64. A sum past fp32's range becomes infinite."""
+    """The sums cut toward zero to fp32, as float64. A sum past fp32's range becomes infinite."""
     unit = _power_of_two(_exponents(x, FP32.min_exponent).clamp(FP32.min_exponent, 900) - FP32.bits)
     return ((x / unit).trunc() * unit).float().double()
 
@@ -107,7 +107,7 @@ def emulated_dot(a: Tensor, b: Tensor, c: Tensor | None = None, *, mode: str, ar
 _Parts = tuple[Tensor, ...]
 
 _SPLIT_TERMS = 128
-"""The split modes start a new tensor-core sum after at most this many terms."""
+"""The most terms after which the split modes start a new tensor-core sum."""
 
 
 @dataclass(frozen=True)

@@ -37,13 +37,13 @@ class Quantiser:
     weight_levels: float
     """A matrix's largest magnitude, in steps of its scale."""
     data_bits: int
-    """The data's range, which is measured anew for each product, is spread over this many bits."""
+    """The bits over which the data's range is spread. That range is measured anew for each product."""
     by_reciprocal: bool = False
-    """Weights are multiplied by the scale's reciprocal, which settles a tie otherwise than dividing does."""
+    """Whether weights are multiplied by the scale's reciprocal, which settles ties unlike dividing."""
     per_row: bool = False
-    """Each row of a weight has a scale of its own."""
+    """Whether each row of a weight has a scale of its own."""
     saturates: bool = False
-    """Neighbouring terms are added in 16 bits first, as on x86 without VNNI, and may not fit."""
+    """Whether neighbouring terms are added in 16 bits first, as on x86 without VNNI, and may not fit."""
 
 
 @dataclass(frozen=True)
@@ -53,9 +53,9 @@ class Arithmetic:
     format: Format
     rounding: Rounding
     products: int = 1
-    """3: each operand is split in a high and a low part, and all but low times low are summed."""
+    """The number of products. With 3, operands split into high and low, and low times low is left out."""
     quantiser: Quantiser | None = None
-    """Of an int8 product, if it is known."""
+    """The quantiser of an int8 product, if it is known."""
 
     @property
     def seen_as(self) -> tuple[Rounding, int]:
@@ -107,7 +107,7 @@ FLOAT_MODES = {
         Mode("bf16", Arithmetic(BF16, "nearest"), Arithmetic(BF16, "nearest")),
     )
 }
-"""Those that a GPU runs, and so those of our kernels."""
+"""The modes that a GPU runs, and so those of our kernels."""
 MODES = {**FLOAT_MODES, "int8": Mode("int8", QUANTISED, QUANTISED)}
 IEEE = MODES["ieee"]
 TORCHRL_MODES = ("ieee", "tf32", "tf32x3")
@@ -147,7 +147,7 @@ def mode_of_dtype(dtype: str) -> str | None:
 class Execution:
     name: str
     autocasts: bool = False
-    """A 16-bit mode is reached through autocast, instead of by casting the module."""
+    """Whether a 16-bit mode is reached through autocast, instead of by casting the module."""
     weight_cache: bool = True
     compiled: bool = False
     keeps_casts: bool = False

@@ -33,7 +33,7 @@ class Projection(NamedTuple):
 
 
 class Gradients(NamedTuple):
-    """The last five are results, and None where unwanted."""
+    """The buffers of the `gradients` kernel. The last five are results, and None where unwanted."""
 
     d_gates: Any  # [N, 4·H], in the planes of `cells.cell_backward`
     x: Any
@@ -84,7 +84,7 @@ def products(
     ROUNDING: tl.constexpr,
     CHUNK: tl.constexpr,
 ) -> tl.tuple:
-    """The K values behind each pointer on the left, times those behind each one in each of `rights`.
+    """The dot products of the K values behind each pointer on the left with those of each of `rights`.
 
     An fp16 split scales whole vectors, as the streamed plan does, and so has that plan's bits.
     """
@@ -139,7 +139,7 @@ def project(
     CHUNK: tl.constexpr,
     TRANSPOSED: tl.constexpr,
 ) -> None:
-    """With TRANSPOSED, `io.w_ih` is [I, WIDTH] in memory, which suits multiply-adds."""
+    """A tile of the input product. With TRANSPOSED, `io.w_ih` is [I, WIDTH], which suits multiply-adds."""
     row, line = _tile(tl.program_id(0), WIDTH, ROWS, COLUMNS)
     x = Vectors(io.x + row * INPUTS, row < N, 1)
     if TRANSPOSED:
@@ -179,7 +179,7 @@ def _weight_gradient(
 
 @triton.jit
 def _plane_of(line: tl.tensor, PERIOD: tl.constexpr, H: tl.constexpr, GATES: tl.constexpr) -> tl.tensor:
-    """Where a row of weights has its gradient in d_gates. PERIOD is GATES·H for W_ih, and 4·H for W_hh."""
+    """The place of a weight row's gradient in d_gates. PERIOD is GATES·H for W_ih, and 4·H for W_hh."""
     return line if GATES == 4 else (line + H) % PERIOD
 
 
@@ -187,7 +187,7 @@ def _plane_of(line: tl.tensor, PERIOD: tl.constexpr, H: tl.constexpr, GATES: tl.
 def _bias_gradients(
     io: Gradients, line: tl.tensor, N: tl.tensor, H: tl.constexpr, GATES: tl.constexpr
 ) -> None:
-    """`line` counts through all four planes."""
+    """Store the biases' gradients at `line`, which counts through all four planes."""
     sums = tl.zeros([128, line.shape[0]], tl.float32)
     for first in range(0, N, 128):
         row = first + tl.arange(0, 128)[:, None]
@@ -241,7 +241,7 @@ def gradients(
     COLUMNS: tl.constexpr,
     CHUNK: tl.constexpr,
 ) -> None:
-    """All in one launch. Programs take tiles of x, of W_ih, of W_hh and of the biases, in that order."""
+    """The gradients of x, W_ih, W_hh and the biases in one launch. Programs take tiles in that order."""
     number = tl.program_id(0)
     if number < dx_end:
         _input_gradient(io, number, N, INPUTS, H, GATES, FORMAT, ROUNDING, CHUNK)

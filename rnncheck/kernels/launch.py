@@ -30,7 +30,7 @@ class Pass(NamedTuple):
     w_hh: Tensor
     problem: Problem
     scalars: tuple[int, ...]
-    """(B, T, save) forward, and (B, T) backward."""
+    """The kernel's scalar arguments: (B, T, save) forward, and (B, T) backward."""
 
 
 _COMPILED: dict[tuple[Any, ...], Any] = {}
@@ -69,7 +69,7 @@ def _start(
 
 
 def _named(arithmetic: Arithmetic) -> tuple[str, str]:
-    """FORMAT and ROUNDING, as `products` takes them."""
+    """The arithmetic's FORMAT and ROUNDING, as `products` takes them."""
     return arithmetic.format.name, "split" if arithmetic.products > 1 else arithmetic.rounding
 
 
@@ -237,7 +237,7 @@ def _stationary(work: Pass, plan: Plan) -> None:
 
 
 def _pack(w_hh: Tensor, problem: Problem, plan: Plan) -> tiles.Packed:
-    """Forward, each gate is a block. Backward, the one block is W_hh transposed."""
+    """W_hh in tiles. Forward, each gate is a block. Backward, the one block is W_hh transposed."""
     hidden, arithmetic = problem.hidden, problem.arithmetic
     blocks, depth = (1, problem.gates * hidden) if problem.backward else (problem.gates, hidden)
     grid = (ceil_div(hidden, plan.product_units), ceil_div(depth, plan.chunk), blocks)

@@ -92,7 +92,7 @@ def _remember(ctx: Any, inputs: Inputs, resets: Tensor | None, modes: tuple[Any,
 
 
 def _differentiate(ctx: Any, gradients: tuple[Any, ...], run: Callable[..., Inputs]) -> tuple[Any, ...]:
-    """`run` takes the arguments of `passes.backward`."""
+    """The layer's gradients for autograd, from a `run` that takes the arguments of `passes.backward`."""
     if torch.is_grad_enabled():
         raise _unsupported("double backward, so create_graph must be False")
     if any(g is not None and torch._C._functorch.is_legacy_batchedtensor(g) for g in gradients):
@@ -273,7 +273,7 @@ def _with_more_units(weight: Tensor, hidden: int, extra: int) -> Tensor:
 def _check(
     cell: str, x: Tensor, weights: Sequence[Tensor], state: State, resets: Tensor | None, stored: State | None
 ) -> None:
-    """The kernels trust their arguments, so a wrong one must stop here."""
+    """Raise on any wrong argument, since the kernels trust theirs."""
     (steps, batch, inputs), device = x.shape, x.device
     hidden, parts = weights[1].shape[1], len(CELLS[cell].state_names)
     width = len(CELLS[cell].gates) * hidden

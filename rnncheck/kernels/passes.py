@@ -34,14 +34,14 @@ class Inputs(NamedTuple):
 
 
 def _dense(tensor: Any) -> Any:
-    """Contiguous and aligned, as Triton would compile again for an odd address. None passes through."""
+    """The tensor, contiguous and aligned: Triton compiles again for an odd address. None passes through."""
     if tensor is None or (tensor.is_contiguous() and tensor.data_ptr() % 16 == 0):
         return tensor
     return tensor.clone(memory_format=torch.contiguous_format)
 
 
 def _on(device: torch.device) -> AbstractContextManager[Any]:
-    """Triton launches on the current device, wherever the tensors are."""
+    """A block in which the device is current. Triton launches there, wherever the tensors are."""
     is_current = device.index is None or device.index == torch.cuda.current_device()
     return _STAY if is_current else torch.cuda.device(device)
 
@@ -118,7 +118,10 @@ def forward(
 def backward(
     dy: Tensor, d_final: State, saved: tuple[Any, ...], mode: Mode, projection: Mode, wanted: Inputs
 ) -> Inputs:
-    """`saved` is x, both weights, the resets and `forward`'s buffers. `wanted` is a bool per input."""
+    """The gradients of the inputs that `wanted` marks.
+
+    `saved` is x, both weights, the resets and `forward`'s buffers.
+    """
     x, w_ih, w_hh, resets, gates, extra, entered = saved
     (steps, batch, inputs), device = x.shape, x.device
     width, hidden = w_hh.shape
@@ -150,7 +153,7 @@ def backward(
 def _gradients_by_cublas(
     d_gates: Tensor, x: Tensor, entered: Tensor, w_ih: Tensor, projection: Mode, wanted: Inputs
 ) -> list[Tensor | None]:
-    """Those of x, both weights and both biases."""
+    """The gradients of x, both weights and both biases."""
     width, hidden = w_ih.shape[0], entered.shape[2]
     # A GRU's planes for the input product are torch's gates turned by one: see `cells.cell_backward`.
     turn = 4 * hidden - width

@@ -25,7 +25,7 @@ class Limits(NamedTuple):
     shared_bytes: int
     """The most shared memory that one program may have."""
     tensor_memory: bool = False
-    """Accumulators live in a memory of their own, which a cooperative launch does not account for."""
+    """Whether accumulators live in a memory of their own, which a cooperative launch does not account for."""
 
 
 @dataclass(frozen=True)
@@ -41,13 +41,13 @@ class Plan:
     stages: int = 1
     per_sm: int = 1
     rounds_ahead: bool = False
-    """Operands are rounded once, into memory. Tensor cores then read them with no stop in registers."""
+    """Whether operands are rounded once, into memory, so that tensor cores read them past the registers."""
     splits: int = 1
     """In the streamed plan's backward pass, how many programs share the sums of `splits` tiles."""
     pinned: int = 0
     """In the resident plan, how many gates' weights lie in registers. The rest lie in shared memory."""
     transposes: bool = False
-    """The input product copies its weight into the other order first."""
+    """Whether the input product copies its weight into the other order first."""
 
     def __post_init__(self) -> None:
         # Threads would poll duplicates of a message, and the vote on its arrival counts each word once.
@@ -56,7 +56,7 @@ class Plan:
 
     @property
     def registers(self) -> int:
-        """The most that a thread may have, if `per_sm` programs are to share an SM's 65,536."""
+        """The most registers that a thread may have, if `per_sm` programs are to share an SM's 65,536."""
         return min(255, 65536 // (32 * self.warps * self.per_sm) // 8 * 8)
 
     @property
@@ -74,13 +74,13 @@ class Problem(NamedTuple):
     arithmetic: Arithmetic
     backward: bool
     one_step: bool = False
-    """The call has one step, and no stored states."""
+    """Whether the call has one step, and no stored states."""
     invariant: bool = False
-    """A row's bits must not depend on `batch` or on `one_step`."""
+    """Whether a row's bits must not depend on `batch` or on `one_step`."""
     needs_product: bool = True
-    """False for one step backward, when nobody wants the gradient of the initial h."""
+    """Whether to take the recurrent product. One step backward needs it only for the gradient of h."""
     mixed: bool = False
-    """The input product has another format than the recurrent one."""
+    """Whether the input product has another format than the recurrent one."""
 
 
 def ceil_div(a: int, b: int) -> int:
@@ -118,7 +118,7 @@ def _is_widest_row(problem: Problem) -> bool:
 
 
 def _overflows_a_row(problem: Problem) -> bool:
-    """An LSTM's weights can overflow the row plan's registers, which costs more than messages do."""
+    """Whether an LSTM's weights overflow the row plan's registers, which costs more than messages do."""
     return _is_widest_row(problem) and problem.gates == 4
 
 
@@ -128,7 +128,7 @@ def _has_one_sum(problem: Problem) -> bool:
 
 
 def _is_like_hopper(limits: Limits) -> bool:
-    """The largest tiles were measured there, and need its shared memory."""
+    """Whether the GPU has Hopper's shared memory, which the largest tiles need and were measured with."""
     return limits.shared_bytes >= 200 << 10 and not limits.tensor_memory
 
 
@@ -142,7 +142,7 @@ def _by_bytes(plan: Plan, problem: Problem) -> Plan:
 
 
 def _programs(plan: Plan, problem: Problem) -> int:
-    """If each has one tile."""
+    """The number of programs, if each has one tile."""
     return ceil_div(problem.batch, plan.rows) * ceil_div(problem.hidden, plan.product_units) * plan.splits
 
 
@@ -210,7 +210,7 @@ def _resident(problem: Problem, limits: Limits) -> Plan | None:
 
 
 def _launches(plan: Plan, problem: Problem, limits: Limits) -> float:
-    """How many the stationary plan takes for the batch."""
+    """The number of launches that the stationary plan takes for the batch."""
     teams = limits.processors // ceil_div(problem.hidden, plan.units)
     return ceil_div(problem.batch, teams * plan.rows) if teams else math.inf
 
@@ -281,7 +281,7 @@ def _wide(problem: Problem, limits: Limits, share: float) -> Plan | None:
 
 
 def for_any_batch(arithmetic: Arithmetic, hidden: int) -> Arithmetic:
-    """Under batch invariance, a split that the row plan may take is multiply-adds in every plan."""
+    """The arithmetic under batch invariance: multiply-adds, for any split that the row plan may take."""
     return Arithmetic(FP32, "nearest") if arithmetic.products > 1 and hidden <= _WIDEST_ROW else arithmetic
 
 
@@ -328,7 +328,7 @@ _forced: Kind | Plan | None = None
 
 @contextmanager
 def forced_plan(plan: Kind | Plan) -> Iterator[None]:
-    """For tests: run one kind of plan, or one exact plan, in all threads. It is an error if it cannot run.
+    """A block, for tests, in which all threads run one kind of plan or one exact plan, or else raise.
 
     The products around the recurrence then go to cuBLAS at every size.
     """
@@ -366,7 +366,7 @@ def _choose(problem: Problem, limits: Limits, kind: Kind | None) -> Plan:
 
 
 def _fastest(able: dict[str, Plan], problem: Problem, limits: Limits) -> Plan:
-    """As measured on Hopper."""
+    """The fastest of the `able` plans, as measured on Hopper."""
     single = able.get("single")
     if single and (
         _is_small_step(problem) or _steps_at_any_size(problem, limits) or not problem.needs_product
@@ -391,7 +391,7 @@ def _fastest(able: dict[str, Plan], problem: Problem, limits: Limits) -> Plan:
 
 
 def _with_equal_bits(able: dict[str, Plan], problem: Problem, limits: Limits) -> dict[str, Plan]:
-    """Those plans that sum in one order, which follows from the arithmetic and H alone.
+    """The plans that sum in one order, which follows from the arithmetic and H alone.
 
     One running sum is the same whatever the tiles, and so are partial sums of one length.
     """

@@ -28,8 +28,9 @@ def _load_weights(
     WIDTH: tl.constexpr,
     LANES: tl.constexpr,
 ) -> tl.tuple:
-    """Triton lays threads along the axes in order of contiguity, so the hint below sets the layout.
+    """W_hh, loaded into the registers of this program's threads.
 
+    Triton lays threads along the axes in order of contiguity, so the hint below sets the layout.
     It cannot cause a wide load: the strides are unknown at compile time, and so is the alignment.
     """
     depth: tl.constexpr = WIDTH // LANES
@@ -51,7 +52,7 @@ def _spread(vector: tl.tensor, LANES: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def _terms(weights: tl.tensor, vector: tl.tensor) -> tl.tensor:
-    """The first product of each sum joins a zero, as in `tl.dot`. Else it might be fused into the second."""
+    """The terms of each sum. The first joins a zero, as in `tl.dot`, or it might fuse into the second."""
     is_first = tl.arange(0, weights.shape[2]) == 0
     return tl.where(is_first, tl.fma(weights, vector, 0.0), weights * vector)
 

@@ -51,7 +51,7 @@ def round_operands(
     INPUT_FORMAT: tl.constexpr,
     INPUT_ROUNDING: tl.constexpr,
 ) -> None:
-    """The grid's second axis says which of the four."""
+    """Round x, h and both weights into memory. The grid's second axis says which of the four."""
     if tl.program_id(1) == 0:
         _round_into(rounded.x, given.x, B.to(tl.int64) * INPUTS, INPUT_FORMAT, INPUT_ROUNDING)
     elif tl.program_id(1) == 1:
@@ -93,7 +93,10 @@ def _gate_products(
     UNITS: tl.constexpr,
     CHUNK: tl.constexpr,
 ) -> tl.tuple:
-    """One wide product is the fastest. In a large tile, a GRU's padding would cost more than a second one."""
+    """The products of all gates for a tile.
+
+    One wide product is the fastest. In a large tile, a GRU's padding would cost more than a second one.
+    """
     if GATES == 3 and at.row.shape[0] >= 64:
         lines = (_gate_lines(weights, left, 0, 2, K, H, GATES, UNITS),)
         lines += (_gate_lines(weights, left, 2, 1, K, H, GATES, UNITS),)
@@ -180,8 +183,9 @@ def backward(
     UNITS: tl.constexpr,
     CHUNK: tl.constexpr,
 ) -> None:
-    """The product needs the gates' gradients of all units. A program computes them rather than wait for them.
+    """The backward pass of one step.
 
+    The product needs the gates' gradients of all units. A program computes them rather than wait for them.
     `summed` is H, or 0 if nobody wants the gradient of the initial h, which is all that the product gives.
     """
     top, left = corner(tl.program_id(0), H, ROWS, UNITS)

@@ -99,7 +99,7 @@ def forward(
     UNITS: tl.constexpr,
     CHUNK: tl.constexpr,
 ) -> None:
-    """`mail` is [teams, 2, ROWS, padded H] of zeros."""
+    """The forward pass. `mail` is [teams, 2, ROWS, padded H] of zeros."""
     padded: tl.constexpr = (H + UNITS - 1) // UNITS * UNITS
     slot: tl.constexpr = ROWS * padded
     row = tl.arange(0, ROWS)[:, None]
@@ -155,7 +155,7 @@ def backward(
     UNITS: tl.constexpr,
     CHUNK: tl.constexpr,
 ) -> None:
-    """`mail` is [teams, 2, senders, ROWS, padded H] of zeros."""
+    """The backward pass. `mail` is [teams, 2, senders, ROWS, padded H] of zeros."""
     senders: tl.constexpr = (H + UNITS - 1) // UNITS
     padded: tl.constexpr = (H + CHUNK - 1) // CHUNK * CHUNK
     letter: tl.constexpr = ROWS * padded

@@ -52,7 +52,7 @@ def _peaks(mail: tl.tensor, number: tl.tensor, ROWS: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def _post_peak(mail: tl.tensor, packed: Packed, number: tl.tensor, values: tl.tuple) -> None:
-    """The step's number in the high half outbids whatever an earlier step left."""
+    """Publish each row's largest magnitude. The step's number, in the high half, outranks earlier ones."""
     if packed.peaks is not None:
         largest = tl.abs(values[0])
         for index in tl.static_range(1, len(values)):
@@ -229,7 +229,9 @@ def backward(
     WARPS: tl.constexpr,
     SPLITS: tl.constexpr,
 ) -> None:
-    """Each round finishes step t+1 with its product, then starts step t. `d_initial` carries the state.
+    """The backward pass, in which `d_initial` carries the state.
+
+    Each round finishes step t+1 with its product, then starts step t.
 
     These sums are GATES times as long as forward's, so a narrow tile reads much for little. With SPLITS, a
     program takes a part of the sums of that many tiles, and the team meets once more to add the parts up
