@@ -46,6 +46,8 @@ class Metric:
     measured_on: Literal["rollout", "long episode", "short calls"] = "rollout"
     """Chaos in a rollout or a long episode makes its figures meaningless. Short calls have none."""
     signed: bool = False
+    unit: Literal["", "times", "share", "ms"] = ""
+    """How it is shown: as `7.4e-4` by default, or as `2.5x`, `12%` or `18.5`."""
     needs: str = ""
     """What it takes to be measured."""
     headline: bool = False
@@ -107,6 +109,7 @@ _ALL = (
         "times expected",
         "The largest ratio of one of the row's errors to that of a plain, right implementation",
         limit="max_excess",
+        unit="times",
         no_baseline="the errors that it is a ratio of are held",
         headline=True,
     ),
@@ -276,6 +279,7 @@ _ALL = (
         "The share of steps whose most likely action differs, from 0 to 1",
         "The policy",
         limit="max_changed_actions",
+        unit="share",
         no_baseline="it counts near ties, which fall either way by chance",
         needs=NEEDS_HEAD,
         headline=True,
@@ -294,6 +298,7 @@ _ALL = (
         "The median time of forward",
         "Time, in ms",
         no_baseline=_SPEED,
+        unit="ms",
         headline=True,
     ),
     Metric(
@@ -302,6 +307,7 @@ _ALL = (
         "The median time of forward with backward",
         "Time, in ms",
         no_baseline=_SPEED,
+        unit="ms",
         headline=True,
     ),
 )

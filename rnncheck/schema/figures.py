@@ -152,6 +152,8 @@ class CheckFigures(Section):
     """The worst error among the gradients through the final state and of the initial state."""
     batch_invariant: bool | None = None
     """Whether a row has the same bits alone as in its batch, and in single steps as in one call."""
+    prefix_invariant: bool | None = None
+    """Whether earlier outputs keep their bits when later inputs change. Rounding alone can change them."""
 
 
 class Throughput(Section):
