@@ -214,6 +214,15 @@ _ALL = (
         baseline=_PART,
     ),
     Metric(
+        "second_prefill_error",
+        "prefill, then prefill",
+        "The relative error of a second prefill, from the state that the first left after half of the steps",
+        "Serving",
+        limit="max_rel_error",
+        shares_limit=True,
+        baseline=_PART,
+    ),
+    Metric(
         "prefill_decode_gap",
         "prefill against decode",
         "How far decode's outputs are from prefill's, relative to the true outputs",

@@ -52,6 +52,8 @@ DRAWN_WORKLOAD: dict[str, Option] = {
     "bidirectional": (bool, None, "Draw layers that run in both directions."),
     "heads": (int, "N", "Heads of a linear cell. --hidden is each one's values."),
     "key_size": (int, "N", "Size of a linear cell's keys."),
+    "key_heads": (int, "N", "Heads of q and k, which groups of the other heads share."),
+    "min_log_decay": (float, "X", "A kernel's domain. Drawn gates, checks and corners stay above it."),
     "reset_prob": (float, "P", "Chance of an episode reset at each step."),
     "regime": (str, "NAME", "Synthetic weights: long-memory (unless told), default, slow, chaotic."),
     "draws": (int, "N", "Independent draws behind each interval."),

@@ -158,6 +158,8 @@ class WorkloadConfig(_Settings):
     bidirectional: bool = False
     heads: int | None = Field(default=None, ge=1, le=limits.HEADS)
     key_size: int | None = Field(default=None, ge=1, le=limits.HIDDEN)
+    key_heads: int | None = Field(default=None, ge=1, le=limits.HEADS)
+    min_log_decay: float | None = Field(default=None, ge=-1e30, le=-1e-30)
     reset_prob: float | None = Field(default=None, ge=0, le=1)
     regime: Annotated[str, _name(_one_of("regime", catalog.REGIMES))] | None = None
     draws: int | None = Field(default=None, ge=1, le=limits.DRAWS)

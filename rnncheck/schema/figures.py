@@ -222,11 +222,17 @@ class LinearFigures(Section):
     """How far decode's outputs are from prefill's, relative to the true outputs."""
     handover_error: float | None = None
     """The error of decode, where it starts from the state that prefill left after the first half."""
+    second_prefill_error: float | None = None
+    """The error of a second prefill, where it starts from that same state."""
     served_with: str | None = None
     """The backend that took the other half of prefill and decode. It may be the row's own."""
 
     corner_errors: dict[str, float | None] = {}
     """By hard corner, the error on planted inputs. Null where it was not finite."""
+    corner_mistakes: dict[str, str] = {}
+    """By hard corner, the known mistake that explains a gross error there."""
+    overflow_log_decay: float | None = None
+    """The log decay, at every step, from which the outputs are not finite. It is sought once any are not."""
     rounded_inputs: dict[str, str] = {}
     """By input, what it was seen to pass through beyond the row's mode. `decay` stands for exp(g)."""
     rounded_in_decode: dict[str, str] = {}
