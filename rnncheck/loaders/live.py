@@ -167,11 +167,9 @@ def _modules_above(model: torch.nn.Module, key: str) -> list[tuple[str, torch.nn
 
 
 def _scripted_cell(module: torch.nn.Module) -> Gates | None:
-    """The cell of one of torch's own classes after scripting or tracing, which Python cannot always call."""
-    if (
-        not isinstance(module, torch.jit.ScriptModule)
-        or ".torch.nn.modules.rnn." not in module._c.qualified_name
-    ):
+    """The cell of torch's class or ours after scripting or tracing, when Python cannot always call it."""
+    homes = ("__torch__.torch.nn.modules.rnn.", "__torch__.rnncheck.nn.")
+    if not isinstance(module, torch.jit.ScriptModule) or not module._c.qualified_name.startswith(homes):
         return None
     return BY_TORCH_MODE.get(getattr(module, "mode", module.original_name.removesuffix("Cell")))
 

@@ -7,49 +7,30 @@ from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
 from rnncheck.nn import swapping
-from rnncheck.nn.base import Recurrent
+from rnncheck.nn.base import Cell, Layers, renamed
 
-__all__ = ["GRU", "LSTM", "swap", "unswap"]
+__all__ = ["GRU", "LSTM", "GRUCell", "LSTMCell", "swap", "unswap"]
 
 _Model = TypeVar("_Model", bound=torch.nn.Module)
 
 
-class GRU(Recurrent):
-    """`torch.nn.GRU` with the same arguments, state dict and call, plus resets and a choice of arithmetic.
+class GRU(Layers, torch.nn.GRU):  # type: ignore[misc]
+    """A `torch.nn.GRU` with the same arguments, state dict and call, plus resets and a choice of arithmetic.
 
     `precision` is a mode or a preset. It alone decides the arithmetic: autocast and torch's TF32 flags
     do not, except that `auto` may follow them. The state is kept in fp32, and results have the dtype of
-    the weights. Without Triton and an NVIDIA GPU of compute capability 8.0 or more, and in float64, the
-    module runs on torch's operators and `precision` has no effect.
+    the weights. Without Triton and an NVIDIA GPU of compute capability 8.0 or more, in float64, and once
+    it is scripted or exported to ONNX, the module runs on torch's operators and `precision` has no effect.
 
     With `batch_invariant`, a row's outputs and state have the same bits whatever the batch around it, and
     however its sequence is cut into calls.
     """
 
-    def __init__(
-        self,
-        input_size: int,
-        hidden_size: int,
-        num_layers: int = 1,
-        bias: bool = True,
-        batch_first: bool = False,
-        dropout: float = 0.0,
-        bidirectional: bool = False,
-        device: torch.device | str | int | None = None,
-        dtype: torch.dtype | None = None,
-        *,
-        precision: str = "auto",
-        batch_invariant: bool = False,
-    ) -> None:
-        arguments = (input_size, hidden_size, num_layers, bias, batch_first, dropout, bidirectional)
-        super().__init__("GRU", *arguments, device=device, dtype=dtype)
-        self._configure(precision, batch_invariant)
-
-    def forward(
+    def forward(  # type: ignore[override]
         self,
         input: Tensor | PackedSequence | None = None,
         hx: Tensor | None = None,
-        *,
+        *unused: None,
         resets: Tensor | None = None,
         mask: Tensor | None = None,
         x: Tensor | PackedSequence | None = None,
@@ -60,61 +41,83 @@ class GRU(Recurrent):
         A reset at step t zeroes the state before that step. The reverse direction is cut at the same
         boundary, between t and t-1. A step whose mask is 0 is skipped, and its output is zero.
         """
-        y, final = self._run(input, x, hx, resets, mask)
+        y, final = self._run(input, x, hx, resets, mask, unused)
+        return y, final[0]
+
+    @torch.jit.export
+    def forward_scripted(self, input: Tensor, hx: Tensor | None = None) -> tuple[Tensor, Tensor]:
+        y, final = self._run_scripted(input, None if hx is None else [hx])
         return y, final[0]
 
 
-class LSTM(Recurrent):
-    """`torch.nn.LSTM` without projections. The further arguments are those of `GRU`."""
+class LSTM(Layers, torch.nn.LSTM):  # type: ignore[misc]
+    """A `torch.nn.LSTM` without projections. The further arguments are those of `GRU`."""
 
-    def __init__(
-        self,
-        input_size: int,
-        hidden_size: int,
-        num_layers: int = 1,
-        bias: bool = True,
-        batch_first: bool = False,
-        dropout: float = 0.0,
-        bidirectional: bool = False,
-        proj_size: int = 0,
-        device: torch.device | str | int | None = None,
-        dtype: torch.dtype | None = None,
-        *,
-        precision: str = "auto",
-        batch_invariant: bool = False,
-    ) -> None:
-        if proj_size != 0:
-            raise NotImplementedError("rnncheck.nn.LSTM has no projections. Use torch.nn.LSTM for proj_size.")
-        arguments = (input_size, hidden_size, num_layers, bias, batch_first, dropout, bidirectional)
-        super().__init__("LSTM", *arguments, device=device, dtype=dtype)
-        self._configure(precision, batch_invariant)
-
-    def forward(
+    def forward(  # type: ignore[override]
         self,
         input: Tensor | PackedSequence | None = None,
         hx: tuple[Tensor, Tensor] | None = None,
-        *,
+        *unused: None,
         resets: Tensor | None = None,
         mask: Tensor | None = None,
         x: Tensor | PackedSequence | None = None,
     ) -> tuple[Any, tuple[Tensor, Tensor]]:
         """Returns (output, (h_n, c_n)). A reset zeroes both h and c."""
-        y, final = self._run(input, x, hx, resets, mask)
+        y, final = self._run(input, x, hx, resets, mask, unused)
+        return y, (final[0], final[1])
+
+    @torch.jit.export
+    def forward_scripted(
+        self, input: Tensor, hx: tuple[Tensor, Tensor] | None = None
+    ) -> tuple[Tensor, tuple[Tensor, Tensor]]:
+        y, final = self._run_scripted(input, None if hx is None else [hx[0], hx[1]])
         return y, (final[0], final[1])
 
 
-def swap(model: _Model, *, precision: str = "auto", batch_invariant: bool = False) -> _Model:
-    """Turn every `torch.nn.GRU` and `LSTM` in `model` into ours, in place, and return `model`.
+class GRUCell(Cell, torch.nn.GRUCell):
+    """A `torch.nn.GRUCell` that computes one step of `GRU`, with its `precision` and `batch_invariant`."""
 
-    The modules stay the same objects, with the same Parameters and hooks, so optimizers and checkpoints
-    keep working. Those that are ours already take the new options. A warning names any that must stay.
+    mode = "GRU"
+    _torchs_forward = renamed(torch.nn.GRUCell.forward, "_torchs_forward")
+
+    def forward(self, input: Tensor, hx: Tensor | None = None) -> Tensor:
+        # TorchScript compiles only the branch that it takes.
+        return self._torchs_forward(input, hx) if torch.jit.is_scripting() else self._step(input, hx)
+
+
+class LSTMCell(Cell, torch.nn.LSTMCell):
+    """A `torch.nn.LSTMCell` that computes one step of `LSTM`, with the same further arguments."""
+
+    mode = "LSTM"
+    _torchs_forward = renamed(torch.nn.LSTMCell.forward, "_torchs_forward")
+
+    def forward(self, input: Tensor, hx: tuple[Tensor, Tensor] | None = None) -> tuple[Tensor, Tensor]:
+        return self._torchs_forward(input, hx) if torch.jit.is_scripting() else self._step(input, hx)
+
+
+_TORCHS = {GRU: torch.nn.GRU, LSTM: torch.nn.LSTM, GRUCell: torch.nn.GRUCell, LSTMCell: torch.nn.LSTMCell}
+_OURS = {kind: ours for ours, torchs in _TORCHS.items() for kind in (ours, torchs)}
+
+
+def swap(model: _Model, *, precision: str = "auto", batch_invariant: bool = False) -> _Model:
+    """Turn every `torch.nn.GRU`, `LSTM`, `GRUCell` and `LSTMCell` in `model` into ours, and return `model`.
+
+    The modules stay the same objects, with the same Parameters and hooks, so optimizers, tied weights and
+    checkpoints keep working. Those that are ours already take the new options. A warning names any that must
+    stay. A Stable-Baselines3 policy is swapped again when its algorithm is saved and loaded.
     """
-    classes = {torch.nn.GRU: GRU, torch.nn.LSTM: LSTM, GRU: GRU, LSTM: LSTM}
-    swapping.to_ours(model, classes, precision, batch_invariant)
+    swapping.to_ours(model, _OURS, precision, batch_invariant)
+    swapping.swap_on_load(model, _swapped_policy, precision, batch_invariant)
     return model
 
 
 def unswap(model: _Model) -> _Model:
     """Turn our modules in `model` into torch's, in place, and return `model`."""
-    swapping.to_torchs(model, {GRU: torch.nn.GRU, LSTM: torch.nn.LSTM})
+    swapping.to_torchs(model, _TORCHS)
+    swapping.swap_on_load(model, _swapped_policy)
     return model
+
+
+def _swapped_policy(kind: Any, precision: str, batch_invariant: bool, /, *args: Any, **kwargs: Any) -> Any:
+    """A new policy of this class, swapped. Saved Stable-Baselines3 models call this function by its name."""
+    return swap(kind(*args, **kwargs), precision=precision, batch_invariant=batch_invariant)

@@ -1,11 +1,14 @@
-"""What the GRU and the LSTM share: torch's calling conventions, and the choice of how a call runs."""
+"""The base of our modules: torch's calling conventions, and the choice of how a call runs."""
 
+from collections.abc import Callable
 from functools import cache, partial
 from importlib.util import find_spec
-from typing import Any, NoReturn
+from types import FunctionType
+from typing import Any
 
 import torch
 from torch import Tensor
+from torch._dynamo.variables.builder import VariableBuilder
 from torch.autograd import forward_ad
 from torch.nn.utils.rnn import PackedSequence, pack_padded_sequence, pad_packed_sequence
 
@@ -16,10 +19,10 @@ from rnncheck.cells.stack import Form, run_layers
 from rnncheck.errors import InputError
 from rnncheck.formats.flags import has_tf32
 from rnncheck.formats.modes import float_mode_name
-from rnncheck.nn.forms import invariant_form, loop_form, masked_form, run, torch_form, without_autocast
+from rnncheck.nn.forms import invariant_form, loop_form, masked_form, onnx_nodes, torch_form, without_autocast
 
-OWN_ATTRIBUTES = ("precision", "batch_invariant", "_recurrences")
-"""Those that torch's modules lack."""
+OWN_ATTRIBUTES = ("precision", "batch_invariant", "_recurrences", "_weight_names")
+"""The attributes that torch's modules lack."""
 
 _HAS_TRITON = find_spec("triton") is not None
 if _HAS_TRITON:
@@ -45,7 +48,7 @@ def _runs_kernels(device: torch.device, dtype: torch.dtype) -> bool:
 
 
 def _is_transformed() -> bool:
-    """By something that can follow a loop, but not torch's RNN operators."""
+    """Whether the call is under a transform that can follow a loop, but not torch's RNN operators."""
     if torch.compiler.is_compiling():
         return not torch.compiler.is_exporting()
     return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
@@ -60,15 +63,38 @@ def _swapped(tensor: Tensor, wanted: bool) -> Tensor:
 
 
 def _laid_out_as_torchs(y: Tensor, batch_first: bool) -> Tensor:
-    """From [T, B, H]. torch's outputs are time-major in memory, with `batch_first` too."""
+    """Outputs [T, B, H] with torch's strides, which are time-major even with `batch_first`."""
     _, batch, width = y.shape
     if y.stride() != (batch * width, width, 1):
         y = y.clone(memory_format=torch.contiguous_format)
     return _swapped(y, batch_first)
 
 
-class Recurrent(torch.nn.RNNBase):
-    # Not a subclass of torch's GRU or LSTM, which torch.compile refuses to trace.
+def renamed(function: Any, name: str) -> Callable[..., Any]:
+    """A copy of `function` under another name. TorchScript knows a method by its function's name."""
+    copy = FunctionType(function.__code__, function.__globals__, name, function.__defaults__)
+    copy.__annotations__ = function.__annotations__
+    return copy
+
+
+class Recurrent(torch.nn.Module):
+    """The part of our layers and cells that chooses and runs the arithmetic. It goes before torch's class."""
+
+    mode: str
+    input_size: int
+    hidden_size: int
+    num_layers: int
+    dropout: float
+    bidirectional: bool
+    _by_torch: Callable[..., tuple[Tensor, State]]
+
+    def __init__(
+        self, *args: Any, precision: str = "auto", batch_invariant: bool = False, **kwargs: Any
+    ) -> None:
+        super().__init__(*args, **kwargs)
+        if getattr(self, "proj_size", 0):
+            raise NotImplementedError("rnncheck.nn.LSTM has no projections. Use torch.nn.LSTM for proj_size.")
+        self._configure(precision, batch_invariant)
 
     def _configure(self, precision: str, batch_invariant: bool) -> None:
         self.precision = float_mode_name(precision, "precision")
@@ -76,6 +102,7 @@ class Recurrent(torch.nn.RNNBase):
         cell, directions = BY_TORCH_MODE[self.mode], 2 if self.bidirectional else 1
         sizes = [self.input_size] + [directions * self.hidden_size] * (self.num_layers - 1)
         self._recurrences = [Gated(cell, size, self.hidden_size) for size in sizes for _ in range(directions)]
+        self._weight_names = vars(self).get("_all_weights") or [list(PARAMETERS[: 4 if self.bias else 2])]
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in super().__getstate__().items() if name != "_recurrences"}
@@ -84,59 +111,13 @@ class Recurrent(torch.nn.RNNBase):
         super().__setstate__(state)
         self._configure(state["precision"], state.get("batch_invariant", False))
 
-    def __prepare_scriptable__(self) -> NoReturn:
-        raise NotImplementedError(
-            "TorchScript cannot compile rnncheck.nn's modules. Swap back to torch's first, with "
-            "rnncheck.nn.unswap(model)."
-        )
-
-    def flatten_parameters(self) -> None:
-        """Does nothing: only cuDNN needs the weights in one buffer."""
-
     def extra_repr(self) -> str:
         invariance = ", batch_invariant=True" if self.batch_invariant else ""
         return f"{super().extra_repr()}, precision={self.precision!r}{invariance}"
 
-    def _run(
-        self, input: Any, x: Any, hx: Any, resets: Tensor | None, mask: Tensor | None
-    ) -> tuple[Any, State]:
-        if (input is None) == (x is None):
-            raise TypeError("give the sequence once: by position, as input=, or as x=")
-        x = input if x is None else x
-        if isinstance(x, PackedSequence):
-            if resets is not None or mask is not None:
-                raise InputError("a PackedSequence cannot have resets or a mask. Pass a padded tensor.")
-            return self._run_packed(x, hx)
-        if x.dim() not in (2, 3):
-            raise InputError(f"x must have 2 or 3 axes, but has shape {tuple(x.shape)}.")
-        if resets is not None and mask is not None:
-            raise InputError("resets cannot be combined with a mask.")
-        resets, mask = self._flags("resets", resets, x), self._flags("mask", mask, x)
-        if x.dim() == 2:
-            state = tuple(part[:, None] for part in self._state(hx, x, ()))
-            y, final = self._run_batch(x[:, None], False, state, resets, mask)
-            return y[:, 0], tuple(part[:, 0] for part in final)
-        state = self._state(hx, x, (x.shape[0 if self.batch_first else 1],))
-        return self._run_batch(x, self.batch_first, state, resets, mask)
-
-    def _flags(self, name: str, flags: Any, x: Tensor) -> Tensor | None:
-        """As bool [B, T]."""
-        if flags is None:
-            return None
-        if not isinstance(flags, Tensor) or flags.shape != x.shape[:-1]:
-            found = f"has shape {tuple(flags.shape)}" if isinstance(flags, Tensor) else "is not a tensor"
-            raise InputError(
-                f"{name} must be a tensor of shape {tuple(x.shape[:-1])}, like x without its last axis, "
-                f"but {found}."
-            )
-        if flags.device != x.device:
-            raise InputError(f"{name} is on {flags.device}, but x is on {x.device}.")
-        flags = _as(flags, torch.bool)
-        return flags[None] if x.dim() == 2 else _swapped(flags, not self.batch_first)
-
-    def _state(self, hx: Any, x: Tensor, batch: tuple[int, ...]) -> State:
-        parts = len(self._recurrences[0].state)
-        shape = (len(self._recurrences), *batch, self.hidden_size)
+    def _state(self, hx: Any, x: Tensor, *axes: int) -> State:
+        """The initial state, whose parts must have these axes before that of the hidden units."""
+        parts, shape = len(self._recurrences[0].state), (*axes, self.hidden_size)
         if hx is None:
             return (x.new_zeros(shape),) * parts
         state = from_torch(hx)
@@ -146,26 +127,10 @@ class Recurrent(torch.nn.RNNBase):
             raise InputError(f"hx must be {wanted} of shape {shape}, but holds {found}.")
         return state
 
-    def _run_packed(self, packed: PackedSequence, hx: Any) -> tuple[PackedSequence, State]:
-        state = self._state(hx, packed.data, (int(packed.batch_sizes[0]),))
-        if packed.sorted_indices is not None:
-            state = tuple(part[:, packed.sorted_indices] for part in state)
-        if self._runs_torchs(packed.data):
-            data, final = self._by_torch((packed.data, packed.batch_sizes), state)
-        else:
-            # Without its indices the batch stays sorted by length, and so packs again in the same order.
-            x, lengths = pad_packed_sequence(PackedSequence(packed.data, packed.batch_sizes))
-            mask = torch.arange(len(x)) < lengths[:, None]
-            y, final = self._run_batch(x, False, state, None, mask.to(x.device))
-            data = pack_padded_sequence(y, lengths).data
-        if packed.unsorted_indices is not None:
-            final = tuple(part[:, packed.unsorted_indices] for part in final)
-        return PackedSequence(data, *packed[1:]), final
-
     def _run_batch(
         self, x: Tensor, batch_first: bool, state: State, resets: Tensor | None, mask: Tensor | None
     ) -> tuple[Tensor, State]:
-        """`batch_first` is the layout of x and of the output. `resets` and `mask` are [B, T] either way."""
+        """The output and the final state. x and the output follow `batch_first`, and the flags are [B, T]."""
         if x.shape[1 if batch_first else 0] == 0:
             raise InputError(f"x must have at least one step, but has shape {tuple(x.shape)}.")
         if resets is None and mask is None and self._runs_torchs(x):
@@ -190,8 +155,8 @@ class Recurrent(torch.nn.RNNBase):
         return _as(y, dtype), tuple([_as(part, dtype) for part in final])
 
     def _weights(self, x: Tensor) -> tuple[list[list[Tensor]], torch.dtype, torch.dtype]:
-        """By layer and direction, once x is seen to fit them. Then their dtype, and the one to work in."""
-        weights = [[getattr(self, name) for name in names] for names in self._all_weights]
+        """The weights by layer and direction, if x fits them. Then their dtype, and the one to work in."""
+        weights = [[getattr(self, name) for name in names] for names in self._weight_names]
         dtype = weights[0][0].dtype
         if not torch.jit.is_tracing() and x.shape[-1] != self.input_size:
             raise InputError(f"x must have {self.input_size} features, but has {x.shape[-1]}.")
@@ -224,13 +189,82 @@ class Recurrent(torch.nn.RNNBase):
             return True
         return _is_exported_to_onnx()
 
+
+class Layers(Recurrent):
+    """The calling conventions of `torch.nn.GRU` and `LSTM`, with resets and masks."""
+
+    __overloads__ = {"forward": ["forward_scripted"]}  # noqa: RUF012
+    """The method that TorchScript compiles in place of `forward`."""
+    bias: bool
+    batch_first: bool
+    _flat_weights: list[Tensor]
+
+    def flatten_parameters(self) -> None:
+        """Does nothing: only cuDNN needs the weights in one buffer."""
+
+    def _run(
+        self, input: Any, x: Any, hx: Any, resets: Tensor | None, mask: Tensor | None, unused: tuple[Any, ...]
+    ) -> tuple[Any, State]:
+        # torch's older ONNX exporter passes the default of every argument by position.
+        if unused and any(argument is not None for argument in unused):
+            raise TypeError("give resets and mask by name")
+        if (input is None) == (x is None):
+            raise TypeError("give the sequence once: by position, as input=, or as x=")
+        x = input if x is None else x
+        if isinstance(x, PackedSequence):
+            if resets is not None or mask is not None:
+                raise InputError("a PackedSequence cannot have resets or a mask. Pass a padded tensor.")
+            return self._run_packed(x, hx)
+        if x.dim() not in (2, 3):
+            raise InputError(f"x must have 2 or 3 axes, but has shape {tuple(x.shape)}.")
+        if resets is not None and mask is not None:
+            raise InputError("resets cannot be combined with a mask.")
+        resets, mask = self._flags("resets", resets, x), self._flags("mask", mask, x)
+        if x.dim() == 2:
+            state = tuple(part[:, None] for part in self._state(hx, x, len(self._recurrences)))
+            y, final = self._run_batch(x[:, None], False, state, resets, mask)
+            return y[:, 0], tuple(part[:, 0] for part in final)
+        state = self._state(hx, x, len(self._recurrences), x.shape[0 if self.batch_first else 1])
+        return self._run_batch(x, self.batch_first, state, resets, mask)
+
+    def _flags(self, name: str, flags: Any, x: Tensor) -> Tensor | None:
+        """The resets or the mask as bool [B, T]."""
+        if flags is None:
+            return None
+        if not isinstance(flags, Tensor) or flags.shape != x.shape[:-1]:
+            found = f"has shape {tuple(flags.shape)}" if isinstance(flags, Tensor) else "is not a tensor"
+            raise InputError(
+                f"{name} must be a tensor of shape {tuple(x.shape[:-1])}, like x without its last axis, "
+                f"but {found}."
+            )
+        if flags.device != x.device:
+            raise InputError(f"{name} is on {flags.device}, but x is on {x.device}.")
+        flags = _as(flags, torch.bool)
+        return flags[None] if x.dim() == 2 else _swapped(flags, not self.batch_first)
+
+    def _run_packed(self, packed: PackedSequence, hx: Any) -> tuple[PackedSequence, State]:
+        state = self._state(hx, packed.data, len(self._recurrences), int(packed.batch_sizes[0]))
+        if packed.sorted_indices is not None:
+            state = tuple(part[:, packed.sorted_indices] for part in state)
+        if self._runs_torchs(packed.data):
+            data, final = self._by_torch((packed.data, packed.batch_sizes), state)
+        else:
+            # Without its indices the batch stays sorted by length, and so packs again in the same order.
+            x, lengths = pad_packed_sequence(PackedSequence(packed.data, packed.batch_sizes))
+            mask = torch.arange(len(x)) < lengths[:, None]
+            y, final = self._run_batch(x, False, state, None, mask.to(x.device))
+            data = pack_padded_sequence(y, lengths).data
+        if packed.unsorted_indices is not None:
+            final = tuple(part[:, packed.unsorted_indices] for part in final)
+        return PackedSequence(data, *packed[1:]), final
+
     def _by_torch(self, sequence: tuple[Tensor, ...], state: State, *layout: bool) -> tuple[Tensor, State]:
-        """`sequence` is x, and `layout` its `batch_first`. Or it is packed data and its batch sizes."""
+        """A call of torch's operator, on x and its `batch_first`, or on packed data and its batch sizes."""
         x, *batch_sizes = sequence
         weights, dtype, working = self._weights(x)
         x, state = _as(x, working), tuple([_as(part, working) for part in state])
         if not batch_sizes and torch.compiler.is_exporting() and _is_exported_to_onnx():
-            y, final = run(self, weights, _swapped(x, *layout), state)
+            y, final = onnx_nodes(self, weights, _swapped(x, *layout), state)
             y = _swapped(y, *layout)
         else:
             operator, flat = torch_operator(self._recurrences[0]), [w for own in weights for w in own]
@@ -239,3 +273,67 @@ class Recurrent(torch.nn.RNNBase):
                 results = operator(x, *batch_sizes, to_torch(state), flat, *options)
             y, final = results[0], results[1:]
         return _as(y, dtype), tuple([_as(part, dtype) for part in final])
+
+    def _run_scripted(self, x: Tensor, state: list[Tensor] | None) -> tuple[Tensor, list[Tensor]]:
+        """A call of torch's operator, in the Python that TorchScript can compile."""
+        batch_axis, is_batched = 0 if self.batch_first else 1, x.dim() == 3
+        if not is_batched:
+            x = x.unsqueeze(batch_axis)
+        if state is None:
+            count = self.num_layers * (2 if self.bidirectional else 1)
+            state = [x.new_zeros(count, x.size(batch_axis), self.hidden_size)] * 2
+        elif not is_batched:
+            state = [part.unsqueeze(1) for part in state]
+        options = (
+            self.bias,
+            self.num_layers,
+            self.dropout,
+            self.training,
+            self.bidirectional,
+            self.batch_first,
+        )
+        if self.mode == "LSTM":
+            y, h, c = torch.lstm(x, state, self._flat_weights, *options)
+            final = [h, c]
+        else:
+            y, h = torch.gru(x, state[0], self._flat_weights, *options)
+            final = [h]
+        return (y, final) if is_batched else (y.squeeze(batch_axis), [part.squeeze(1) for part in final])
+
+
+class Cell(Recurrent):
+    """The calling convention of `torch.nn.GRUCell` and `LSTMCell`: one step of one layer."""
+
+    num_layers, dropout, bidirectional = 1, 0.0, False
+
+    def _step(self, x: Tensor, hx: Any) -> Any:
+        if x.dim() not in (1, 2):
+            raise InputError(f"x must have 1 or 2 axes, but has shape {tuple(x.shape)}.")
+        new_axes = (None,) * (3 - x.dim())
+        state = tuple([part[new_axes] for part in self._state(hx, x, *x.shape[:-1])])
+        _, final = self._run_batch(x[new_axes], False, state, None, None)
+        return to_torch(tuple([part[(0,) * len(new_axes)] for part in final]))
+
+    def _by_torch(self, sequence: tuple[Tensor, ...], state: State, *layout: bool) -> tuple[Tensor, State]:
+        """A call of torch's operator for a cell, whose bits are not those of its operator for a layer."""
+        (weights,), dtype, working = self._weights(sequence[0])
+        x, *parts = [_as(tensor[0], working) for tensor in (*sequence, *state)]
+        with without_autocast(x.device):
+            new = getattr(torch, f"{self.mode.lower()}_cell")(x, to_torch(tuple(parts)), *weights)
+        final = tuple([_as(part, dtype)[None] for part in from_torch(new)])
+        return final[0], final
+
+
+def _let_dynamo_trace_ours(wrap_module: Callable[..., Any] = VariableBuilder.wrap_module) -> None:
+    """torch.compile refuses every instance of torch's GRU and LSTM. Its switch for that would allow all."""
+
+    def wrap(builder: VariableBuilder, module: torch.nn.Module) -> Any:
+        if not isinstance(module, Layers):
+            return wrap_module(builder, module)
+        with torch._dynamo.config.patch(allow_rnn=True):
+            return wrap_module(builder, module)
+
+    VariableBuilder.wrap_module = wrap  # type: ignore[assignment, method-assign]
+
+
+_let_dynamo_trace_ours()

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from rnncheck.cells.gated import torch_operator
+from rnncheck.cells.gated import BY_TORCH_MODE, OPERATORS, torch_operator
 from rnncheck.cells.inputs import LayerInputs, State, Stored, to_torch
 from rnncheck.cells.protocol import Layer, Products
 from rnncheck.cells.stack import Form, loop, restart
@@ -52,7 +52,7 @@ def torch_form(layer: Layer, feed: LayerInputs) -> tuple[Tensor, State]:
 def masked_form(
     form: Form, mask: Tensor, reverse_layers: Sequence[Layer], layer: Layer, feed: LayerInputs
 ) -> tuple[Tensor, State]:
-    """`form` on the steps that `mask` [B, T] marks. The others give zeros, and leave the state alone.
+    """A run of `form` on the steps that `mask` [B, T] marks. The others give zeros and keep the state.
 
     A row's skipped steps are moved to its start, and a reset after them restores its initial state.
     """
@@ -93,6 +93,8 @@ def _with_gradient_of(ordinary: Tensor, value: Tensor) -> Tensor:
 
 
 class _ExactProducts(Products):
+    """Products whose sums are exact, and so the same in any order."""
+
     def __init__(self) -> None:
         self._weights: dict[str, tuple[Tensor, Tensor]] = {}
 
@@ -108,7 +110,7 @@ class _ExactProducts(Products):
 
 
 class _OneSigmoid(TorchFunctionMode):
-    """torch's sigmoid uses another formula for the elements that do not fill a vector. Its exp does not."""
+    """A mode with one formula for the sigmoid. torch has another for elements that do not fill a vector."""
 
     def __torch_function__(
         self, function: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
@@ -125,16 +127,11 @@ def invariant_form(layer: Layer, feed: LayerInputs) -> tuple[Tensor, State]:
         return loop(layer, feed, _ExactProducts())
 
 
-# By cell: where each of ONNX's gates is in torch's order, and the attributes that give torch's equations.
-_CONVENTIONS: dict[str, tuple[tuple[int, ...], dict[str, Any]]] = {
-    "LSTM": ((0, 3, 1, 2), {}),
-    "GRU": ((1, 0, 2), {"linear_before_reset": 1}),
-}
-
-
-def run(rnn: torch.nn.RNNBase, weights: list[list[Tensor]], x: Tensor, state: State) -> tuple[Tensor, State]:
-    """One node for each layer. x and the output are time-major."""
-    order, attributes = _CONVENTIONS[rnn.mode]
+def onnx_nodes(rnn: Any, weights: list[list[Tensor]], x: Tensor, state: State) -> tuple[Tensor, State]:
+    """A module's call as one ONNX node for each layer. x and the output are time-major."""
+    operator = OPERATORS[BY_TORCH_MODE[rnn.mode]]
+    order = [operator.cell.gates.index(gate) for gate in operator.gates]
+    attributes = {"linear_before_reset": 1} if rnn.mode == "GRU" else {}
     directions, direction = (2, "bidirectional") if rnn.bidirectional else (1, "forward")
 
     def stacked(by_direction: tuple[Tensor, ...]) -> Tensor:

@@ -9,6 +9,7 @@ import pytest
 import torch
 from torch.nn.utils import parametrizations
 from torch.nn.utils.rnn import pack_padded_sequence
+from torch.utils._pytree import tree_leaves
 
 from rnncheck import InputError, nn
 from rnncheck.cells.inputs import from_torch
@@ -156,7 +157,7 @@ def test_a_parametrized_weight_survives_both_ways():
     expected = rnn(x)
     assert isinstance(nn.swap(rnn), nn.GRU)
     assert_equal(rnn(x), expected)
-    assert isinstance(nn.unswap(rnn), torch.nn.GRU)
+    assert not isinstance(nn.unswap(rnn), nn.GRU)
     assert_equal(rnn(x), expected)
 
 
@@ -166,7 +167,8 @@ def test_a_parametrized_weight_survives_both_ways():
         (torch.nn.LSTM(3, 4, proj_size=2), "left 0 as it is: it has a projection"),
         (type("Mine", (torch.nn.GRU,), {})(3, 4), "its class is .*Mine"),
         (torch.nn.RNN(3, 4), "not a plain GRU or LSTM"),
-        (torch.nn.GRUCell(3, 4), "found no"),
+        (torch.nn.RNNCell(3, 4), "not a plain GRU or LSTM"),
+        (torch.nn.Linear(3, 4), "found no"),
     ],
 )
 def test_what_cannot_be_swapped_is_named_and_left(part, message):
@@ -185,13 +187,82 @@ def test_a_bad_swap_changes_nothing():
     assert type(model.lstm) is torch.nn.LSTM
 
 
+@pytest.mark.parametrize("name", ["GRU", "LSTM", "GRUCell", "LSTMCell"])
+def test_ours_are_instances_of_torchs_classes(name):
+    torchs = getattr(torch.nn, name)
+    for ours in (nn.swap(torchs(3, 4)), getattr(nn, name)(3, 4, precision="bf16")):
+        assert isinstance(ours, torchs) and type(ours) is getattr(nn, name)
+        assert type(nn.unswap(ours)) is torchs and vars(ours).keys() == vars(torchs(3, 4)).keys()
+
+
+def test_compile_still_leaves_torchs_own_rnns_alone():
+    x = torch.randn(2, 1, 3)
+    with pytest.raises(torch._dynamo.exc.Unsupported, match="RNN, GRU"):
+        torch.compile(Model(), fullgraph=True, backend="eager")(x)
+    assert not torch._dynamo.config.allow_rnn
+
+
+def test_resets_are_not_taken_by_position():
+    with pytest.raises(TypeError, match="by name"):
+        nn.GRU(3, 4)(torch.ones(2, 1, 3), None, torch.ones(2, 1))
+
+
+@devices
 @pytest.mark.filterwarnings("ignore")
-def test_torchscript_says_how_to_swap_back():
-    model, x = nn.swap(Model()), torch.randn(5, 2, 3)
-    expected = model(x)
-    with pytest.raises(NotImplementedError, match=r"rnncheck\.nn\.unswap\(model\)"):
-        torch.jit.script(model)
-    assert_equal(torch.jit.script(nn.unswap(model))(x), expected)
+@pytest.mark.parametrize("shape", [(5, 2, 3), (5, 3)])
+def test_a_scripted_model_is_torchs_and_the_original_stays_ours(device, shape):
+    theirs, x = Model().double().to(device), torch.randn(shape, device=device).double()
+    model, saved = nn.swap(copy.deepcopy(theirs)), io.BytesIO()
+    torch.jit.save(torch.jit.script(model), saved)
+    saved.seek(0)
+    torch.testing.assert_close(torch.jit.load(saved)(x), theirs(x))
+    assert type(model.lstm) is nn.LSTM
+
+
+class Exporter(torch.nn.Module):
+    """In the shape of rsl_rl's: it copies the RNN, and goes by the name of its class."""
+
+    def __init__(self, rnn):
+        super().__init__()
+        self.rnn = copy.deepcopy(rnn).cpu()
+        self.forward = {"lstm": self.forward_lstm, "gru": self.forward_gru}[type(self.rnn).__name__.lower()]
+
+    def forward_lstm(self, x, h, c):
+        y, (h, c) = self.rnn(x.unsqueeze(0), (h, c))
+        return y.squeeze(0), h, c
+
+    def forward_gru(self, x, h):
+        y, h = self.rnn(x.unsqueeze(0), h)
+        return y.squeeze(0), h
+
+
+def exported(module, example):
+    """The outputs of `module`'s ONNX file from the older exporter."""
+    runtime, saved = pytest.importorskip("onnxruntime"), io.BytesIO()
+    torch.onnx.export(module, example, saved, dynamo=False)
+    session = runtime.InferenceSession(saved.getvalue())
+    given = {each.name: x.numpy() for each, x in zip(session.get_inputs(), tree_leaves(example), strict=True)}
+    return list(map(torch.from_numpy, session.run(None, given)))
+
+
+@devices
+@cells
+@pytest.mark.filterwarnings("ignore")
+def test_an_exporter_that_copies_the_rnn_and_reads_its_class_name(cell, device):
+    theirs = getattr(torch.nn, cell)(3, 4, 2)
+    exporter = Exporter(nn.swap(copy.deepcopy(theirs).to(device), precision="tf32-rn"))
+    example = (torch.randn(1, 3), *torch.randn(2 if cell == "LSTM" else 1, 2, 1, 4))
+    expected = Exporter(theirs)(*example)
+    assert_equal(torch.jit.script(exporter)(*example), expected)
+    torch.testing.assert_close(exported(exporter, example), expected)
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("name", ["GRU", "LSTM", "GRUCell", "LSTMCell"])
+def test_a_bare_module_through_the_older_exporter(name):
+    theirs, x = getattr(torch.nn, name)(3, 4).eval(), torch.randn(5, 3)
+    x = x if "Cell" in name else x[:, None]
+    torch.testing.assert_close(exported(nn.swap(copy.deepcopy(theirs)), (x,)), tree_leaves(theirs(x)))
 
 
 @devices

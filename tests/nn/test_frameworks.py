@@ -78,6 +78,26 @@ def test_the_sb3_policy_trains_as_sb3s_own_with_one_call_per_minibatch(example, 
     torch.testing.assert_close(theirs.policy.state_dict(), ours.policy.state_dict(), rtol=0, atol=0)
 
 
+def test_a_swapped_sb3_policy_survives_a_resume(tmp_path):
+    algorithm = pytest.importorskip("sb3_contrib").RecurrentPPO
+    options = {"n_steps": 8, "batch_size": 8, "n_epochs": 1, "policy_kwargs": {"lstm_hidden_size": 5}}
+    model, other = (algorithm("MlpLstmPolicy", "CartPole-v1", device="cpu", **options) for _ in range(2))
+
+    def resumed(model):
+        model.save(tmp_path / "ppo.zip")
+        loaded = algorithm.load(tmp_path / "ppo.zip", env=model.env, device="cpu")
+        torch.testing.assert_close(loaded.policy.state_dict(), model.policy.state_dict(), rtol=0, atol=0)
+        return loaded
+
+    nn.swap(nn.swap(model.policy), precision="tf32-rn", batch_invariant=True)
+    twice = resumed(resumed(model).learn(8))
+    for lstm in (twice.policy.lstm_actor, twice.policy.lstm_critic):
+        assert (type(lstm), lstm.precision, lstm.batch_invariant) == (nn.LSTM, "tf32-rn", True)
+    nn.unswap(twice.policy)
+    assert twice.policy_class is other.policy_class is type(other.policy)
+    assert type(resumed(twice).policy.lstm_actor) is torch.nn.LSTM
+
+
 def test_ppo_updates_on_the_bits_that_it_collected(example):
     found = example("ppo_same_bits").train(2, precision="tf32-rn", batch_invariant=True, lstm_hidden_size=37)
     assert found.equal == found.compared == 2 * 128 * 37
