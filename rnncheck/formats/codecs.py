@@ -14,7 +14,7 @@ E4M3 = Format("fp8", 3, -6, 8, "float8_e4m3fn")
 WHOLE_16 = Format("int16", 15, 15, 15, "int16")
 WHOLE_8 = Format("int8", 7, 7, 7, "int8")
 
-_SCALE_BYTES = 4
+FP32_BYTES = 4
 _PEAK_OVER_TYPICAL = 4
 """About how many times a row's largest magnitude exceeds its typical one."""
 
@@ -54,16 +54,24 @@ class StateCodec:
         """The mantissa bits of a float format with the same noise."""
         return round(-math.log2(self.noise)) - 1
 
+    @property
+    def with_full_range(self) -> "StateCodec | None":
+        """The same bits with fp32's exponents, which tell what the range costs. None if it has no limit."""
+        if self.is_integer or self.format.min_exponent == FP32.min_exponent:
+            return None
+        grid = replace(FP32, name=f"{self.format.name} with fp32's range", bits=self.format.bits)
+        return StateCodec(f"{self.name} with fp32's range", grid, FP32_BYTES, self.scaled_to, self.stochastic)
+
     def stored_bytes(self, shape: Sequence[int], key_axis: int = -1) -> int | None:
         """The size of a state of this shape, scales included."""
         if self.value_bytes is None:
             return None
         values = math.prod(shape)
         scales = values // shape[key_axis] if self.scaled_to else 0
-        return values * self.value_bytes + scales * _SCALE_BYTES
+        return values * self.value_bytes + scales * FP32_BYTES
 
 
-WIDE = StateCodec("fp32", FP32, 4)
+WIDE = StateCodec("fp32", FP32, FP32_BYTES)
 _NARROW = (
     StateCodec("fp16", FP16, 2),
     StateCodec("bf16", BF16, 2),

@@ -1,9 +1,10 @@
-"""The calls in which transformers' Mamba-2 and gated delta layers run their recurrence.
+"""The calls in which transformers' state-space and delta-rule layers run their recurrence.
 
 Those are plain functions of the layer's Python module, which no hook reaches. So while a capture lasts, each
 is replaced there by one that looks at its arguments and passes them on.
 """
 
+import inspect
 import sys
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
@@ -16,8 +17,10 @@ import torch
 from torch import Tensor
 from torch.nn.functional import softplus
 
-from rnncheck.cells.matrix import GATED_DELTA, MAMBA2, MatrixState, Rule
+from rnncheck.cells.matrix import GATED_DELTA, KDA, MAMBA2, MatrixState, Rule
 from rnncheck.recorder.calls import Call, NotRecorded, array
+
+FAMILIES = "transformers' Mamba-2, gated delta and Kimi delta layers"
 
 _Arguments = Mapping[str, Any]
 _Read = tuple[dict[str, Tensor], Tensor | None]
@@ -75,7 +78,10 @@ class _Function:
     """The state after the call, from its arguments and its result."""
 
 
-_DELTA = ("query", "key", "value", "g", "beta")
+def _delta_function(rule: Rule) -> _Function:
+    return _Function(rule, ("query", "key", "value", "g", "beta"), _gated_delta, lambda _, result: result[1])
+
+
 _FUNCTIONS = {
     "mamba2_chunk_scan": _Function(
         MAMBA2,
@@ -89,44 +95,73 @@ _FUNCTIONS = {
         _mamba2_decode,
         lambda given, _: given["state"].mT,
     ),
-    "torch_chunk_gated_delta_rule": _Function(GATED_DELTA, _DELTA, _gated_delta, lambda _, result: result[1]),
-    "torch_recurrent_gated_delta_rule": _Function(
-        GATED_DELTA, _DELTA, _gated_delta, lambda _, result: result[1]
-    ),
+    "torch_chunk_gated_delta_rule": _delta_function(GATED_DELTA),
+    "torch_recurrent_gated_delta_rule": _delta_function(GATED_DELTA),
+    "chunk_kimi_delta_attention": _delta_function(KDA),
+    "recurrent_kimi_delta_attention": _delta_function(KDA),
 }
 
 
 def home_of(layer: torch.nn.Module) -> ModuleType | None:
     """The Python module whose functions run its recurrence, if `layer` is one of these layers."""
-    if not (hasattr(layer, "A_log") and hasattr(layer, "dt_bias")):
+    if not (hasattr(layer, "layer_idx") and hasattr(getattr(layer, "forget_gate", layer), "A_log")):
         return None
     homes = (sys.modules.get(kind.__module__) for kind in type(layer).__mro__)
     return next((home for home in homes if home and _FUNCTIONS.keys() & vars(home).keys()), None)
 
 
 @dataclass(frozen=True)
+class LayerCall:
+    """The arguments of the layer's own forward, which say what its recurrence is not told."""
+
+    layer: torch.nn.Module
+    args: tuple[Any, ...]
+    kwargs: _Arguments
+
+    @property
+    def rolls_back(self) -> bool:
+        """Whether the cache keeps its past, which it does in order to undo steps."""
+        given = (*self.args, *self.kwargs.values())
+        cached = (layer for cache in given for layer in getattr(cache, "layers", ()))
+        return any(getattr(layer, "record_past", False) for layer in cached)
+
+    def padding(self, batch: int, steps: int) -> np.ndarray:
+        """Bool [B, T]: the steps that the attention mask leaves out."""
+        by_position = dict(zip(inspect.signature(self.layer.forward).parameters, self.args, strict=False))
+        mask = {**by_position, **self.kwargs}.get("attention_mask")
+        if not (isinstance(mask, Tensor) and mask.ndim == 2):
+            return np.zeros((batch, steps), bool)
+        return array(mask)[:, -steps:] == 0
+
+
+@dataclass(frozen=True)
 class Scan:
-    """One call, with its inputs side by side and its states flat, as those of an RNN are joined."""
+    """One call, with its inputs side by side and its states flat, as those of an RNN are joined.
+
+    Two flags follow each step's inputs: whether it is padding, and whether it is part of a prompt.
+    """
 
     recurrence: MatrixState
     call: Call
     _final: Callable[[Any], Tensor | None]
 
     @classmethod
-    def starting(cls, name: str, args: tuple, kwargs: dict[str, Any]) -> "Scan":
+    def starting(cls, name: str, args: tuple, kwargs: dict[str, Any], around: LayerCall | None) -> "Scan":
         function = _FUNCTIONS[name]
         given = dict(zip(function.positional, args, strict=False)) | kwargs
         if given.get("cu_seqlens") is not None or given.get("seq_idx") is not None:
             raise NotRecorded("they pass packed sequences")
+        if around and around.rolls_back:
+            raise NotRecorded("they are part of speculative decoding, which runs steps and then undoes them")
         with torch.no_grad():
             inputs, state = function.read(given)
         batch, steps, heads, key_size = inputs["k"].shape
         if not batch * steps:
             raise NotRecorded("their batch is empty")
         recurrence = MatrixState(function.rule, heads, key_size, inputs["v"].shape[-1])
-        x = np.concatenate(
-            [array(inputs[part.name]).reshape(batch, steps, -1) for part in recurrence.inputs], -1
-        )
+        values = [array(inputs[part.name]).reshape(batch, steps, -1) for part in recurrence.inputs]
+        padding = around.padding(batch, steps) if around else np.zeros((batch, steps), bool)
+        x = np.concatenate([*values, np.stack([padding, np.full_like(padding, steps > 1)], -1)], -1)
         start = np.zeros((batch, 1, recurrence.state[0].size), np.float32) if state is None else _flat(state)
         begins = np.broadcast_to(np.arange(steps) == 0, (batch, steps))
         return cls(
@@ -145,7 +180,12 @@ def _flat(state: Tensor) -> np.ndarray:
 def named_arrays(recurrence: MatrixState, joined: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
     """The arrays of an inputs file, from those of the joined calls."""
     arrays, state = dict(joined), recurrence.state[0]
-    pieces = np.split(arrays.pop("inputs"), np.cumsum([part.size for part in recurrence.inputs])[:-1], -1)
+    *pieces, flags = np.split(arrays.pop("inputs"), np.cumsum([part.size for part in recurrence.inputs]), -1)
+    padding, prefill = flags[..., 0] != 0, flags[..., 1] != 0
+    arrays["valid"] = arrays["valid"] & ~padding
+    # With no decoded step, the text stands in for one that is decoded from its start.
+    if prefill.any() and (arrays["valid"] & ~prefill).any():
+        arrays["prefill"] = prefill
     for part, values in zip(recurrence.inputs, pieces, strict=True):
         arrays[part.name] = values.reshape(*values.shape[:2], *part.shape)
     for name in arrays.keys() & {f"{state.name}0", f"stored_{state.name}"}:
@@ -153,7 +193,7 @@ def named_arrays(recurrence: MatrixState, joined: dict[str, np.ndarray]) -> dict
     return arrays
 
 
-Watcher = Callable[[Callable[[], Scan]], Callable[[Any], None]]
+Watcher = Callable[[Callable[..., Scan]], Callable[[Any], None]]
 """Is handed a way to read a call that is about to start, and returns what to tell of its result."""
 
 
@@ -161,7 +201,7 @@ Watcher = Callable[[Callable[[], Scan]], Callable[[Any], None]]
 def watched(home: ModuleType, watcher: Watcher) -> Iterator[None]:
     def watching(name: str, original: Callable[..., Any]) -> Callable[..., Any]:
         def function(*args: Any, **kwargs: Any) -> Any:
-            finish = watcher(lambda: Scan.starting(name, args, kwargs))
+            finish = watcher(lambda around=None: Scan.starting(name, args, kwargs, around))
             result = original(*args, **kwargs)
             finish(result)
             return result
