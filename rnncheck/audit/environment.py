@@ -30,6 +30,7 @@ VARIABLES = (
     "TORCHRL_RNN_PRECISION",
     "FLA_TRIL_PRECISION",
     "FLA_USE_FAST_OPS",
+    "FLA_FLASH_QLA",
     "FLA_DISABLE_BACKEND_DISPATCH",
 )
 """Those that change numerics."""
@@ -83,6 +84,9 @@ def describe(device: torch.device) -> Environment:
         triton=_version("triton"),
         torchrl=_version("torchrl"),
         onnxruntime=_version("onnxruntime"),
+        fla_core=_version("fla-core"),
+        transformers=_version("transformers"),
+        quantized_engine=torch.backends.quantized.engine,
         device=str(device),
         flags=flags.effective(),
         variables={name: os.environ[name] for name in VARIABLES if name in os.environ},

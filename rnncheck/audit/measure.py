@@ -9,7 +9,7 @@ import torch
 from rnncheck.audit.blackbox import SHORT, BlackBox
 from rnncheck.audit.case import Case
 from rnncheck.audit.checks.calls import CheckInputs
-from rnncheck.audit.checks.context import BLIND, Usage
+from rnncheck.audit.checks.context import INCONCLUSIVE, Usage
 from rnncheck.audit.checks.suite import run_checks
 from rnncheck.audit.checks.tolerance import Tolerance
 from rnncheck.audit.finished import RowContext
@@ -23,7 +23,7 @@ from rnncheck.audit.timing import effort_for
 from rnncheck.backends.protocol import Implementation, Request
 from rnncheck.config.model import Config
 from rnncheck.errors import summary
-from rnncheck.formats.codecs import STATE_DTYPES
+from rnncheck.formats.codecs import codec_of
 from rnncheck.formats.modes import BF16, EAGER, FP16, FP32
 from rnncheck.schema.figures import ArithmeticFigures, CheckFigures, LongEpisodeFigures, Section
 from rnncheck.schema.labels import product_title, setting
@@ -49,9 +49,9 @@ class _Shared:
 
     @classmethod
     def of(cls, case: Case, config: Config, device: torch.device) -> "_Shared":
-        long, keep = case.long_episode, not case.streamed
-        reference = Reference(case, device, grad=config.run.grad, stepped=True, keep=keep)
-        long_reference = long and Reference(long, device, grad=False, stepped=False, keep=keep)
+        long = case.long_episode
+        reference = Reference(case, device, grad=config.run.grad, stepped=True)
+        long_reference = Reference(long, device, grad=False, stepped=False) if long else None
         return cls(case, config, CheckInputs(case, device), reference, long_reference)
 
     @property
@@ -62,7 +62,7 @@ class _Shared:
             "dynamics": found.dynamics,
             "amplification": found.amplification if found.finite else None,
             "horizon": found.horizon if found.finite else None,
-            "long_dynamics": long and long.sensitivity.dynamics,
+            "long_dynamics": long.sensitivity.dynamics if long else None,
         }
         return self.case.record.model_copy(update=shown)
 
@@ -80,7 +80,11 @@ class _Computation:
         # A step loop that knows that it is not timed has a quicker way to the same bits.
         box = case.box(implementation, entry.request) if config.run.timing else entry.untimed_box(case)
         long = case.long_episode
-        return cls(entry, RowAccumulator(box, case), long and DriftAccumulator(entry.untimed_box(long), long))
+        return cls(
+            entry,
+            RowAccumulator(box, case),
+            DriftAccumulator(entry.untimed_box(long), long) if long else None,
+        )
 
 
 def audit_case(
@@ -102,13 +106,13 @@ def audit_case(
         except Exception as error:
             planned.append(failure(error))
 
-    workload = case.record
+    workload, streamed = case.record, case.streamed or bool(case.record.long_call_steps)
     try:
         if computations:
             say(f"{workload.cell} float64 reference")
             shared = _Shared.of(case, config, entries[0].request.device)
             wait_for_kernels()
-            if case.streamed:  # Its reference is too large to keep, so all the rows share one pass over it.
+            if streamed:  # A reference is too large to keep, so all the rows share one pass over it.
                 _roll_out(list(computations.values()), shared, say)
             workload = shared.workload
     except RuntimeError as error:  # Out of memory, or an earlier row has left the GPU unusable.
@@ -123,7 +127,7 @@ def audit_case(
             if (key := entry.identity(plan)) not in measured:
                 say(entry.label + (" (compiles and tunes for minutes)" if plan.slow_start else ""))
                 computation = computations.pop(key)
-                if not case.streamed:
+                if not streamed:
                     _roll_out([computation], shared, say)
                 measured[key] = _measure(computation, shared)
             row = _as_asked(measured[key], entry, plan, shared)
@@ -180,8 +184,9 @@ def _tolerance(box: BlackBox, output_dtype: str | None, check_inputs: CheckInput
     implementation, request = box.implementation, box.request
     formats = [request.mode.library.format] * request.mode.is_16_bit
     formats += [format for format in (FP16, BF16) if format.dtype == output_dtype]
-    formats += [STATE_DTYPES[request.state_dtype].format] if request.state_dtype else []
-    bits = [format.bits for format in (FP32, *formats)]
+    codec = codec_of(request.state_dtype or "fp32")
+    formats += [codec.format] if request.state_dtype and not codec.scaled_to else []
+    bits = [codec.bits, *(format.bits for format in formats)]
     bits += [each.seen_as[1] for each in implementation.arithmetic.values()]
     dtypes = {getattr(torch, format.dtype) for format in formats or [FP32]}
     return Tolerance(box, check_inputs, min(bits), dtypes)
@@ -190,14 +195,14 @@ def _tolerance(box: BlackBox, output_dtype: str | None, check_inputs: CheckInput
 def _probes_and_checks(box: BlackBox, rollout: RowAccumulator, shared: _Shared) -> Iterator[Section]:
     case, check_inputs, config = shared.case, shared.check_inputs, shared.config
     yield ArithmeticFigures(output_dtype=rollout.output_dtype)
-    seen = arithmetic.observe(box, check_inputs)
-    yield ArithmeticFigures(products=arithmetic.readings(seen, {}))
-
+    # The checks come first: they go on where a backend refuses a call, and the probes do not.
     no_gradients = box.implementation.no_gradients or (None if config.run.grad else "--no-grad was given")
     tolerance = _tolerance(box, rollout.output_dtype, check_inputs)
     checks = run_checks(tolerance, Usage.of(case, box.implementation), rollout.flagged, no_gradients)
     yield checks
 
+    seen = arithmetic.observe(box, check_inputs)
+    yield ArithmeticFigures(products=arithmetic.readings(seen, {}))
     if _ignores_its_state(checks):
         yield ArithmeticFigures(reasons=dict.fromkeys(("step_rel_error", "shrink"), _STATE_IGNORED))
     else:
@@ -221,7 +226,7 @@ def _status(rollout: RowAccumulator, request: Request, reference: Reference) -> 
         return RowStatus(status="nonfinite", reason="the float64 reference is not finite, or is all zero")
     if (what := rollout.not_finite()) is None:
         return RowStatus(status="ok")
-    stored_as = STATE_DTYPES[request.state_dtype].format if request.state_dtype else None
+    stored_as = codec_of(request.state_dtype).format if request.state_dtype else None
     in_fp16 = FP16 in (request.mode.library.format, stored_as)
     why = ", perhaps from a value outside fp16's range" if in_fp16 else ""
     return RowStatus(status="nonfinite", reason=f"NaN or infinity in the error of {what}{why}")
@@ -261,7 +266,7 @@ def _as_asked(measured: Row, entry: Entry, implementation: Implementation, share
 
 
 def _notes(row: Row, implementation: Implementation, shared: _Shared) -> Iterator[str]:
-    if row.checks.get("equations") == BLIND.status and (why := row.check_notes.get("equations")):
+    if row.checks.get("equations") == INCONCLUSIVE.status and (why := row.check_notes.get("equations")):
         yield why
     if implementation.is_function and shared.case.draws[0].inputs.window(0, 1).stored:
         yield "called from each reset to the next, to be given the stored states"

@@ -4,6 +4,7 @@ import math
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any, Literal
 
@@ -202,6 +203,14 @@ def needed_bytes(
     return (host, working) if device.type == "cuda" else (host + working, 0.0)
 
 
+def fits_easily(device: torch.device, size: Footprint, steps: int, *, batch: int, draws: int) -> bool:
+    """Whether forward calls of this length leave half of the memory free."""
+    on_host, on_gpu = needed_bytes(device, size, batch=batch, steps=steps, draws=draws, grad=False)
+    # Of all the GPU's memory, so that what else runs on it seldom changes the calls.
+    gpu_room = min(torch.cuda.mem_get_info(device)[1] / 2, device_bytes(device)) if on_gpu else 0
+    return on_host <= host_bytes() / 2 and on_gpu <= gpu_room
+
+
 def check_fits(
     device: torch.device, size: Footprint, *, batch: int, steps: int, draws: int, grad: bool
 ) -> None:
@@ -211,7 +220,7 @@ def check_fits(
         needs.append(("GPU memory", on_gpu, device_bytes(device)))
     for kind, needed, available in needs:
         if needed > available:
-            also = ", or add --no-grad, which runs any length in constant memory" if grad else ""
+            also = ", or add --no-grad, which cuts the rollout into calls that fit" if grad else ""
             raise InputError(
                 f"this workload needs about {needed / 2**30:,.1f} GiB of {kind} for its float64 reference, "
                 f"and {available / 2**30:,.1f} GiB are available. Make it smaller{also}."
@@ -223,18 +232,29 @@ LONG_EPISODE = 4
 _LONG_REGIME = "slow"
 
 
+def _cut_note(what: str, steps: int, call_steps: int) -> list[str]:
+    note = f"{what} does not fit in memory as one call, so backends get {call_steps:,} steps in each"
+    return [note] if call_steps < steps else []
+
+
 class _Preparation:
     def __init__(self, source: Source, config: Any, run: Run, device: torch.device) -> None:
         """`config` is a `WorkloadConfig` with its defaults filled in."""
         self.source, self.config, self.run, self.device = source, config, run, device
 
-    def call_steps(self, footprint: Footprint, batch: int, steps: int, bidirectional: bool) -> int:
-        """The length of a call to a backend. Refuses a workload that does not fit in memory."""
-        if not (self.run.grad or bidirectional):
-            steps = min(steps, SIZES[self.device.type]["steps"])
-        check_fits(
-            self.device, footprint, batch=batch, steps=steps, draws=self.config.draws, grad=self.run.grad
+    def call_steps(self, size: Footprint, batch: int, steps: int, draws: int, *, grad: bool) -> int:
+        """The length of a call to a backend: all the steps, unless they would fill half of the memory.
+
+        Only a forward pass in one direction can be cut. Any other workload that does not fit is refused.
+        """
+        network = self.source.network
+        is_bidirectional = (
+            network.bidirectional if isinstance(network, Network) else self.config.bidirectional
         )
+        fits = partial(fits_easily, self.device, size, batch=batch, draws=draws)
+        while not (grad or is_bidirectional) and steps > SIZES[self.device.type]["steps"] and not fits(steps):
+            steps = -(-steps // 2)
+        check_fits(self.device, size, batch=batch, steps=steps, draws=draws, grad=grad)
         return steps
 
     def network(self, regime: str, draw: int) -> Network:
@@ -245,7 +265,7 @@ class _Preparation:
         sizes = Sizes(width, config.hidden, config.heads, config.key_size)
         # Before any weight is drawn. A file's own batch and length are checked once it has been read.
         footprint = Footprint.before_drawing(sizes, config.layers * (1 + config.bidirectional))
-        self.call_steps(footprint, config.batch or 1, config.steps or 1, config.bidirectional)
+        self.call_steps(footprint, config.batch or 1, config.steps or 1, config.draws, grad=self.run.grad)
         return draw_network(
             source.network, sizes, config.layers, regime, config.seed, draw, config.bidirectional
         )
@@ -276,7 +296,7 @@ class _Preparation:
         steps, regime = LONG_EPISODE * record.steps, record.regime and _LONG_REGIME
         inputs = replace(self.drawn_inputs(network, 0), steps=steps, reset_prob=0.0, regime=regime)
         record = record.model_copy(update={"steps": steps, "draws": 1, "resets": 0, "regime": regime})
-        call_steps = steps if network.bidirectional else case.call_steps
+        call_steps = self.call_steps(Footprint.of(network), record.batch, steps, 1, grad=False)
         return Case(record, (Draw(network, inputs),), call_steps, case.seed, known_stable=regime is not None)
 
     def case(self, head: Any) -> Case:
@@ -285,7 +305,7 @@ class _Preparation:
         network, own = networks[0], isinstance(source.network, Network)
         feed = None if source.inputs is None else self.own_inputs(network)
         batch, steps = (feed.batch, feed.steps) if feed else (config.batch, config.steps)
-        call_steps = self.call_steps(Footprint.of(network), batch, steps, network.bidirectional)
+        call_steps = self.call_steps(Footprint.of(network), batch, steps, config.draws, grad=self.run.grad)
         draws = tuple(Draw(each, feed or self.drawn_inputs(each, n)) for n, each in enumerate(networks))
 
         interval_over: Literal["weights", "inputs", "none"] = "none"
@@ -311,12 +331,18 @@ class _Preparation:
             draws=config.draws,
             interval_over=interval_over,
             long_steps=LONG_EPISODE * steps if self.run.long_episode and feed is None else None,
-            notes=list(network.notes),
+            call_steps=call_steps if call_steps < steps else None,
+            notes=[*network.notes, *_cut_note("the rollout", steps, call_steps)],
             **fingerprint,
         )
         policy = policy_of(head, network, source.weights)
         case = Case(record, draws, call_steps, config.seed, has_resets, policy)
-        return replace(case, long_episode=self.long_episode(case)) if record.long_steps else case
+        if not record.long_steps:
+            return case
+        long = self.long_episode(case)
+        record.long_call_steps = long.call_steps if long.streamed else None
+        record.notes = [*record.notes, *_cut_note("the long episode", record.long_steps, long.call_steps)]
+        return replace(case, long_episode=long)
 
 
 def prepare(source: Source, config: Any, run: Run, objects: Objects, device: torch.device) -> Case:

@@ -1,6 +1,6 @@
 """The float64 answer to a case, and how sensitive the case is to rounding."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from functools import partial
@@ -14,6 +14,7 @@ from rnncheck.backends.reference import perturbed_reference, reference
 from rnncheck.backends.runner import Cotangent, Result
 from rnncheck.cells.inputs import LayerInputs, State
 from rnncheck.cells.network import Network, draw_cotangent
+from rnncheck.config.model import SIZES
 from rnncheck.schema.row import Dynamics
 
 FP32_UNIT, TF32_UNIT = 2.0**-24, 2.0**-11
@@ -105,6 +106,17 @@ def _collected(case: Case, network: Network, feed: LayerInputs, device: torch.de
         raise
 
 
+def _in_pieces(
+    run: Callable[..., Result], network: Network, feed: LayerInputs, device: torch.device
+) -> Result:
+    """The forward pass `run`, in calls short enough that its float64 gates take little memory."""
+    size = feed.steps if network.bidirectional else SIZES[device.type]["steps"]
+    pieces = [run(network, feed.window(0, size), device)]
+    for start in range(size, feed.steps, size):
+        pieces.append(run(network, feed.window(start, start + size).starting_from(pieces[-1].state), device))
+    return Result(torch.cat([piece.y for piece in pieces], 1), pieces[-1].state) if pieces[1:] else pieces[0]
+
+
 def segments(
     case: Case, device: torch.device, *, grad: bool, stepped: bool = True
 ) -> Iterator[ReferenceSegment]:
@@ -127,11 +139,16 @@ def segments(
                     collected, stepped_state = result.y, result.state
             if drawing is not None:
                 cotangent, drawing = Cotangent(feed.judged(drawing.result().to(device))), None
-            expected = reference(network, feed.starting_from(state), device, cotangent)
+            resumed = feed.starting_from(state)
+            if cotangent is None:
+                expected = _in_pieces(reference, network, resumed, device)
+            else:
+                expected = reference(network, resumed, device, cotangent)
             outputs = feed.judged(expected.y)
             sensitivity = sensitivity.with_outputs(outputs)
             for unit, perturbed_state in perturbed_states.items():
-                perturbed = perturbed_reference(network, feed.starting_from(perturbed_state), device, unit)
+                run = partial(perturbed_reference, unit=unit)
+                perturbed = _in_pieces(run, network, feed.starting_from(perturbed_state), device)
                 perturbed_states[unit] = perturbed.state
                 sensitivity = sensitivity.with_perturbed(start, unit, outputs, feed.judged(perturbed.y))
             if cotangent is not None and (sensitivity := sensitivity.with_gradients(expected)).exploded:
@@ -144,12 +161,12 @@ def segments(
 
 
 class Reference:
-    """A case's segments, for any number of passes. Those that are not kept are computed anew in each."""
+    """A case's segments, for any number of passes. Those of a streamed case are computed anew in each."""
 
-    def __init__(self, case: Case, device: torch.device, *, grad: bool, stepped: bool, keep: bool) -> None:
+    def __init__(self, case: Case, device: torch.device, *, grad: bool, stepped: bool) -> None:
         self.case, self.sensitivity = case, Sensitivity()
         self._segments = partial(segments, case, device, grad=grad, stepped=stepped)
-        self._kept = list(self._computed()) if keep else None
+        self._kept = None if case.streamed else list(self._computed())
 
     def _computed(self) -> Iterator[ReferenceSegment]:
         for segment in self._segments():

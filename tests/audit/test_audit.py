@@ -21,6 +21,7 @@ def test_streaming_changes_no_figure_and_keeps_no_past(monkeypatch):
     options = {"backends": [faults.lstm(), "triton"], "modes": "tf32", "no_grad": True, "steps": 100}
     whole = audit(**options)
     monkeypatch.setitem(SIZES["cpu"], "steps", 16)
+    monkeypatch.setattr("rnncheck.audit.preparation.fits_easily", lambda *_, **__: False)
     alive, most, lengths = weakref.WeakValueDictionary(), [], []
     add = drift.Drift.add
 
@@ -32,7 +33,8 @@ def test_streaming_changes_no_figure_and_keeps_no_past(monkeypatch):
 
     monkeypatch.setattr(drift.Drift, "add", watched)
     streamed = audit(**options)
-    assert max(lengths) == 16 and max(most) <= 6
+    assert max(lengths) == streamed.workloads[0].call_steps == 13 and max(most) <= 6
+    assert whole.workloads[0].call_steps is None and "13 steps in each" in streamed.workloads[0].notes[0]
     assert streamed.workloads[0].inputs_hash == whole.workloads[0].inputs_hash
     for a, b in zip(whole.rows, streamed.rows, strict=True):
         assert (b.rel_error, b.final_errors["c"]) == pytest.approx(

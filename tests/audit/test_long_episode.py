@@ -2,7 +2,8 @@ import pytest
 import torch
 
 from benchmarks.mutations.kernel import Kernel
-from tests.support import audit, by, own_audit
+from rnncheck.config.model import SIZES
+from tests.support import audit, own_audit
 
 
 def test_a_bf16_state_drifts_on_slow_units_where_the_usual_workload_is_flat():
@@ -56,6 +57,38 @@ def test_a_backend_that_fails_in_it_alone_keeps_its_row():
             raise RuntimeError("too slow for me")
         return Kernel()(rnn, x, state, resets, mode)
 
-    row = by(audit(backends=[tires], long_episode=True), "backend")["tires"]
+    report = audit(backends=[tires], long_episode=True)
+    (row,) = report.rows
     assert (row.status, row.long_rel_error) == ("ok", None)
     assert "too slow for me" in row.reasons["long_rel_error"]
+    assert report.gate.exit_code
+
+
+def test_a_backend_gets_it_and_a_rollout_without_gradients_in_one_call_each(monkeypatch):
+    lengths = set()
+
+    def watched(rnn, x, state, resets, mode):
+        lengths.add(x.shape[1])
+        return rnn(x, state)
+
+    monkeypatch.setitem(SIZES["cpu"], "steps", 64)
+    report = audit(backends=[watched], steps=200, reset_prob=0, long_episode=True, no_grad=True)
+    assert sorted(lengths)[-2:] == [200, 800]
+    assert report.rows[0].rel_error < 1e-6 and report.rows[0].long_rel_error < 1e-5
+    assert (report.workloads[0].call_steps, report.workloads[0].long_call_steps) == (None, None)
+
+
+def test_one_that_would_fill_the_memory_is_cut_and_says_so(monkeypatch):
+    monkeypatch.setitem(SIZES["cpu"], "steps", 64)
+    monkeypatch.setattr("rnncheck.audit.preparation.host_bytes", lambda: 4_000_000)
+    report = audit(backends="loop", steps=64, long_episode=True, no_grad=True)
+    (workload,) = report.workloads
+    assert (workload.call_steps, workload.long_call_steps) == (None, 128)
+    assert "the long episode does not fit" in workload.notes[0] and report.rows[0].long_rel_error < 1e-5
+
+
+def test_outputs_that_are_not_finite_in_it_alone_fail():
+    overflowing = Kernel(sigmoid=lambda x: torch.where(x > 7, torch.nan, x.sigmoid()))
+    report = audit(backends={"mine": overflowing}, long_episode=True)
+    assert report.rows[0].rel_error < 1e-6 and "long_rel_error" in report.rows[0].not_finite
+    assert report.gate.status == "fail"

@@ -1,2 +1,0 @@
-class CaseAudit:
-    rows = None

@@ -1,1 +1,0 @@
-from rnncheck.audit.rollout import failure  # noqa: F401
