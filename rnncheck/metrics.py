@@ -13,7 +13,7 @@ FP32_GRADE = 1e-5
 DEFAULT_MAX_EXCESS = 10.0
 """The limit on `excess` where none is given. docs/gate.md says how it was calibrated."""
 
-Group = Literal["Against float64", "The long episode", "Serving", "The policy", "Time, in ms"]
+Group = Literal["Against float64", "The long episode", "Serving", "The policy", "The tokens", "Time, in ms"]
 
 
 @dataclass(frozen=True)
@@ -26,6 +26,8 @@ class BaselineRule:
     """By what share chance moves the figure."""
     rests_on: tuple[str, ...] = ()
     """The workload's sizes whose product counts the values behind the figure. Few values need more slack."""
+    squared: bool = False
+    """It grows as the square of an error, as a KL does. So the gate's ratio and floor are squared for it."""
 
 
 @dataclass(frozen=True)
@@ -75,6 +77,8 @@ _PART = BaselineRule("rel_error", 0.25)
 NEEDS_HEAD = "it needs --head, with a policy that has such a figure"
 _GRADIENTS = "it needs gradients, which --no-grad turns off"
 _LONG = "it needs the long episode, which --inputs and --no-long-episode skip"
+_LM = "only `rnncheck lm` measures it"
+_KL_IS_HELD = "it is a part of `logit_kl`, which is held"
 _SPEED = "`max_slowdown` holds its ratio to another row's, which a slower host does not change"
 
 _ALL = (
@@ -299,6 +303,48 @@ _ALL = (
         "The relative error of a value head's outputs against collection",
         "The policy",
         baseline=_PART,
+        headline=True,
+    ),
+    Metric(
+        "logit_kl",
+        "KL",
+        "The mean KL divergence of the next-token distribution from that of an fp32 state, in nats",
+        "The tokens",
+        limit="max_kl",
+        baseline=BaselineRule(squared=True),
+        needs=_LM,
+        headline=True,
+    ),
+    Metric(
+        "p99_kl",
+        "99th percentile",
+        "The KL that one decoded step in a hundred exceeds",
+        "The tokens",
+        no_baseline=_KL_IS_HELD,
+    ),
+    Metric("worst_kl", "worst step", "The largest KL of one step", "The tokens", no_baseline=_KL_IS_HELD),
+    Metric(
+        "layer_kl.*",
+        "KL of layer",
+        "By recurrent layer, `logit_kl` with only that layer's state narrowed",
+        "The tokens",
+        no_baseline=_KL_IS_HELD,
+    ),
+    Metric(
+        "changed_tokens",
+        "changed tokens",
+        "The share of decoded steps whose most likely token differs, from 0 to 1",
+        "The tokens",
+        no_baseline="it counts near ties, which fall either way by chance",
+        headline=True,
+    ),
+    Metric(
+        "perplexity_change",
+        "perplexity change",
+        "The text's perplexity over that with an fp32 state, less 1",
+        "The tokens",
+        no_baseline="its sign and size are mostly chance, and `logit_kl` is held",
+        signed=True,
         headline=True,
     ),
     Metric(

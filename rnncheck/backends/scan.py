@@ -122,17 +122,6 @@ def quiet_scan() -> Iterator[None]:
         logger.setLevel(level)
 
 
-def load_tracer() -> None:
-    """Differentiates a tiny scan on the CPU, for the imports that torch's first such call makes."""
-
-    def combine(carry: Tensor, x: Tensor) -> list[Tensor]:
-        return [carry * x, carry + x]
-
-    with _without_compiler(), quiet_scan(), torch.enable_grad():
-        carry, steps = torch.ones(1, requires_grad=True), torch.ones(2, 1, requires_grad=True)
-        scan_op(combine, [carry], [steps], ())[0].backward(torch.ones(1))
-
-
 def _time_major(values: Tensor) -> Tensor:
     return values.transpose(0, 1).contiguous()
 

@@ -39,8 +39,10 @@ MATRIX: dict[str, Option] = {
     "state_dtypes": (
         list[str],
         "LIST",
-        "How the state is stored between steps: fp32, fp16, bf16; fp16-sr, bf16-sr round stochastically.",
+        "How the state is stored between steps: fp32, fp16, bf16, or scaled int16, int8, fp8. With -sr, "
+        "as in int8-sr, it is rounded stochastically. Or your own, as package.module:function.",
     ),
+    "state_every": (int, "N", "Store the state only every N steps, and keep it in fp32 in between."),
     "projection": (str, "MODE", "Another mode for the products around the recurrent kernel."),
 }
 DRAWN_WORKLOAD: dict[str, Option] = {

@@ -22,6 +22,7 @@ from rnncheck.config.model import (
     WorkloadConfig,
 )
 from rnncheck.errors import InputError, unknown_name
+from rnncheck.formats.codecs import STATE_DTYPES
 from rnncheck.metrics import LIMITS
 
 
@@ -74,6 +75,7 @@ _TABLES: dict[tuple[str, ...], tuple[str, type[BaseModel]]] = {
 _OPEN_AXES: dict[str, tuple[str, Collection[str], str]] = {
     "backends": ("backend", catalog.BACKENDS, "package.module:function"),
     "cells": ("cell", catalog.CELLS, "package.module:name"),
+    "state_dtypes": ("state dtype", STATE_DTYPES, "package.module:function"),
 }
 
 
@@ -112,7 +114,7 @@ def read_config(file: str | Path) -> Config:
             if ":" in name:
                 raise InputError(
                     f"{file}: matrix.{axis} names code ({name!r}), which a config file may not run. "
-                    f"Pass it with --{axis}."
+                    f"Pass it with {_flag(axis)}."
                 )
             if name not in known:
                 raise InputError(f"{file}: matrix.{axis}: {unknown_name(kind, name.lower(), known)}")

@@ -61,6 +61,19 @@ def _cell_name(text: str) -> str:
     return name if catalog.names_code(name) else name.lower()
 
 
+def state_dtype_name(text: str) -> str:
+    """Built-in names ignore case, and a function's does not."""
+    name = text.strip()
+    return name if catalog.names_code(name) else name.lower()
+
+
+def _state_dtype(text: str) -> str:
+    name = state_dtype_name(text)
+    if name not in STATE_DTYPES and not catalog.names_code(name):
+        raise unknown_name("state dtype", name, (*STATE_DTYPES, "package.module:function"))
+    return name
+
+
 def _concrete_mode(text: str) -> str:
     name = mode_name(text)
     if name not in MODES:
@@ -121,7 +134,7 @@ def _listed(value: object) -> object:
 
 Backends = Annotated[list[str] | None, _names(backend_name)]
 Cells = Annotated[list[str] | None, _names(_cell_name)]
-StateDtypes = Annotated[list[str] | None, _names(_one_of("state dtype", STATE_DTYPES))]
+StateDtypes = Annotated[list[str] | None, _names(_state_dtype)]
 Executions = Annotated[list[str] | None, _names(_execution)]
 Text = Annotated[str, Field(min_length=1)]
 Limit = Annotated[float, Field(ge=0)]
@@ -178,6 +191,7 @@ class Matrix(_Settings):
     cells: Cells = None
     executions: Executions = None
     state_dtypes: StateDtypes = None
+    state_every: int | None = Field(default=None, ge=1, le=limits.STEPS)
     projection: Annotated[str, _name(float_mode_name)] | None = None
 
     def settings(

@@ -81,6 +81,8 @@ def _incomparable(row: Row, old: Workload, new: Workload) -> dict[str, str]:
 
 
 def _is_the_users(workload: Workload) -> bool:
+    if workload.language_model:  # All that it has depends on the weights and the text.
+        return False
     return workload.regime is None or workload.inputs is not None
 
 
@@ -88,7 +90,8 @@ def conditions(report: Report) -> dict[str, object]:
     """The versions, the device and the settings under which all of its rows ran."""
     environment = report.environment
     plain = environment.model_dump(exclude={"flags", "variables", "unrecorded"})
-    settings = {"projection": report.config.matrix.projection, "collect": report.config.run.collect}
+    matrix, run = report.config.matrix, report.config.run
+    settings = {"projection": matrix.projection, "state_every": matrix.state_every, "collect": run.collect}
     return plain | environment.flags | environment.variables | settings
 
 
@@ -162,7 +165,7 @@ class _Comparison:
 
     def run(self) -> None:
         row, old, findings = self.row, self.old, self.findings
-        if old.rel_error is None:
+        if old.rel_error is None and old.logit_kl is None:
             message = "the baseline's row has no rel_error: record a new baseline"
             findings.undecided(row.key, message, "rel_error")
         for metric in METRICS.values():
@@ -233,6 +236,8 @@ class _Comparison:
     def _limit(self, metric: Metric, before: float) -> float:
         rule, ratio = metric.baseline, self.gate.baseline_ratio
         assert rule is not None
+        if rule.squared:
+            return max(before * ratio**2, self.gate.baseline_floor**2)
         scale = self._worst_before(rule.scale, getattr(self.old, rule.scale) or 0.0) if rule.scale else 0.0
         # The values behind a figure are far from independent, so chance is counted generously.
         values = math.prod(getattr(self.workload, size) for size in rule.rests_on)

@@ -241,6 +241,8 @@ class LinearFigures(Section):
     """What makes the products keep fp32's bits, where no mode does."""
     state_format: str | None = None
     """`bf16` or `fp16`, if the state that the backend returns has no more bits than that."""
+    state_underflow: float | None = None
+    """The share of a stored state's squared error, or of its KL, that fp32's exponents would remove."""
 
 
 class DeployedFigures(Section):

@@ -6,6 +6,7 @@ from pydantic import BeforeValidator, PlainSerializer
 
 from rnncheck.config.model import SAVED, Config
 from rnncheck.schema.figures import Record
+from rnncheck.schema.language_model import LanguageModel
 from rnncheck.schema.program import Program, ReplayResult
 from rnncheck.schema.row import Dynamics, Key, Name, Row
 
@@ -93,6 +94,10 @@ class Workload(Record):
     """How the recorded program ran this RNN, with the details of `replay`."""
     notes: list[str] = []
     """How what was audited may differ from what its owner runs."""
+    language_model: LanguageModel | None = None
+    """The model and the text, in a report of `rnncheck lm`. There `steps` counts the decoded steps."""
+    floor_kl: float | None = None
+    """The KL that running the whole language model in bf16 causes, with an fp32 state."""
 
 
 class Finding(Record):

@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal, NamedTuple, Self, get_origin
 from pydantic import AfterValidator, ConfigDict
 
 from rnncheck import catalog
-from rnncheck.config.model import backend_name
+from rnncheck.config.model import backend_name, state_dtype_name
 from rnncheck.metrics import metric_of
 from rnncheck.schema.figures import (
     ArithmeticFigures,
@@ -23,6 +23,7 @@ from rnncheck.schema.figures import (
     Section,
     Throughput,
 )
+from rnncheck.schema.language_model import TokenFigures
 
 Status = Literal["ok", "unsupported", "nonfinite", "error"]
 Dynamics = Literal["stable", "chaotic"]
@@ -55,7 +56,8 @@ class RowSpec(Section):
     execution: Name = "eager"
     projection: str | None = None
     """The mode of the products around the kernel, if it was set apart."""
-    state_dtype: Name | None = None
+    state_dtype: Annotated[str, AfterValidator(state_dtype_name)] | None = None
+    state_every: int | None = None
     own: bool = False
     """Whether the recorded program trained in this setting, or ran in it if it never trained."""
 
@@ -97,6 +99,7 @@ class WhatRan(Section):
 
 # pydantic lists the fields of the last base first.
 class Row(
+    TokenFigures,
     DeployedFigures,
     LinearFigures,
     Throughput,
