@@ -22,10 +22,10 @@ class CellEntry:
     home: str
     """`module:name` of its `CellFactory`, below `rnncheck`."""
     backends: tuple[str, ...]
-    """Those that are audited unless others are asked for."""
+    """The backends that are audited unless others are asked for."""
     modes: tuple[str, ...] = USUAL_MODES
     class_name: str | None = None
-    """Its name in `torch.nn`, `rnncheck.nn` and TorchRL, if all of them have it."""
+    """The name that it has in `torch.nn`, `rnncheck.nn` and TorchRL, if all of them have it."""
     defaults: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
     """By device type, the workload options whose defaults differ for this cell."""
 
@@ -40,9 +40,8 @@ _MIN_GRU_DEFAULTS = {
 }
 
 
-def _matrix_cell(name: str) -> CellEntry:
-    backends = ("loop", "chunk", "fla-chunk", "fla-recurrent")
-    return CellEntry(f"cells.matrix:{name}", backends, ("ieee", "bf16"), defaults=_MATRIX_DEFAULTS)
+def _linear_cell(home: str, backends: tuple[str, ...] = ("fla-chunk", "fla-recurrent")) -> CellEntry:
+    return CellEntry(home, ("loop", "chunk", *backends), ("ieee", "bf16"), defaults=_MATRIX_DEFAULTS)
 
 
 CELLS = {
@@ -50,11 +49,13 @@ CELLS = {
     "lstm": CellEntry("cells.gated:LSTM", ("scan", "cudnn", "triton"), class_name="LSTM"),
     "rnn": CellEntry("cells.gated:RNN", ("scan", "cudnn")),
     "rnn-relu": CellEntry("cells.gated:RNN_RELU", ("scan", "cudnn")),
-    "gru-reset-first": CellEntry("cells.reset_first:CELL", ("loop",), ("ieee", "tf32", "bf16")),
-    "mamba2": _matrix_cell("MAMBA2"),
-    "gla": _matrix_cell("GLA"),
-    "gated-delta": _matrix_cell("GATED_DELTA"),
-    "kda": _matrix_cell("KDA"),
+    "gru-reset-first": CellEntry("cells.gated:GRU_RESET_FIRST", ("loop",), ("ieee", "tf32", "bf16")),
+    "mamba2": _linear_cell("cells.matrix:MAMBA2"),
+    "gla": _linear_cell("cells.matrix:GLA"),
+    "gated-delta": _linear_cell("cells.matrix:GATED_DELTA"),
+    "kda": _linear_cell("cells.matrix:KDA"),
+    "mamba1": _linear_cell("cells.mamba1:MAMBA1", backends=()),
+    "rwkv7": _linear_cell("cells.rwkv7:RWKV7"),
     "min-gru": CellEntry(
         "cells.min_gru:MIN_GRU",
         ("loop", "scan", "log-scan"),
@@ -80,14 +81,14 @@ class BackendEntry:
     """The nearest `recurrent_backend` of TorchRL's modules."""
     is_torchrls: bool = False
     is_incumbent: bool = False
-    """It is what people run today, so speeds are shown against it."""
+    """Whether it is what people run today, so speeds are shown against it."""
     has_int8: bool = False
     sample_cell: str = "lstm"
-    """One that it runs, with which `device-info` tries it."""
+    """A cell that it runs, with which `device-info` tries it."""
     prefills: bool = False
-    """It is made for many steps at once, so `--state-dtypes` leaves its rows as they are."""
+    """Whether it is made for many steps at once, so `--state-dtypes` leaves its rows as they are."""
     partner: str | None = None
-    """For a linear recurrence, the backend that decodes what this one prefills, or the other way round."""
+    """The backend that decodes what this one prefills, or the other way round."""
 
 
 _CELL_MODULE = "torch.nn.{cell}Cell(input_size, hidden_size{dtype})"
@@ -127,14 +128,14 @@ BACKENDS = {
     ),
     "onnxruntime": BackendEntry("backends.cpu:onnx_runtime", has_int8=True),
     "chunk": BackendEntry(
-        "backends.chunked:implement",
+        "backends.parallel:chunk",
         flags="cuda.matmul",
         prefills=True,
         partner="loop",
         sample_cell="gated-delta",
     ),
     "log-scan": BackendEntry(
-        "backends.parallel_scan:in_logs",
+        "backends.parallel:log_scan",
         flags="cuda.matmul",
         prefills=True,
         partner="loop",

@@ -14,6 +14,7 @@ from rnncheck.formats.modes import MODES
 
 CPU = torch.device("cpu")
 MATRIX_CELLS = ("mamba2", "gla", "gated-delta", "kda")
+LINEAR_CELLS = (*MATRIX_CELLS, "rwkv7", "mamba1")
 SMALL = Sizes(input_size=5, hidden=6, heads=3, key_size=4)
 
 

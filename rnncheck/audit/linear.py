@@ -1,6 +1,7 @@
 """Experiments on a linear cell's row: hard corners, each head's error, and prefill against decode."""
 
 import math
+from bisect import bisect_left
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, replace
 from functools import wraps
@@ -12,10 +13,11 @@ from torch import Tensor
 from rnncheck import catalog
 from rnncheck.audit.blackbox import BlackBox, ratio, relative_error
 from rnncheck.audit.case import Case
+from rnncheck.audit.checks import mistakes
+from rnncheck.audit.checks.calls import GROSS, CheckCall
 from rnncheck.audit.finished import RowContext
-from rnncheck.audit.probes.prerounding import InputProbe
+from rnncheck.audit.probes import prerounding
 from rnncheck.audit.reference import ReferenceSegment
-from rnncheck.backends.chunked import CHUNK, chunked
 from rnncheck.backends.decoding import decoding
 from rnncheck.backends.emulation import ArithmeticModel, emulation
 from rnncheck.backends.protocol import Backend, Implementation, Unsupported
@@ -23,53 +25,83 @@ from rnncheck.backends.reference import reference, run_plainly
 from rnncheck.backends.runner import Result
 from rnncheck.backends.user import find_backend
 from rnncheck.cells.inputs import LayerInputs
-from rnncheck.cells.linear import LinearRecurrence
+from rnncheck.cells.linear import CHUNK, NEAR_ONE
 from rnncheck.cells.network import Network
+from rnncheck.cells.protocol import Recurrence
 from rnncheck.errors import summary
 from rnncheck.formats.matmul import Product
 from rnncheck.formats.modes import EXACT, MODES, TF32_NEAREST, Arithmetic
 from rnncheck.schema.figures import ArithmeticFigures, LinearFigures, ProductReading, Section
 
 _CORNER_STEPS = 320
-"""More than the longest chunk in use, which is Mamba-2's 256."""
+"""More steps than the longest chunk in use has, which is Mamba-2's 256."""
 _CORNER_ROWS = 2
+_NAMING_STEPS = 16
+_TRIED_LOG_DECAYS = [-digits / 10**places for places in range(3, -2, -1) for digits in range(10, 100)]
+"""Every log decay of two digits from -0.01 to -990."""
 
 
 @dataclass(frozen=True)
 class Corner:
+    """A hard corner as a call, with its true outputs."""
+
     network: Network
     feed: LayerInputs
     expected: Tensor
+    judged: slice
 
 
 def plant_corners(network: Network, batch: int, device: torch.device) -> dict[str, Corner]:
-    recurrence, rows = network.recurrence, min(batch, _CORNER_ROWS)
-    assert isinstance(recurrence, LinearRecurrence)
-    corners = {}
-    drawn = recurrence.corners(network.layers[0].params, np.random.default_rng(0), _CORNER_STEPS, rows)
-    for name, (layer, inputs) in drawn.items():
-        alone = Network((layer,))
-        feed = LayerInputs(inputs, alone.initial_state(rows)).rearranged(
-            lambda values: values.transpose(0, 1)
-        )
-        corners[name] = Corner(alone, feed, reference(alone, feed, device).y)
+    rows, params, corners = min(batch, _CORNER_ROWS), network.layers[0].params, {}
+    for name, hard in network.recurrence.corners(
+        params, np.random.default_rng(0), _CORNER_STEPS, rows
+    ).items():
+        alone = Network((hard.layer,))
+        feed = LayerInputs(hard.inputs, alone.initial_state(rows)).rearranged(lambda x: x.transpose(0, 1))
+        corners[name] = Corner(alone, feed, reference(alone, feed, device).y, hard.judged)
     return corners
 
 
 def corner_figures(box: BlackBox, corners: dict[str, Corner]) -> LinearFigures:
-    errors = {name: relative_error(box.run(c.network, c.feed).y, c.expected) for name, c in corners.items()}
-    return LinearFigures(corner_errors={**errors})
+    """The error in each corner, and for someone else's code the known mistake behind a gross one."""
+    errors: dict[str, float | None] = {}
+    named = {}
+    for name, corner in corners.items():
+        y, steps = box.run(corner.network, corner.feed).y, corner.judged
+        errors[name] = error = (
+            relative_error(y[:, steps], corner.expected[:, steps]) if y.isfinite().all() else math.nan
+        )
+        if error > GROSS and box.implementation.third_party:
+            opening = CheckCall(corner.network, corner.feed.window(0, _NAMING_STEPS), box.request.device)
+            named[name] = mistakes.name_mistake(mistakes.of_equations, opening, y[:, :_NAMING_STEPS], 0.0)
+    return LinearFigures(
+        corner_errors=errors, corner_mistakes={n: words for n, words in named.items() if words}
+    )
+
+
+def overflow_log_decay(box: BlackBox, corner: Corner) -> float | None:
+    """The mildest log decay that makes the outputs not finite, when every step of `corner` has it."""
+    (layer,) = corner.network.layers
+
+    def overflows(log_decay: float) -> bool:
+        inputs = layer.recurrence.with_log_decays(layer.params, corner.feed.inputs, torch.tensor(log_decay))
+        return not box.run(corner.network, replace(corner.feed, inputs=inputs)).y.isfinite().all()
+
+    if layer.recurrence.gate is None:
+        return None
+    first = bisect_left(_TRIED_LOG_DECAYS, True, key=overflows)
+    return _TRIED_LOG_DECAYS[first] if 0 < first < len(_TRIED_LOG_DECAYS) else None
 
 
 class HeadErrors:
-    """Summed a segment at a time. It does nothing for a network that is not a linear recurrence."""
+    """The errors of a linear recurrence's heads, summed a segment at a time. Other cells have none."""
 
     def __init__(self, box: BlackBox, case: Case) -> None:
         network, recurrence = case.network, case.network.recurrence
-        self.heads = recurrence.heads if isinstance(recurrence, LinearRecurrence) else 0
+        self.heads = recurrence.heads if recurrence.is_linear else 0
         self.directions = network.directions
         self.squares = torch.zeros(3, self.heads, dtype=torch.float64)
-        """Of the errors, of the output's own rounding, and of the true outputs."""
+        """The summed squares of the errors, of the output's own rounding, and of the true outputs."""
 
     def add(self, segment: ReferenceSegment, result: Result) -> None:
         if not self.heads:
@@ -96,10 +128,17 @@ _CLEARLY = 0.7
 
 
 def model_of(arithmetic: Mapping[str, Arithmetic], implementation: Implementation) -> ArithmeticModel:
-    """torch's own 16-bit products round their results too. A kernel keeps those in fp32."""
+    """A row's products as a model. torch's own 16-bit ones round their results too, unlike a kernel's."""
     is_torchs = arithmetic and not (implementation.third_party or implementation.emulated)
     products = tuple((name, Product.all_in(each)) for name, each in arithmetic.items())
     return ArithmeticModel(products, implementation.dtype if is_torchs else torch.float32, wide_state=True)
+
+
+def takes_chunk_products(implementation: Implementation, recurrence: Recurrence) -> bool:
+    """Whether it is known to take the matrix products of the cell's chunked form."""
+    return any(
+        name not in recurrence.input_products + recurrence.step_products for name in implementation.arithmetic
+    )
 
 
 def confirmed(box: BlackBox, network: Network, feed: LayerInputs) -> dict[str, ProductReading]:
@@ -131,14 +170,19 @@ class Server:
     prefill: BlackBox
     decode: BlackBox
     partner: str
+    may_only_decode: bool = False
+    """Whether the backend was asked only to decode, so that it need not take a longer call."""
 
 
 def server_of(name: str, backend: Backend, box: BlackBox, audited: Collection[str]) -> Server:
-    """One with no partner in the catalog prefills in one call, and decodes in a call for each step."""
+    """The row's server. A backend with no partner prefills in one call, and decodes in a call a step."""
+    if missing := box.implementation.no_initial_state or box.implementation.no_final_state:
+        raise Unsupported(missing)
     entry, request = catalog.BACKENDS.get(name), replace(box.request, state_dtype=None)
     if entry is None or entry.partner is None:
         if box.request.state_dtype:
-            return Server(replace(box, implementation=backend(request), request=request), box, name)
+            whole = replace(box, implementation=backend(request), request=request)
+            return Server(whole, box, name, may_only_decode=True)
         return Server(box, replace(box, implementation=decoding(box.implementation, request, "fp32")), name)
     try:
         other = find_backend(entry.partner)(request)
@@ -153,7 +197,7 @@ def server_of(name: str, backend: Backend, box: BlackBox, audited: Collection[st
 
 
 def serving_figures(server: Server, network: Network, feed: LayerInputs, expected: Tensor) -> LinearFigures:
-    """`expected` are the true outputs of `feed`."""
+    """The errors of each way to serve the last half of `feed`, whose true outputs are `expected`."""
     if network.bidirectional:
         raise Unsupported("a bidirectional network cannot decode")
     steps = feed.steps if feed.valid is None else int(feed.valid.any(0).flip(0).cumsum(0).count_nonzero())
@@ -162,80 +206,99 @@ def serving_figures(server: Server, network: Network, feed: LayerInputs, expecte
     feed, half = feed.window(0, steps), steps // 2
     late = feed.window(half, steps)
     truth = late.judged(expected[:, half:steps])
-    prefilled, decoded = (
-        late.judged(box.run(network, feed).y[:, half:].to(truth)) for box in (server.prefill, server.decode)
-    )
-    handed_over = tuple(
-        part.to(torch.float32) for part in server.prefill.run(network, feed.window(0, half)).state
-    )
-    continued = server.decode.run(network, late.starting_from(handed_over)).y
-    return LinearFigures(
-        prefill_decode_gap=ratio(float((decoded - prefilled).norm()), float(truth.norm())),
-        handover_error=relative_error(late.judged(continued), truth),
-        served_with=server.partner,
-    )
+
+    def outputs(box: BlackBox, given: LayerInputs) -> Tensor:
+        return late.judged(box.run(network, given).y[:, -late.steps :].to(truth))
+
+    decoded = outputs(server.decode, feed)
+    figures = LinearFigures(decode_error=relative_error(decoded, truth), served_with=server.partner)
+    try:
+        prefilled = outputs(server.prefill, feed)
+    except Exception as error:
+        if not server.may_only_decode:
+            raise
+        figures.reasons = {"prefill_decode_gap": f"it takes only one step at a time ({summary(error)})"}
+        return figures
+    cached = server.prefill.run(network, feed.window(0, half)).state
+    resumed = late.starting_from(tuple(part.to(torch.float32) for part in cached))
+    figures.prefill_decode_gap = ratio(float((decoded - prefilled).norm()), float(truth.norm()))
+    figures.handover_error = relative_error(outputs(server.decode, resumed), truth)
+    figures.second_prefill_error = relative_error(outputs(server.prefill, resumed), truth)
+    return figures
 
 
 _Stage = Callable[[RowContext], Section | None]
 
 
-def _measures(field: str) -> Callable[[_Stage], _Stage]:
-    """Runs an experiment on linear recurrences alone, and gives its failure as the reason for `field`."""
+def _measures(field: str, purpose: str) -> Callable[[_Stage], _Stage]:
+    """A decorator for an experiment on linear recurrences. If that raises, the row cannot pass."""
 
     def decorate(experiment: _Stage) -> _Stage:
         @wraps(experiment)
         def stage(finished: RowContext) -> Section | None:
-            if not isinstance(finished.case.network.recurrence, LinearRecurrence):
+            if not finished.case.network.recurrence.is_linear:
                 return None
             try:
                 return experiment(finished)
             except Unsupported as error:
                 return Section(reasons={field: str(error)})
             except (Exception, SystemExit) as error:
-                return Section(reasons={field: f"the experiment raised {summary(error)}"})
+                raised = f"raised {summary(error)}"
+                doubt = f"{purpose}, the backend {raised}"
+                return Section(reasons={field: f"the experiment {raised}", "wrong": doubt})
 
         return stage
 
     return decorate
 
 
-@_measures("corner_errors")
+def _corners(finished: RowContext) -> dict[str, Corner]:
+    case, shared = finished.case, finished.check_inputs
+    return shared.keep(plant_corners, lambda: plant_corners(case.network, case.record.batch, shared.device))
+
+
+@_measures("corner_errors", "in a hard corner (--min-log-decay bounds the gates)")
 def hard_corners(finished: RowContext) -> Section:
-    case, check_inputs = finished.case, finished.check_inputs
-    call = check_inputs.keep(
-        plant_corners, lambda: plant_corners(case.network, case.record.batch, check_inputs.device)
-    )
-    return corner_figures(finished.box, call)
+    corners = _corners(finished)
+    figures = corner_figures(finished.box, corners)
+    if not all(math.isfinite(error or 0.0) for error in figures.corner_errors.values()):
+        figures.overflow_log_decay = overflow_log_decay(finished.box, corners[NEAR_ONE])
+    return figures
 
 
-@_measures("rounded_inputs")
-def rounded_inputs(finished: RowContext) -> Section:
-    probe = InputProbe(finished.box, finished.case.network)
-    return LinearFigures(rounded_inputs=probe.rounded_inputs(), state_format=probe.state_format())
-
-
-@_measures("rounded_in_decode")
-def rounded_in_decode(finished: RowContext) -> Section | None:
-    """A user's function may call another kernel when it is given a single step."""
-    box, network = finished.box, finished.case.network
-    if not box.implementation.is_function:
+@_measures("overflow_log_decay", "on planted decays")
+def overflow(finished: RowContext) -> Section | None:
+    """The stage for a row whose rollout was not finite, which gets no other."""
+    if finished.row.status != "nonfinite":
         return None
-    stepped = replace(box, implementation=decoding(box.implementation, box.request, "fp32"))
-    in_prefill, in_decode = (InputProbe(each, network).rounded_inputs() for each in (box, stepped))
-    return LinearFigures(rounded_in_decode=dict(sorted(in_decode.items() - in_prefill.items())))
+    return LinearFigures(overflow_log_decay=overflow_log_decay(finished.box, _corners(finished)[NEAR_ONE]))
 
 
-@_measures("prefill_decode_gap")
+@_measures("rounded_inputs", "on a probe's inputs")
+def rounded_inputs(finished: RowContext) -> Section:
+    box, network = finished.box, finished.case.network
+    probe, implementation = prerounding.input_probe(box, network), box.implementation
+    in_prefill = prerounding.rounded_inputs(probe)
+    figures = LinearFigures(rounded_inputs=in_prefill, state_format=prerounding.state_format(probe))
+    # A user's function may call another kernel when it is given a single step.
+    if implementation.is_function and not (implementation.no_initial_state or implementation.no_final_state):
+        stepped = replace(box, implementation=decoding(implementation, box.request, "fp32"))
+        in_decode = prerounding.rounded_inputs(replace(probe, box=stepped))
+        figures.rounded_in_decode = dict(sorted(in_decode.items() - in_prefill.items()))
+    return figures
+
+
+@_measures("prefill_decode_gap", "in prefill and decode")
 def prefill_and_decode(finished: RowContext) -> Section:
     server = server_of(finished.row.backend, finished.backend, finished.box, finished.audited)
     first = finished.first
     return serving_figures(server, first.network, first.feed.window(0, _SERVED_STEPS), first.expected.y)
 
 
-@_measures("products")
+@_measures("products", "on a probe's inputs")
 def chunk_products(finished: RowContext) -> Section | None:
     box, check_inputs, row = finished.box, finished.check_inputs, finished.row
-    if box.implementation.form is not chunked or not box.implementation.arithmetic or row.state_dtype:
+    if not takes_chunk_products(box.implementation, check_inputs.network.recurrence) or row.state_dtype:
         return None
     feed = LayerInputs(check_inputs.inputs(2 * CHUNK), check_inputs.state())
     products = dict(row.products)
@@ -247,9 +310,8 @@ def chunk_products(finished: RowContext) -> Section | None:
     return ArithmeticFigures(products=products)
 
 
-@_measures("exact_products")
 def cure(finished: RowContext) -> Section:
     return LinearFigures(exact_products=finished.box.implementation.exact_products)
 
 
-LINEAR_STAGES = (hard_corners, rounded_inputs, rounded_in_decode, prefill_and_decode, chunk_products, cure)
+LINEAR_STAGES = (hard_corners, overflow, rounded_inputs, prefill_and_decode, chunk_products, cure)

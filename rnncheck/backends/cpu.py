@@ -18,19 +18,16 @@ from rnncheck.backends.protocol import Implementation, Request, Unsupported, wit
 from rnncheck.cells.gated import (
     GRU,
     LSTM,
-    OPERATORS,
     QUANTISED_LSTM,
     RUNTIME_DOMAIN,
-    Gated,
     Gates,
     Operator,
     plain_cell,
-    torch_operator,
+    to_gru,
 )
 from rnncheck.cells.inputs import LayerInputs, State, from_torch, to_torch
 from rnncheck.cells.network import Network
-from rnncheck.cells.protocol import Layer, Products, Recurrence
-from rnncheck.cells.reset_first import ResetFirst, to_gru
+from rnncheck.cells.protocol import Layer, Products
 from rnncheck.cells.stack import Rollout, in_calls, loop, restart, run_stack
 from rnncheck.errors import summary
 from rnncheck.formats.modes import EAGER, EXACT, QUANTISED, Arithmetic, Quantiser
@@ -44,7 +41,7 @@ _SATURATES = "this CPU has no VNNI, so its int8 sums can overflow"
 
 
 class Packer(Generic[_Packed]):
-    """Packs layers once for as long as their weights live, so that no timed call pays for it."""
+    """A cache that packs layers once for as long as their weights live, so no timed call pays for it."""
 
     def __init__(self, pack: Callable[[tuple[Layer, ...]], _Packed]) -> None:
         self.pack = pack
@@ -182,7 +179,7 @@ def _packed_product(layer: Layer, side: str, stored: StoredInt8) -> Any:
 
 
 def _pack(stored: StoredInt8, layers: tuple[Layer, ...]) -> list[Any]:
-    """For each layer, what a cell's operator takes after the state, or what a module's takes as `params`."""
+    """Each layer as a cell's operator takes it after the state, or as a module's takes it in `params`."""
     packed = []
     for layer in layers:
         products = [_packed_product(layer, side, stored) for side in ("ih", "hh")]
@@ -213,18 +210,16 @@ def _cell_call(
     return final[0][:, None], tuple(part[None] for part in final)
 
 
-def _in_int8(request: Request, recurrence: Gated) -> Implementation:
+def _in_int8(request: Request, cell: Gates) -> Implementation:
     stored = request.network.stored_int8
-    if not (stored.stepwise or plain_cell(recurrence)):
+    if not (stored.stepwise or plain_cell(request.recurrence)):
         raise Unsupported("torch has int8 only for nn.GRU, and for nn.LSTM with no projection")
     if "bias_ih" not in request.network.layers[0].params:
         raise Unsupported("torch has no int8 for an RNN without biases")
-    kind, packer = recurrence.cell.torch_mode.lower(), Packer(partial(_pack, stored))
+    kind, packer = cell.torch_mode.lower(), Packer(partial(_pack, stored))
     call = partial(_cell_call if stored.stepwise else _module_call, kind, packer)
     try:
-        arithmetic = int8_arithmetic(
-            call, recurrence.cell, _FULL_RANGE if stored.full_range else TORCH_QUANTISER
-        )
+        arithmetic = int8_arithmetic(call, cell, _FULL_RANGE if stored.full_range else TORCH_QUANTISER)
     except (AttributeError, RuntimeError) as error:
         raise Unsupported(f"this torch has no dynamic quantisation ({summary(error)})") from error
     return on_the_cpu(
@@ -233,25 +228,16 @@ def _in_int8(request: Request, recurrence: Gated) -> Implementation:
 
 
 def torch_cpu(request: Request) -> Implementation:
-    recurrence = request.recurrence
-    if not isinstance(recurrence, Gated) or torch_operator(recurrence) is None:
+    if (cell := request.recurrence.binding(Gates)) is None:
         raise Unsupported("torch has a CPU RNN only for its own GRU, LSTM and RNN")
     check_request(request)
-    return _in_int8(request, recurrence) if request.mode.is_quantised else _in_floats(request)
+    return _in_int8(request, cell) if request.mode.is_quantised else _in_floats(request)
 
 
 ONNX_QUANTISER = Quantiser(weight_levels=127, data_bits=8)
 
 _OPSET, _IR_VERSION = 14, 7
 _MATRICES = {"W": "weight_ih", "R": "weight_hh"}
-
-
-def _operator(recurrence: Recurrence) -> Operator | None:
-    if isinstance(recurrence, ResetFirst):
-        return OPERATORS[GRU]
-    if isinstance(recurrence, Gated) and torch_operator(recurrence) and not recurrence.projection:
-        return OPERATORS[recurrence.cell]
-    return None
 
 
 def _stacked(operator: Operator, directions: list[Tensor]) -> np.ndarray:
@@ -285,11 +271,10 @@ def _int8_weights(operator: Operator, layers: tuple[Layer, ...], stored: StoredI
 
 
 def _session(operator: Operator, stored: StoredInt8 | None, layers: tuple[Layer, ...]) -> Any:
-    """For one layer in its one or two directions. With `stored`, in int8."""
+    """A session for one layer in its one or two directions. With `stored`, in int8."""
     from onnx import TensorProto, helper, numpy_helper
 
-    recurrence = layers[0].recurrence
-    resets_first = isinstance(recurrence, ResetFirst)
+    recurrence, resets_first = layers[0].recurrence, operator.resets_first
     attributes: dict[str, Any] = {
         "hidden_size": recurrence.output.size,
         "direction": "forward" if len(layers) == 1 else "bidirectional",
@@ -335,7 +320,7 @@ def _onnx_call(sessions: Packer[Any], network: Network, feed: LayerInputs) -> tu
 
 def onnx_runtime(request: Request) -> Implementation:
     mode = request.mode
-    if (operator := _operator(request.recurrence)) is None:
+    if (operator := request.recurrence.binding(Operator)) is None:
         raise Unsupported("ONNX has operators only for a GRU, an LSTM with no projection and an Elman RNN")
     check_request(request)
     if mode.is_16_bit:

@@ -10,7 +10,7 @@ from torch import Tensor
 from rnncheck.backends.emulation import ArithmeticModel, predicted
 from rnncheck.backends.protocol import Implementation, Request, Unsupported, substitution, with_one_mode
 from rnncheck.cells.episodes import Episodes
-from rnncheck.cells.gated import Gated, Gates, torch_operator
+from rnncheck.cells.gated import Gates, torch_operator
 from rnncheck.cells.inputs import LayerInputs, State, to_torch
 from rnncheck.cells.network import Network
 from rnncheck.cells.stack import in_calls, restart, run_stack
@@ -89,12 +89,13 @@ def _why_not(cell: Gates, projects: bool, dtype: torch.dtype, device: torch.devi
     return None if by_cudnn else f"torch does not use cuDNN for a {what} here"
 
 
-def _model(request: Request, recurrence: Gated) -> ArithmeticModel:
+def _model(request: Request) -> ArithmeticModel:
+    recurrence = request.recurrence
     product = recurrent = Product.all_in(request.mode.library)
-    if request.mode.allows_tf32 and not request.has_resets and not recurrence.projection:
-        if recurrence.hidden <= _PERSISTENT_FORWARD:
+    if request.mode.allows_tf32 and not request.has_resets and "projection" not in recurrence.sizes:
+        if recurrence.width <= _PERSISTENT_FORWARD:
             recurrent = replace(recurrent, data=EXACT, weights=EXACT)
-        if recurrence.hidden <= _PERSISTENT_BACKWARD:
+        if recurrence.width <= _PERSISTENT_BACKWARD:
             recurrent = replace(recurrent, data_grad=EXACT)
     return ArithmeticModel.of(
         {"ih": product} | dict.fromkeys(recurrence.step_products, recurrent), request.dtype
@@ -103,7 +104,7 @@ def _model(request: Request, recurrence: Gated) -> ArithmeticModel:
 
 def implement(request: Request) -> Implementation:
     mode, recurrence = request.mode, request.recurrence
-    if not isinstance(recurrence, Gated) or torch_operator(recurrence) is None:
+    if (cell := recurrence.binding(Gates)) is None:
         raise Unsupported("cuDNN runs only torch's GRU, LSTM and RNN")
     request.need_execution(
         UNCOMPILED, "cuDNN's RNN is one opaque call, which torch cannot trace or transform"
@@ -111,9 +112,9 @@ def implement(request: Request) -> Implementation:
     arithmetic, notes = request.arithmetic(mode.library, mode.library), substitution(mode)
     if not request.on_gpu:
         notes += ("cuDNN picks its kernels by shape, so this is a weaker prediction",)
-        return with_one_mode(predicted(request, _model(request, recurrence), arithmetic, notes), request)
+        return with_one_mode(predicted(request, _model(request), arithmetic, notes), request)
     request.need_hardware(mode.library)
-    if reason := _why_not(recurrence.cell, bool(recurrence.projection), request.dtype, request.device):
+    if reason := _why_not(cell, "projection" in recurrence.sizes, request.dtype, request.device):
         raise Unsupported(reason)
     real = Implementation(
         rollout,

@@ -8,27 +8,27 @@ import torch
 from torch import Tensor
 from torch.nn.functional import linear
 
-from rnncheck.backends.protocol import Implementation, Request, TorchForm, Unsupported
+from rnncheck.backends.protocol import UPPER_BOUND, Implementation, Request, Unsupported
 from rnncheck.cells.gated import torch_operator
 from rnncheck.cells.inputs import LayerInputs, State, Tensors, cast
-from rnncheck.cells.protocol import Bilinear, Layer, Products
+from rnncheck.cells.protocol import Bilinear, Layer, Products, TorchForm
 from rnncheck.cells.stack import Rollout, loop, run_stack, unroll
 from rnncheck.formats.matmul import Product, RoundedLinear, rounded_product
 from rnncheck.formats.modes import EAGER, Arithmetic, Quantiser
 from rnncheck.formats.rounding import Integers, StoredInt8, lost_to_saturation, quantise_data, quantise_weight
 
-UPPER_BOUND = "an upper bound, since cuBLAS and cuDNN may skip TF32 at some shapes"
-
 
 @dataclass(frozen=True)
 class ArithmeticModel:
+    """The roundings of a row: in each product, and between the products."""
+
     named_products: tuple[tuple[str, Product], ...]
     storage: torch.dtype = torch.float32
-    """Of the biases, of the products' results and of the state."""
+    """The dtype of the biases, of the products' results and of the state."""
     pointwise: torch.dtype = torch.float32
-    """In which each operation of the cell is rounded."""
+    """The dtype in which each operation of the cell is rounded."""
     wide_state: bool = False
-    """The state stays fp32 all the same, and promotes what it meets, as under autocast."""
+    """Whether the state stays fp32 all the same, and promotes what it meets, as under autocast."""
 
     @classmethod
     def of(cls, products: Mapping[str, Product], storage: torch.dtype = torch.float32) -> "ArithmeticModel":
@@ -49,7 +49,7 @@ class ArithmeticModel:
 
 
 class RoundedProducts(Products):
-    """Takes each product in a model's arithmetic. A weight is rounded once for all the steps."""
+    """Products in a model's arithmetic. A weight is rounded once for all the steps."""
 
     def __init__(self, model: ArithmeticModel) -> None:
         self.model, self.products = model, model.products
@@ -127,23 +127,15 @@ def predicted(
         raise Unsupported(
             f"this row needs a GPU: the step takes a product in {operation}, which is not emulated"
         )
-    upper_bound = request.mode.allows_tf32 or request.projection.allows_tf32
-    notes += (UPPER_BOUND,) * upper_bound
+    if request.mode.allows_tf32 or request.projection.allows_tf32:
+        notes += (UPPER_BOUND,)
     rollout = emulation(model, form)
-    return Implementation(
-        rollout,
-        arithmetic,
-        notes=notes,
-        emulated=True,
-        upper_bound=upper_bound,
-        form=form,
-        same_as=(model, form),
-    )
+    return Implementation(rollout, arithmetic, notes=notes, emulated=True, form=form, same_as=(model, form))
 
 
 @dataclass
 class QuantisedProducts(Products):
-    """For one layer, whose weights are quantised once. Sums are in fp32, where a runtime's are exact."""
+    """One layer's int8 products. Sums are in fp32, where a runtime's are exact."""
 
     quantiser: Quantiser
     stored: StoredInt8

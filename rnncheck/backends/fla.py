@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 from importlib import import_module
 from importlib.util import find_spec
@@ -10,14 +10,13 @@ from typing import Any
 
 from torch import Tensor
 
-from rnncheck.backends import chunked
 from rnncheck.backends.emulation import ArithmeticModel, emulation
 from rnncheck.backends.protocol import Implementation, Request, Unsupported, with_one_mode
 from rnncheck.cells.episodes import Sequences
 from rnncheck.cells.inputs import LayerInputs, State
-from rnncheck.cells.matrix import GATED_DELTA, GLA, KDA, MAMBA2, MatrixState, Rule
-from rnncheck.cells.protocol import Layer
-from rnncheck.cells.stack import loop, run_stack
+from rnncheck.cells.linear import READ, FlaOperators
+from rnncheck.cells.protocol import Layer, ParallelForm
+from rnncheck.cells.stack import Rollout, loop, run_stack
 from rnncheck.errors import summary
 from rnncheck.formats.flags import has_tf32
 from rnncheck.formats.matmul import Product
@@ -32,58 +31,42 @@ _FP32_PRODUCTS = {name: MODES[name].kernel for name in ("tf32", "tf32x3", "ieee"
 _TOO_FINE = "this row needs a GPU: its error comes from the GPU's own exp and sums, which are not emulated"
 
 
-@dataclass(frozen=True)
-class _Operators:
-    package: str
-    """Below `fla.ops`. Its operators are this name after `chunk_` and after `fused_recurrent_`."""
-    recurrent_gate: str = "g"
-    """The recurrent operator's keyword for the log decay."""
-
-
-_OPERATORS = {
-    MAMBA2: _Operators("simple_gla"),
-    GLA: _Operators("gla", recurrent_gate="gk"),
-    GATED_DELTA: _Operators("gated_delta_rule"),
-    KDA: _Operators("kda"),
-}
-
-
-def packed(operator: Callable[..., Any], gate: str, layer: Layer, feed: LayerInputs) -> tuple[Tensor, State]:
+def packed(
+    operator: Callable[..., Any], keywords: Mapping[str, str], layer: Layer, feed: LayerInputs
+) -> tuple[Tensor, State]:
     """One call of `operator` on all episodes, joined into one row.
 
     Every argument goes by keyword: their order and their defaults differ from one operator to the next.
     """
-    sequences = Sequences.of(feed)
-    inputs = {gate if name == "g" else name: x.flatten(0, 1)[None] for name, x in feed.inputs.items()}
+    sequences, inputs = Sequences.of(feed), layer.recurrence.prepare(layer.params, feed.inputs)
     y, finals = operator(
-        **{name: values.contiguous() for name, values in inputs.items()},
+        **{keywords.get(name, name): x.flatten(0, 1)[None].contiguous() for name, x in inputs.items()},
         scale=1.0,
-        initial_state=sequences.initial.contiguous(),
+        initial_state=sequences.initial[0].contiguous(),
         output_final_state=True,
         cu_seqlens=sequences.bounds,
     )
     return y[0].unflatten(0, (feed.batch, feed.steps)), (finals[sequences.last][None],)
 
 
-def _checked(request: Request) -> MatrixState:
-    if not isinstance(request.recurrence, MatrixState):
-        raise Unsupported(f"it runs only {', '.join(rule.name for rule in _OPERATORS)}")
+def _operators(request: Request) -> FlaOperators:
+    if (operators := request.recurrence.binding(FlaOperators)) is None:
+        raise Unsupported(f"fla has no kernel for {request.recurrence.name}")
     request.need_execution([EAGER.name], "fla's operators are audited eagerly")
     if request.mode.is_16_bit:
         request.need_hardware(request.mode.library)
-    return request.recurrence
+    return operators
 
 
-def _on_gpu(request: Request, rule: Rule, prefix: str, gate: str) -> Implementation:
-    package = _OPERATORS[rule].package
+def _on_gpu(request: Request, package: str, prefix: str, keywords: Mapping[str, str]) -> Implementation:
     if os.environ.get("TRITON_INTERPRET", "0") not in ("", "0"):
         raise Unsupported("TRITON_INTERPRET is set, so the kernels would not run on the GPU")
     try:
         operator = getattr(import_module(f"fla.ops.{package}"), prefix + package)
     except (ImportError, AttributeError) as error:
-        raise Unsupported(f"needs fla-core: pip install 'rnncheck[fla]' ({summary(error)})") from error
+        raise Unsupported(f"needs fla-core: pip install fla-core ({summary(error)})") from error
     return Implementation(
-        partial(run_stack, partial(packed, operator, gate)),
+        partial(run_stack, partial(packed, operator, keywords)),
         dtype=request.dtype,
         notes=tuple(f"{name} is {os.environ[name]}" for name in _VARIABLES if name in os.environ),
         third_party=True,
@@ -101,64 +84,60 @@ def _fp32_product(request: Request) -> Arithmetic:
     return _FP32_PRODUCTS[setting]
 
 
-def _chunk_arithmetic(recurrence: MatrixState, request: Request) -> dict[str, Arithmetic]:
-    """As fla-core 0.6.2's forward kernels take each product."""
-    of_fp32, rule = _fp32_product(request), recurrence.rule
-    usual = request.mode.library if request.mode.is_16_bit else of_fp32
-    arithmetic = dict.fromkeys(chunked.product_names(recurrence), usual)
-    if rule.decays_by_key:  # The decayed operands stay fp32 whatever the inputs are.
-        arithmetic |= {chunked.SCORES: of_fp32, chunked.NEAR_SCORES: EXACT}
-    if rule.delta and not rule.decays_by_key and not request.mode.is_16_bit:
-        arithmetic[chunked.SOLVED_VALUES] = EXACT
-    return arithmetic
+def _chunk_arithmetic(request: Request, operators: FlaOperators, form: ParallelForm) -> dict[str, Arithmetic]:
+    """The arithmetic in which fla-core 0.6.2's forward kernels take each product."""
+    of_fp32, is_16_bit = _fp32_product(request), request.mode.is_16_bit
+    exact = operators.exact_products + (() if is_16_bit else operators.exact_for_fp32)
+    usual = dict.fromkeys(form.products, request.mode.library if is_16_bit else of_fp32)
+    return usual | dict.fromkeys(operators.fp32_products, of_fp32) | dict.fromkeys(exact, EXACT)
 
 
-def _refused_backward(request: Request, rule: Rule) -> str | None:
-    """fla raises where it knows that Triton compiles one of its backward kernels wrongly."""
+def _refused_backward(operators: FlaOperators) -> str | None:
+    """Why fla raises in backward, where it knows that Triton compiles one of its kernels wrongly."""
     utils: Any = import_module("fla.utils")
     is_affected = utils.IS_NVIDIA_HOPPER and not utils.TRITON_ABOVE_3_7_1 and find_spec("tilelang") is None
-    if rule == MAMBA2 and is_affected:
+    if is_affected and not operators.hopper_backward:
         return "fla refuses this backward pass on Hopper GPUs under a Triton older than 3.7.1"
     return None
 
 
-def _emulated_chunks(request: Request, arithmetic: Mapping[str, Arithmetic]) -> Implementation:
-    if not request.mode.is_16_bit and arithmetic[chunked.READ] != _TRUNCATING:
-        raise Unsupported(_TOO_FINE)
-    model = ArithmeticModel.of({name: Product.all_in(each) for name, each in arithmetic.items()})
-    return Implementation(
-        emulation(model, chunked.chunked),
-        dtype=request.dtype,
-        emulated=True,
-        no_gradients="fla's backward kernels are not emulated",
-        same_as=(model, chunked.chunked, request.dtype),
-    )
-
-
 def chunk(request: Request) -> Implementation:
-    recurrence = _checked(request)
-    arithmetic = _chunk_arithmetic(recurrence, request)
+    operators = _operators(request)
+    form = request.recurrence.forms()["chunk"]
+    arithmetic = _chunk_arithmetic(request, operators, form)
     if request.on_gpu:
-        found = _on_gpu(request, recurrence.rule, "chunk_", "g")
-        found = replace(found, no_gradients=_refused_backward(request, recurrence.rule))
+        found = _on_gpu(request, operators.package, "chunk_", operators.chunk_keywords)
+        found = replace(found, no_gradients=_refused_backward(operators))
+    elif not operators.is_emulated:
+        raise Unsupported(
+            f"this row needs a GPU: fla's chunks for {request.recurrence.name} are not emulated"
+        )
+    elif request.mode.is_16_bit or arithmetic[READ] == _TRUNCATING:
+        model = ArithmeticModel.of({name: Product.all_in(each) for name, each in arithmetic.items()})
+        found = replace(_emulated(request, emulation(model, form)), same_as=(model, form, request.dtype))
     else:
-        found = _emulated_chunks(request, arithmetic)
-    notes, ran = found.notes, arithmetic[chunked.READ]
+        raise Unsupported(_TOO_FINE)
+    notes, ran = found.notes, arithmetic[READ]
     if ran != request.mode.kernel:
         notes += (f"its products follow {FP32_VARIABLE} and no flag of torch's, so {ran.label} ran",)
-    found = replace(found, arithmetic=arithmetic, notes=notes, form=chunked.chunked, chunk=chunked.CHUNK)
+    found = replace(found, arithmetic=arithmetic, notes=notes, form=form, chunk=form.chunk)
     found = replace(found, exact_products=f"set {FP32_VARIABLE}=tf32x3 before Python starts")
     return with_one_mode(found, request)
 
 
 def recurrent(request: Request) -> Implementation:
-    rule = _checked(request).rule
+    operators = _operators(request)
     if request.on_gpu:
-        found = _on_gpu(request, rule, "fused_recurrent_", _OPERATORS[rule].recurrent_gate)
-        missing = "fla's recurrent delta rules have no backward pass" if rule.delta else None
+        found = _on_gpu(request, operators.package, "fused_recurrent_", operators.recurrent_keywords)
+        if not operators.recurrent_backward:
+            found = replace(found, no_gradients="fla's recurrent delta rules have no backward pass")
     elif request.mode.is_16_bit or request.state_dtype not in (None, "fp32"):
-        found = Implementation(partial(run_stack, loop), dtype=request.dtype, emulated=True)
-        missing = "fla's backward kernels are not emulated"
+        found = _emulated(request, partial(run_stack, loop))
     else:
         raise Unsupported(_TOO_FINE)
-    return with_one_mode(replace(found, no_gradients=missing), request)
+    return with_one_mode(found, request)
+
+
+def _emulated(request: Request, rollout: Rollout) -> Implementation:
+    missing = "fla's backward kernels are not emulated"
+    return Implementation(rollout, dtype=request.dtype, emulated=True, no_gradients=missing)

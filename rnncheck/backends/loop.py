@@ -19,7 +19,6 @@ from rnncheck.backends.protocol import (
 )
 from rnncheck.backends.runner import compiled
 from rnncheck.cells.inputs import LayerInputs, State, Tensors
-from rnncheck.cells.matrix import MatrixState
 from rnncheck.cells.protocol import PLAIN, Layer, Products
 from rnncheck.cells.stack import checkpointed_loop, loop, run_stack, unroll
 from rnncheck.formats.flags import pinned_cublas
@@ -112,6 +111,6 @@ def _compiled_loop(
 
 def implement(request: Request) -> Implementation:
     execution = request.execution
-    if execution is EAGER and isinstance(request.recurrence, MatrixState):
+    if execution is EAGER and request.recurrence.has_matrix_state:
         return stepwise(request, "loop", checkpointed_loop)
     return stepwise(request, "loop", partial(_compiled_loop, execution) if execution.compiled else loop)

@@ -4,18 +4,15 @@ from collections.abc import Callable, Collection, Hashable, Mapping
 from dataclasses import dataclass, field, replace
 
 import torch
-from torch import Tensor
 
 from rnncheck.cells.gated import Gates, plain_cell
-from rnncheck.cells.inputs import LayerInputs, State
 from rnncheck.cells.network import Network
-from rnncheck.cells.protocol import Layer, Products, Recurrence
+from rnncheck.cells.protocol import Recurrence, TorchForm
 from rnncheck.cells.stack import Rollout, loop
 from rnncheck.formats.flags import has_tf32
 from rnncheck.formats.modes import BF16, EAGER, EXACT, MODES, TF32, Arithmetic, Execution, Mode, mode_of_dtype
 
-TorchForm = Callable[[Layer, LayerInputs, Products], tuple[Tensor, State]]
-"""A `Form` in plain torch that takes its products through a `Products`, and so can be emulated."""
+UPPER_BOUND = "an upper bound, since cuBLAS and cuDNN may skip TF32 at some shapes"
 
 
 class Unsupported(NotImplementedError):
@@ -24,16 +21,20 @@ class Unsupported(NotImplementedError):
 
 @dataclass(frozen=True)
 class Request:
+    """What a backend is asked to compute, and how."""
+
     mode: Mode
     projection: Mode
     device: torch.device
     network: Network
-    """Like those that will be run, which may have other weights or only its first layer."""
+    """A network like those that will be run, which may have other weights or only its first layer."""
     batch: int
     has_resets: bool = False
     """Whether any falls after step 0. Libraries choose their kernels by this and by the sizes."""
     execution: Execution = EAGER
     state_dtype: str | None = None
+    state_every: int = 1
+    """The steps from one store of the state to the next."""
     timed: bool = True
     """False where only the results count. A backend may then launch the same kernels in a quicker way, and
     a call need not wait for the GPU."""
@@ -85,35 +86,42 @@ class Implementation:
     """Whether cuBLAS and cuDNN may use TF32 while it runs."""
     notes: tuple[str, ...] = ()
     emulated: bool = False
-    upper_bound: bool = False
-    """It is emulated with TF32 in products for which cuBLAS or cuDNN may skip it."""
     form: TorchForm = loop
     """The plain-torch form that takes the same products, in which `explain` emulates it."""
     chunk: int | None = 1
     """How many steps it works on at once, if that is known. The checks cross two such boundaries."""
     stepwise: bool = False
-    """Each operation of each step is a call of its own, which rounds its result to the tensors' dtype."""
+    """Whether each operation of each step is a call of its own, which rounds to the tensors' dtype."""
     tensor_cores: bool = True
     """False where the products in a step are known to sum in fp32, also for narrower operands."""
     own_projection: bool = True
     """Whether `--projection` can set the input product apart."""
     no_gradients: str | None = None
     """Why it has no backward pass, if it has none."""
+    no_initial_state: str | None = None
+    """Why it always starts from zeros, if it does."""
+    no_final_state: str | None = None
+    """Why it returns zeros in place of its final state, if it does."""
     takes_lengths: bool = False
-    """It is given a feed's lengths, and ends each row there."""
+    """Whether it is given a feed's lengths, and ends each row there."""
     is_function: bool = False
-    """A user's function, which restores the initial state at a reset itself, and has no argument for
-    stored states. Those reach it through many short calls."""
+    """Whether it is a user's function, which restores the initial state at a reset itself, and has no
+    argument for stored states. Those reach it through many short calls."""
     third_party: bool = False
-    """Someone else's code."""
+    """Whether it is someone else's code."""
     compiles_kernels: bool = False
-    """Its first calls compile them into Triton's cache, which another process can do beforehand."""
+    """Whether its first calls fill Triton's cache, which another process can do beforehand."""
     slow_start: bool = False
-    """Its first call compiles or tunes for minutes."""
+    """Whether its first call compiles or tunes for minutes."""
     exact_products: str | None = None
     """What a user must do for its products to keep fp32's bits, if choosing a mode does not do that."""
     same_as: Hashable = None
     """Rows that agree in this and in their execution are one computation, which is run once."""
+
+    @property
+    def upper_bound(self) -> bool:
+        """Whether it is emulated with TF32 in products for which cuBLAS or cuDNN may skip it."""
+        return UPPER_BOUND in self.notes
 
     @property
     def ran(self) -> str:
@@ -127,7 +135,7 @@ Backend = Callable[[Request], Implementation]
 
 
 def with_one_mode(implementation: Implementation, request: Request) -> Implementation:
-    """For a backend that cannot set its input product apart: a note if that was asked for."""
+    """The implementation of a backend that cannot set its input product apart, with a note if asked to."""
     notes, ran = implementation.notes, request.mode.library
     if request.projection.library != ran:
         notes += (f"cannot set its input product apart, so that ran in {ran.label}",)

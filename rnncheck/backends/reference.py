@@ -26,7 +26,7 @@ the GPU."""
 
 @cache
 def _capture_stream(device: int) -> torch.cuda.Stream:
-    """One for all calls, because torch 2.11 keeps a cuBLAS workspace for each stream that it has seen."""
+    """The one stream for all calls, because torch 2.11 keeps a cuBLAS workspace for each that it sees."""
     return torch.cuda.Stream(device)
 
 

@@ -193,7 +193,11 @@ class Runner:
         wanted = [outputs, *(tuple(part.shape) for part in self.feed.state)]
         found = [tuple(t.shape) if isinstance(t, Tensor) else type(t).__name__ for t in (y, *state)]
         if found != wanted:
-            raise ValueError(f"the outputs and the final state should have the shapes {wanted}, not {found}")
+            flipped = [outputs, *((*shape[:-2], *shape[:-3:-1]) for shape in wanted[1:])]
+            hint = ": the state is transposed" if found == flipped else ""
+            raise ValueError(
+                f"the outputs and the final state should have the shapes {wanted}, not {found}{hint}"
+            )
         return y, state
 
     def _fed_leaves(self, cotangent: Cotangent) -> dict[str, Tensor]:
@@ -209,7 +213,8 @@ class Runner:
         inputs = {name: leaves.get(name, values) for name, values in self.feed.inputs.items()}
         parts = zip(self.network.recurrence.state, self.feed.state, strict=True)
         state = tuple(leaves.get(initial_name(part), values) for part, values in parts)
-        return replace(self.feed, inputs=inputs, state=state)
+        # Within the graph, so that heads which share a key also share its gradient.
+        return replace(self.feed, inputs=self.network.recurrence.in_domain(inputs), state=state)
 
     def _named(self, grads: Tensors, fed_grads: Tensors) -> dict[str, Tensor]:
         return {**grads, **{f"input {name}" if name in grads else name: g for name, g in fed_grads.items()}}

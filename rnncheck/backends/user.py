@@ -38,7 +38,8 @@ class _Caller:
         if resets is None:
             resets = torch.zeros(feed.batch, feed.steps, dtype=torch.bool, device=feed.x.device)
         # Copies, not leaves: autograd would refuse a function that writes to its arguments.
-        x = recurrence.user_inputs({name: values.clone() for name, values in feed.inputs.items()})
+        inputs = {**feed.inputs, **(network.layers[0].params if recurrence.weights_are_inputs else {})}
+        x = recurrence.user_inputs({name: values.clone() for name, values in inputs.items()})
         state = recurrence.user_state(tuple(part.clone() for part in feed.state))
         options = {"lengths": feed.lengths} if self.takes_lengths else {}
         result = self.function(network.module, x, state, resets, self.mode, **options)
@@ -47,7 +48,7 @@ class _Caller:
         return recurrence.from_user(*result)
 
     def call_from_stored(self, network: Network, feed: LayerInputs) -> tuple[Tensor, State]:
-        """For a feed whose only resets are before its first step."""
+        """`call` for a feed whose only resets are before its first step."""
         assert feed.resets is not None and feed.stored is not None
         state = restart(feed.state, feed.resets[None, :, 0], feed.stored.at(0))
         return self.call(network, LayerInputs(feed.inputs, tuple(part.contiguous() for part in state)))

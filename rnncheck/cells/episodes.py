@@ -9,7 +9,7 @@ from torch import Tensor
 from rnncheck.cells.inputs import LayerInputs, State, Stored, Tensors, along
 from rnncheck.cells.stack import restart
 
-Run = Callable[[Tensors, Tensor], tuple[Tensor, Tensor]]
+Run = Callable[[Tensors, State], tuple[Tensor, State]]
 """From inputs [B, T, ...] and a state [B, ...] to the outputs and the final state."""
 
 
@@ -19,23 +19,27 @@ class Sequences:
 
     bounds: Tensor
     """[E + 1]: where each starts, and where the last ends. Kernels call this `cu_seqlens`."""
-    initial: Tensor
-    """[E, ...]: the state that each starts from."""
+    initial: State
+    """Parts of [E, ...]: the state that each starts from."""
     last: Tensor
     """[B]: the one that each row ends with."""
 
     @classmethod
     def of(cls, feed: LayerInputs) -> "Sequences":
-        """For a feed of one layer, whose state has one part."""
-        given, device = feed.state[0][0], feed.x.device
+        """The episodes of a feed for one layer."""
+        given, device = tuple(part[0] for part in feed.state), feed.x.device
         if feed.resets is None:
             rows = torch.arange(feed.batch + 1, device=device)
             return cls(rows * feed.steps, given, rows[:-1])
         begins = feed.resets.clone()
         begins[:, 0] = True
         row, step = begins.nonzero(as_tuple=True)
-        stored = (feed.stored.states[0][0, feed.stored.index[row, step]],) if feed.stored else None
-        (initial,) = restart((given[row],), feed.resets[row, step], stored)
+        stored = (
+            tuple(part[0, feed.stored.index[row, step]] for part in feed.stored.states)
+            if feed.stored
+            else None
+        )
+        initial = restart(tuple(part[row] for part in given), feed.resets[row, step], stored)
         bounds = torch.cat([row * feed.steps + step, row.new_full((1,), begins.numel())])
         return cls(bounds, initial, begins.sum(1).cumsum(0) - 1)
 
@@ -47,8 +51,8 @@ def by_sequence(run: Run, inputs: Tensors, feed: LayerInputs) -> tuple[Tensor, S
     state is right only if inputs of zero leave a state as it is.
     """
     if feed.resets is None:
-        y, final = run(inputs, feed.state[0][0])
-        return y, (final[None],)
+        y, final = run(inputs, tuple(part[0] for part in feed.state))
+        return y, tuple(part[None] for part in final)
     sequences = Sequences.of(feed)
     joined = {name: values.flatten(0, 1) for name, values in inputs.items()}
     lengths = sequences.bounds.diff()
@@ -60,13 +64,14 @@ def by_sequence(run: Run, inputs: Tensors, feed: LayerInputs) -> tuple[Tensor, S
         inside = steps < lengths[own, None]
         place = torch.where(inside, sequences.bounds[own, None] + steps, 0)
         padded = {name: _zero_outside(inside, values[place]) for name, values in joined.items()}
-        y, final = run(padded, sequences.initial[own])
+        y, final = run(padded, tuple(part[own] for part in sequences.initial))
         outputs.append(y[inside])
         places.append(place[inside])
         finals.append(final)
         members.append(own)
     y = torch.cat(outputs)[torch.cat(places).argsort()].unflatten(0, (feed.batch, feed.steps))
-    return y, (torch.cat(finals)[torch.cat(members).argsort()[sequences.last]][None],)
+    last = torch.cat(members).argsort()[sequences.last]
+    return y, tuple(torch.cat(parts)[last][None] for parts in zip(*finals, strict=True))
 
 
 def _zero_outside(inside: Tensor, values: Tensor) -> Tensor:
@@ -75,7 +80,7 @@ def _zero_outside(inside: Tensor, values: Tensor) -> Tensor:
 
 @dataclass(frozen=True)
 class Episodes:
-    """Episodes are numbered longest first. A position is `b * T + t`."""
+    """A batch packed as cuDNN takes it. Episodes are numbered longest first. A position is `b * T + t`."""
 
     batch_sizes: Tensor
     """On the CPU: how many episodes have a first step, a second, and so on."""

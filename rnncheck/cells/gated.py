@@ -2,7 +2,9 @@
 
 import math
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from itertools import permutations
+from operator import itemgetter
 from typing import Any
 
 import numpy as np
@@ -10,11 +12,22 @@ import torch
 from torch import Tensor
 
 from rnncheck.cells.inputs import State, Tensors, from_torch, to_torch
+from rnncheck.cells.mistakes import with_layer, with_params
 from rnncheck.cells.network import Network
-from rnncheck.cells.protocol import PLAIN, CellFactory, Layer, Part, Products, Recurrence, Sizes
+from rnncheck.cells.protocol import (
+    PLAIN,
+    CellFactory,
+    Form,
+    Layer,
+    Mistakes,
+    Part,
+    Products,
+    Recurrence,
+    Sizes,
+)
 
 PARAMETERS = ("weight_ih", "weight_hh", "bias_ih", "bias_hh", "weight_hr")
-"""Those that a layer may have, in torch's order."""
+"""The parameters that a layer may have, in torch's order."""
 
 Update = Callable[[Tensor, Tensor, State], State]
 """The next state from x·W_ihᵀ + b_ih, h·W_hhᵀ + b_hh and the present state."""
@@ -44,6 +57,7 @@ def _elman_relu(from_input: Tensor, from_state: Tensor, state: State) -> State:
 # By regime: what is added to the bias of the gate that keeps the state, and the factor on W_hh.
 _REGIMES = {"default": (0, 1), "long-memory": (3, 0.5), "chaotic": (0, 12), "slow": (0, 0.5)}
 _LONGEST_MEMORY = 4096
+_STEADY_HIDDEN = 32
 
 
 @dataclass(frozen=True)
@@ -95,8 +109,6 @@ class Gates(CellFactory):
         return Layer(recurrence, dict(zip(names, weights, strict=True)))
 
 
-_STEADY_HIDDEN = 32
-
 GRU = Gates("gru", "GRU", ("reset", "update", "new"), ("h",), _gru, keep_gate=1)
 LSTM = Gates("lstm", "LSTM", ("input", "forget", "cell", "output"), ("h", "c"), _lstm, 1, write_gate=0)
 RNN = Gates("rnn", "RNN_TANH", ("new",), ("h",), _elman_tanh)
@@ -147,6 +159,14 @@ class Gated(Recurrence):
     def step_params(self, params: Tensors) -> Tensors:
         return {name: params[name] for name in ("weight_hh", "bias_hh", "weight_hr") if name in params}
 
+    def bindings(self) -> tuple[object, ...]:
+        if self.cell not in CELLS.values():
+            return ()
+        return (self.cell,) if self.projection else (self.cell, OPERATORS[self.cell])
+
+    def known_mistakes(self) -> Mistakes:
+        return _gate_mistakes(self.cell)
+
     def to_module(self, layers: tuple[Layer, ...], bidirectional: bool) -> torch.nn.Module:
         """torch's own module, batch-first. Draws no random numbers."""
         kind, _, nonlinearity = self.cell.torch_mode.partition("_")
@@ -176,16 +196,112 @@ class Gated(Recurrence):
         return outputs, from_torch(state)
 
 
+def _gate_mistakes(cell: Gates) -> Mistakes:
+    def with_gates(change: Callable[[Tensor], Tensor], only: str = "") -> Form:
+        """`change` gets the gates' rows of each weight and bias, as [gates, hidden, ...]."""
+
+        def changed(name: str, values: Tensor) -> Tensor:
+            if name == "weight_hr" or only not in ("", name):
+                return values
+            return change(values.unflatten(0, (len(cell.gates), -1))).flatten(0, 1)
+
+        return with_params(changed)
+
+    def with_gate(gate: int, change: Callable[[Tensor], Tensor], only: str = "") -> Form:
+        return with_gates(lambda rows: rows.select_scatter(change(rows[gate]), 0, gate), only)
+
+    for order in list(permutations(range(len(cell.gates))))[1:]:
+        read = ", ".join(cell.gates[order.index(slot)] for slot in range(len(order)))
+        words = f"it reads the gates in the order {read}, where torch has {', '.join(cell.gates)}"
+        yield words, with_gates(itemgetter(list(order)))
+    if (keep := cell.keep_gate) is not None:
+        yield f"it takes 1 minus the {cell.gates[keep]} gate", with_gate(keep, torch.neg)
+        yield f"it adds 1 to the {cell.gates[keep]} gate's bias", with_gate(keep, lambda b: b + 1, "bias_ih")
+    if cell is GRU:
+        yield "it applies the reset gate before the recurrent product", with_layer(from_gru)
+        without_bias = with_gate(cell.gates.index("new"), torch.zeros_like, "bias_hh")
+        yield "it leaves out the candidate's recurrent bias (b_hn, the last third of bias_hh)", without_bias
+
+
+class ResetFirst(Recurrence):
+    """The GRU as it was first published, and ONNX's default. A step takes two products:
+
+        new = tanh(x·W_inᵀ + b_in + (reset * h)·W_hnᵀ + b_hn)
+
+    torch's GRU has `reset * (h·W_hnᵀ + b_hn)` there, which ONNX calls `linear_before_reset`.
+    """
+
+    name = "gru-reset-first"
+    input_products = ("ih",)
+    step_products = ("hh", "hn")
+    linear_weights = ("weight_hh", "weight_hn")
+
+    def __init__(self, input_size: int, hidden: int) -> None:
+        self.inputs = (Part("x", (input_size,)),)
+        self.state = (Part("h", (hidden,)),)
+        self.output = Part("y", (hidden,))
+        self.product_weights = {name: f"weight_{name}" for name in ("ih", *self.step_products)}
+
+    def prepare(self, params: Tensors, inputs: Tensors, products: Products = PLAIN) -> Tensors:
+        return {"gates": products.linear("ih", inputs["x"], params["weight_ih"], params.get("bias_ih"))}
+
+    def step(
+        self, params: Tensors, now: Tensors, state: State, products: Products = PLAIN
+    ) -> tuple[Tensor, State]:
+        (h,) = state
+        x_reset, x_update, x_new = now["gates"].chunk(3, -1)
+        h_reset, h_update = products.linear("hh", h, params["weight_hh"], params.get("bias_hh")).chunk(2, -1)
+        kept = torch.sigmoid(x_reset + h_reset) * h
+        new = torch.tanh(x_new + products.linear("hn", kept, params["weight_hn"], params.get("bias_hn")))
+        h = new + torch.sigmoid(x_update + h_update) * (h - new)
+        return h, (h,)
+
+    def step_params(self, params: Tensors) -> Tensors:
+        return {name: value for name, value in params.items() if not name.endswith("_ih")}
+
+    def bindings(self) -> tuple[object, ...]:
+        return (replace(OPERATORS[GRU], resets_first=True),)
+
+    def known_mistakes(self) -> Mistakes:
+        return [("it applies the reset gate after the recurrent product", with_layer(to_gru))]
+
+
+def from_gru(layer: Layer) -> Layer:
+    """The layer that has the weights of one of torch's GRUs, and resets first."""
+    hidden, params = layer.recurrence.output.size, dict(layer.params)
+    for kind in ("weight", "bias"):
+        if f"{kind}_hh" in params:
+            params[f"{kind}_hh"], params[f"{kind}_hn"] = params[f"{kind}_hh"].split([2 * hidden, hidden])
+    return Layer(ResetFirst(layer.recurrence.inputs[0].size, hidden), params)
+
+
+def to_gru(layer: Layer) -> Layer:
+    """The inverse of `from_gru`."""
+    params = dict(layer.params)
+    for kind in ("weight", "bias"):
+        if f"{kind}_hn" in params:
+            params[f"{kind}_hh"] = torch.cat([params[f"{kind}_hh"], params.pop(f"{kind}_hn")])
+    return GRU.layer(*params.values())
+
+
+class _ResetFirstFactory(CellFactory):
+    def draw_layer(self, rng: np.random.Generator, sizes: Sizes, regime: str) -> Layer:
+        return from_gru(GRU.draw_layer(rng, sizes, regime))
+
+
+GRU_RESET_FIRST = _ResetFirstFactory()
+
+
 def torch_operator(recurrence: Recurrence) -> Any:
     """The operator behind torch's module for `recurrence`, such as `torch.lstm`. None if torch has none."""
-    is_torchs = type(recurrence) is Gated and recurrence.cell in CELLS.values()
-    return getattr(torch, recurrence.cell.torch_mode.lower()) if is_torchs else None  # type: ignore[attr-defined]
+    cell = recurrence.binding(Gates)
+    return cell and getattr(torch, cell.torch_mode.lower())
 
 
 def plain_cell(recurrence: Recurrence) -> Gates | None:
     """The cell, if `recurrence` is a GRU or an LSTM with no projection, as most kernels need."""
-    is_plain = type(recurrence) is Gated and recurrence.cell in (GRU, LSTM) and not recurrence.projection
-    return recurrence.cell if is_plain else None  # type: ignore[attr-defined]
+    cell = recurrence.binding(Gates)
+    return cell if cell in (GRU, LSTM) and "projection" not in recurrence.sizes else None
 
 
 def network_of(rnn: torch.nn.RNNBase, name: str = "") -> Network:
@@ -197,11 +313,14 @@ def network_of(rnn: torch.nn.RNNBase, name: str = "") -> Network:
 
 @dataclass(frozen=True)
 class Operator:
+    """A cell's binding to one of ONNX's operators."""
+
     name: str
     cell: Gates
     gates: tuple[str, ...]
     """The cell's gates, in ONNX's order."""
     activations: tuple[str, ...]
+    resets_first: bool = False
 
     def to_onnx(self, rows: Tensor) -> Tensor:
         """`rows`, whose first axis stacks the gates in torch's order, in ONNX's."""

@@ -94,6 +94,8 @@ class LayerInputs:
     """Bool [B, T]: false on padding, which is run but not judged. None when there is none."""
     lengths: Tensor | None = None
     """[B], where each row is one sequence with padding after its end."""
+    prefill: Tensor | None = None
+    """Bool [B, T]: true on the steps of a prompt, between which no state is stored. None without prompts."""
 
     @property
     def x(self) -> Tensor:
@@ -117,6 +119,7 @@ class LayerInputs:
             None if self.stored is None else Stored(self.stored.states, change(self.stored.index)),
             None if self.valid is None else change(self.valid),
             self.lengths,
+            None if self.prefill is None else change(self.prefill),
         )
 
     def window(self, start: int, stop: int) -> "LayerInputs":
@@ -165,6 +168,12 @@ class LayerInputs:
         if self.resets is None or self.lengths is None:
             return self.resets
         return self.resets & (torch.arange(self.steps, device=self.resets.device) < self.lengths[:, None])
+
+    def decoded(self) -> "LayerInputs":
+        """With the steps of prompts left unjudged, since no stored state has reached them."""
+        if self.prefill is None:
+            return self
+        return replace(self, valid=~self.prefill if self.valid is None else self.valid & ~self.prefill)
 
     def judged(self, values: Tensor) -> Tensor:
         """`values` [B, T, ...] with zeros on padding."""

@@ -3,14 +3,26 @@
 z = sigmoid(a);   h = (1 - z) * h + z * positive(c),   where a and c are the halves of x·W_ihᵀ + b_ih
 """
 
+from collections.abc import Callable, Mapping
+from functools import partial
+
 import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.functional import logsigmoid
 
-from rnncheck.cells.inputs import State, Tensors
-from rnncheck.cells.linear import NEAR_ONE, STEEP, STEEPEST_LOG_DECAY, LinearRecurrence, in_fp32, memories
-from rnncheck.cells.protocol import PLAIN, CellFactory, Layer, Part, Products, Sizes
+from rnncheck.cells.episodes import by_sequence
+from rnncheck.cells.inputs import LayerInputs, State, Tensors
+from rnncheck.cells.linear import (
+    CHUNK,
+    NEAR_ONE,
+    STEEP,
+    LinearRecurrence,
+    associative_scan,
+    in_fp32,
+    memories,
+)
+from rnncheck.cells.protocol import PLAIN, CellFactory, HardInputs, Layer, ParallelForm, Part, Products, Sizes
 
 
 class MinGru(LinearRecurrence):
@@ -37,23 +49,14 @@ class MinGru(LinearRecurrence):
     def step_params(self, params: Tensors) -> Tensors:
         return {}
 
-    def coefficients(self, gates: Tensor) -> tuple[Tensor, Tensor]:
-        """The step as h = keep * h + add."""
-        update, candidate = gates.chunk(2, -1)
-        return torch.sigmoid(-update), torch.sigmoid(update) * _positive(candidate)
-
-    def log_coefficients(self, gates: Tensor) -> tuple[Tensor, Tensor]:
-        update, candidate = gates.chunk(2, -1)
-        log_positive = torch.where(
-            candidate >= 0, (candidate.clamp(min=0) + 0.5).log(), logsigmoid(candidate)
-        )
-        return logsigmoid(-update), logsigmoid(update) + log_positive
+    def forms(self) -> Mapping[str, ParallelForm]:
+        return _FORMS
 
     def corners(
         self, params: Tensors, rng: np.random.Generator, steps: int, batch: int
-    ) -> dict[str, tuple[Layer, Tensors]]:
+    ) -> dict[str, HardInputs]:
         def with_update(scale: float, bias: float) -> Layer:
-            """Its update gate sees bias + scale * N(0, 1)."""
+            """The layer whose update gate sees bias + scale * N(0, 1)."""
             weights, biases = params["weight_ih"].clone(), params["bias_ih"].clone()
             weights[: self.hidden] = scale * torch.nn.functional.normalize(weights[: self.hidden])
             biases[: self.hidden] = bias
@@ -61,8 +64,8 @@ class MinGru(LinearRecurrence):
 
         inputs = self.draw_inputs(rng, steps, batch, None)
         return {
-            NEAR_ONE: (with_update(0.25, -10.5), inputs),
-            STEEP: (with_update(-STEEPEST_LOG_DECAY / 2, 0.0), inputs),
+            NEAR_ONE: HardInputs(with_update(0.25, -10.5), inputs),
+            STEEP: HardInputs(with_update(-self.steepest_log_decay / 2, 0.0), inputs),
         }
 
 
@@ -71,7 +74,51 @@ def _positive(candidate: Tensor) -> Tensor:
     return torch.where(candidate >= 0, candidate + 0.5, torch.sigmoid(candidate))
 
 
-class _Cell(CellFactory):
+# Each scan takes the gates [B, T, 2H] and the first state [B, H] to every later state.
+
+
+def _associative(gates: Tensor, state: Tensor) -> Tensor:
+    update, candidate = gates.chunk(2, -1)
+    return associative_scan(torch.sigmoid(-update), torch.sigmoid(update) * _positive(candidate), state)
+
+
+def _in_logs(gates: Tensor, state: Tensor) -> Tensor:
+    """The paper's scan, by sums of logarithms."""
+    update, candidate = gates.chunk(2, -1)
+    log_positive = torch.where(candidate >= 0, (candidate.clamp(min=0) + 0.5).log(), logsigmoid(candidate))
+    log_keep, log_add = logsigmoid(-update), logsigmoid(update) + log_positive
+    decayed = log_keep.cumsum(1)
+    # The first state stays out of the logarithms, since it may be zero or negative.
+    return (decayed + (log_add - decayed).logcumsumexp(1)).exp() + decayed.exp() * state[:, None]
+
+
+def _in_chunks(gates: Tensor, state: Tensor) -> Tensor:
+    states = []
+    for chunk in gates.split(CHUNK, 1):
+        states.append(_associative(chunk, state))
+        state = states[-1][:, -1]
+    return torch.cat(states, 1)
+
+
+def _scanned(
+    scan: Callable[[Tensor, Tensor], Tensor], layer: Layer, feed: LayerInputs, products: Products
+) -> tuple[Tensor, State]:
+    def run(inputs: Tensors, state: State) -> tuple[Tensor, State]:
+        return scan(inputs["gates"].to(state[0].dtype), state[0]), ()
+
+    prepared = layer.recurrence.prepare(layer.params, feed.inputs, products)
+    states, _ = by_sequence(run, prepared, feed)
+    return states.to(prepared["gates"].dtype), (states[None, :, -1],)
+
+
+_FORMS = {
+    "scan": ParallelForm(partial(_scanned, _associative)),
+    "log-scan": ParallelForm(partial(_scanned, _in_logs)),
+    "chunk": ParallelForm(partial(_scanned, _in_chunks), chunk=CHUNK),
+}
+
+
+class _Factory(CellFactory):
     def draw_layer(self, rng: np.random.Generator, sizes: Sizes, regime: str) -> Layer:
         """A linear layer's own initialisation, with each unit's gate biased to its time constant."""
         bound, rows = sizes.input_size**-0.5, 2 * sizes.hidden
@@ -81,4 +128,4 @@ class _Cell(CellFactory):
         return Layer(MinGru(sizes.input_size, sizes.hidden), params)
 
 
-MIN_GRU = _Cell()
+MIN_GRU = _Factory()

@@ -29,14 +29,14 @@ class Network:
     module: torch.nn.Module | None = None
     """Once it is placed on a device, the module whose tensors the layers hold."""
     backends: tuple[str, ...] = ()
-    """Those that its file is made for, which are audited unless others are asked for."""
+    """The backends that its file is made for, which are audited unless others are asked for."""
     modes: tuple[str, ...] = ()
-    """Those that go with `backends`, where they are the default."""
+    """The modes that go with `backends`, where they are the default."""
     stored_int8: StoredInt8 = field(default_factory=StoredInt8)
 
     @property
     def recurrence(self) -> Recurrence:
-        """The first layer's. Later ones differ from it in the width of their input alone."""
+        """The first layer's recurrence. Later ones differ from it in the width of their input alone."""
         return self.layers[0].recurrence
 
     @property
@@ -62,6 +62,15 @@ class Network:
             for layer in self.layers
         )
         return replace(self, layers=layers, module=None)
+
+    def bounded(self, min_log_decay: float | None) -> "Network":
+        """A network on the domain in which no log decay is below this, if its cell has such a gate."""
+        if min_log_decay is None or self.recurrence.gate is None:
+            return self
+        layers = (
+            Layer(each.recurrence.bounded(each.params, min_log_decay), each.params) for each in self.layers
+        )
+        return replace(self, layers=tuple(layers))
 
     def gate_size(self, feed: LayerInputs) -> float | None:
         """About how large the gates' inputs are, and so how much one rounding moves them."""
@@ -90,6 +99,8 @@ class Network:
 
     def placed(self, device: torch.device, dtype: torch.dtype = torch.float32) -> "Network":
         """A copy that lives in a new module."""
+        if self.recurrence.weights_are_inputs:
+            dtype = torch.promote_types(dtype, torch.float32)
         module = self.recurrence.to_module(self.layers, self.bidirectional)
         module._apply(lambda tensor: sent(cast(tensor, dtype), device))
         placed = self.held_by(module)
@@ -117,6 +128,7 @@ class Network:
         feed = feed.copy(device)
         inputs = {part.name: converted(part, feed.inputs[part.name]) for part in self.recurrence.inputs}
         stored = feed.stored and Stored(converted_state(feed.stored.states), feed.stored.index)
+        inputs = dict(self.recurrence.in_domain(inputs))
         return replace(feed, inputs=inputs, state=converted_state(feed.state), stored=stored)
 
 
@@ -132,7 +144,7 @@ class LinearHead:
 
 
 BLOCK = 256
-"""Inputs are drawn in blocks of this many steps, so that any stretch can be made without the rest."""
+"""Inputs are drawn in blocks of this many steps, so that any window can be made without the rest."""
 
 _WEIGHTS, _INPUTS, _RESETS, _COTANGENT = range(4)
 
@@ -181,7 +193,9 @@ class RandomInputs:
         )
         # Several inputs share one stream, so each gets the same values only from a block of one length.
         drawn = steps if len(self.recurrence.inputs) == 1 else min(BLOCK, self.steps - number * BLOCK)
-        inputs = self.recurrence.draw_inputs(for_inputs, drawn, self.batch, self.regime)
+        inputs = self.recurrence.in_domain(
+            self.recurrence.draw_inputs(for_inputs, drawn, self.batch, self.regime)
+        )
         resets = torch.from_numpy(for_resets.random((steps, self.batch)) < self.reset_prob)
         return LayerInputs(inputs, self.state, resets).rearranged(
             lambda values: values[:steps].transpose(0, 1)

@@ -2,28 +2,27 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from rnncheck.cells.inputs import State, Tensors, from_torch, to_torch
+from rnncheck.cells.inputs import LayerInputs, State, Tensors, from_torch, to_torch
 
-# How a step takes its matrix products.
-#
-# Each product has a name and goes through a `Products`. Emulation, the probes and `explain` hand the step
-# a subclass, and so need no copy of its equations.
-
+_Binding = TypeVar("_Binding")
 
 Bilinear = Callable[[Tensor, Tensor], Tensor]
 """A function that is linear in each of its two operands, such as `torch.matmul` or a convolution."""
 
 
 class Products:
-    """Takes every product as torch does."""
+    """The way a step takes its matrix products, each under a name. This one takes them as torch does.
+
+    Emulation, the probes and `explain` hand the step a subclass, and so need no copy of its equations.
+    """
 
     def linear(self, name: str, data: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
         return torch.nn.functional.linear(data, weight, bias)
@@ -45,7 +44,12 @@ class Part:
     """Without the axes for the batch and the steps."""
     dtype: torch.dtype = torch.float32
     keep_fp32: bool = False
-    """It stays fp32 in a 16-bit row, as log decays and matrix states do."""
+    """Whether it stays fp32 in a 16-bit row, as log decays and matrix states do."""
+
+    key_axis: int = -1
+    """The axis of a state, counted from the end, whose values share one scale in a scaled state dtype."""
+    narrowable: bool = True
+    """Whether a state dtype applies to it. A normaliser or a stabiliser is stored as it was computed."""
 
     @property
     def size(self) -> int:
@@ -61,8 +65,53 @@ class Layer:
     params: Tensors
 
 
+Form = Callable[[Layer, LayerInputs], tuple[Tensor, State]]
+"""A way to run one layer in one direction, on a feed whose states have N = 1."""
+
+TorchForm = Callable[[Layer, LayerInputs, Products], tuple[Tensor, State]]
+"""A `Form` in plain torch that takes its products through a `Products`, and so can be emulated."""
+
+Mistakes = Iterable[tuple[str, Form]]
+"""Known ways to get a cell wrong: each one in words, and the form that makes it."""
+
+
+@dataclass(frozen=True)
+class ParallelForm:
+    """A `TorchForm` that takes many steps at once."""
+
+    run: TorchForm
+    products: tuple[str, ...] = ()
+    """The names of the matrix products that it takes in place of steps."""
+    chunk: int | None = None
+    """How many steps it works on at once. None means all of them."""
+
+    def __call__(self, layer: Layer, feed: LayerInputs, products: Products) -> tuple[Tensor, State]:
+        return self.run(layer, feed, products)
+
+
+class HardInputs(NamedTuple):
+    """A hard corner: a layer and inputs [T, B, ...] on which fast forms are known to break."""
+
+    layer: Layer
+    inputs: Tensors
+    judged: slice = slice(None)
+    """The steps whose outputs must be accurate. The others need only be finite."""
+
+
+_TIED_TO_THE_STEP = ("forms", "bindings", "known_mistakes", "to_module", "layers_of")
+
+
 class Recurrence(ABC):
-    """The equations and sizes of a layer. It holds no values, and computes in its arguments' dtype."""
+    """The equations and sizes of a layer. It holds no values, and computes in its arguments' dtype.
+
+    Forms, bindings, known mistakes and torch's module each state the equations a second time. So a subclass
+    never inherits them: it has only those that its own body defines.
+    """
+
+    def __init_subclass__(cls) -> None:
+        for name in _TIED_TO_THE_STEP:
+            if name not in vars(cls):
+                setattr(cls, name, getattr(Recurrence, name))
 
     name: str
     inputs: tuple[Part, ...]
@@ -82,16 +131,72 @@ class Recurrence(ABC):
     unseen_product: str | None = None
     """An operation that takes a product past `Products`, which can then not be emulated."""
     calls_rnn_operator: bool = False
-    """With `PLAIN`, the step calls one of torch's operators for a whole RNN, such as `torch.lstm`."""
+    """Whether the step, with `PLAIN`, calls one of torch's operators for a whole RNN, as `torch.lstm`."""
+
+    is_linear: bool = False
+    """Whether the next state is linear in the last. Such a cell is served by prefill and then decode."""
+    heads: int = 1
+    """The number of independent heads, whose outputs lie one after another."""
+    log_inputs: Mapping[str, str] = {}
+    """By the name of each input that is a logarithm, the name of what it is the logarithm of."""
+    weights_are_inputs: bool = False
+    """Whether its weights come with its inputs, in files and to a user's function, and stay fp32."""
+    gate: str | None = None
+    """The input to which the log decay is proportional, if there is one."""
+    steepest_log_decay: float = -20.0
+    """The steepest log decay that the probes and the ordinary corners plant."""
+
+    def forms(self) -> Mapping[str, ParallelForm]:
+        """The parallel forms, each by the name of the backend that runs it."""
+        return {}
+
+    def bindings(self) -> tuple[object, ...]:
+        """The records that say how libraries run these equations, with one type of record for each."""
+        return ()
+
+    def binding(self, kind: type[_Binding]) -> _Binding | None:
+        """The record of this type, or None if that library has no such cell."""
+        return next((record for record in self.bindings() if type(record) is kind), None)
+
+    def known_mistakes(self) -> Mistakes:
+        """The mistakes that people have made in these equations in particular."""
+        return ()
+
+    def corners(
+        self, params: Tensors, rng: np.random.Generator, steps: int, batch: int
+    ) -> dict[str, HardInputs]:
+        """The hard corners, by name."""
+        return {}
+
+    def with_log_decays(self, params: Tensors, inputs: Tensors, log_decays: Tensor) -> Tensors:
+        """`inputs` with the `gate` that gives these log decays, where the state decays fastest."""
+        raise NotImplementedError
+
+    def bounded(self, params: Tensors, min_log_decay: float) -> "Recurrence":
+        """The same equations, on a domain in which no log decay is below this."""
+        raise NotImplementedError
+
+    def in_domain(self, inputs: Tensors) -> Tensors:
+        """The nearest inputs that its kernels accept. Every call to a backend gets those."""
+        return inputs
+
+    def check_inputs(self, inputs: Tensors) -> None:
+        """Raise `InputError` for a user's inputs that cannot be meant, such as gates before a sigmoid."""
+        return
+
+    @property
+    def has_matrix_state(self) -> bool:
+        """Whether its state is so much larger than its output that none should be kept for every step."""
+        return self.is_linear and any(len(part.shape) > 1 for part in self.state)
 
     @property
     def width(self) -> int:
-        """Its hidden units."""
+        """The number of hidden units."""
         return self.output.size
 
     @property
     def sizes(self) -> Mapping[str, int]:
-        """Those that only some cells have, for the report."""
+        """The sizes that only some cells have, for the report."""
         return {}
 
     def gate_size(self, params: Tensors, input_size: float) -> float | None:
@@ -109,7 +214,7 @@ class Recurrence(ABC):
         """The output and the next state, from one step of what `prepare` gave."""
 
     def step_params(self, params: Tensors) -> Tensors:
-        """Those of `params` that `step` reads."""
+        """The parameters that `step` reads."""
         return params
 
     def reset_state(self, batch: int) -> State | None:
@@ -169,10 +274,20 @@ class Sizes:
     hidden: int
     heads: int | None = None
     key_size: int | None = None
+    key_heads: int | None = None
 
 
 class CellFactory(ABC):
     """A built-in cell: a family of recurrences whose weights can be drawn at any size."""
+
+    options: tuple[str, ...] = ("input_size",)
+    """The workload options that it takes, among those that only some cells do."""
+    arrays: tuple[str, ...] = ()
+    """The names of the arrays that tell an inputs file of this cell, if such a file defines a whole layer."""
+
+    def from_arrays(self, arrays: Tensors) -> Layer:
+        """The layer that the `arrays` of an inputs file call for. Raises `InputError` if they fit none."""
+        raise NotImplementedError
 
     @abstractmethod
     def draw_layer(self, rng: np.random.Generator, sizes: Sizes, regime: str) -> Layer:

@@ -12,13 +12,10 @@ from torch import Tensor
 
 from rnncheck.cells.inputs import LayerInputs, State, Stored, Tensors, along
 from rnncheck.cells.network import Network
-from rnncheck.cells.protocol import PLAIN, Layer, Products
+from rnncheck.cells.protocol import PLAIN, Form, Layer, Products
 
 Rollout = Callable[[Network, LayerInputs], tuple[Tensor, State]]
 """Runs a network on a feed: the outputs [B, T, ...] of every step, and the final state."""
-
-Form = Callable[[Layer, LayerInputs], tuple[Tensor, State]]
-"""A way to run one layer in one direction, on a feed whose states have N = 1."""
 
 Step = Callable[[Tensors, State], tuple[Tensor, State]]
 
@@ -104,7 +101,7 @@ def loop(
 
 
 def _reversed(feed: LayerInputs) -> LayerInputs:
-    """For a pass from the last step to the first, which meets each boundary from its other side."""
+    """The feed of a pass from the last step to the first, which meets each boundary from its other side."""
 
     def boundaries(marks: Tensor) -> Tensor:
         return torch.cat([torch.zeros_like(marks[:, :1]), marks[:, 1:].flip(1)], 1)
@@ -168,7 +165,7 @@ _STATE_BYTES_TO_KEEP = 64 << 20
 
 
 class _Recomputed(torch.autograd.Function):
-    """Unlike torch's checkpoint, it records no graph in forward.
+    """A checkpoint that, unlike torch's, records no graph in forward.
 
     The graph's small nodes would lie between the freed states, and keep glibc from using that memory again.
     """
@@ -205,6 +202,7 @@ def _flat_loop(layer: Layer, marks: LayerInputs, products: Products, *operands: 
 
 
 def checkpointed_loop(layer: Layer, feed: LayerInputs, products: Products = PLAIN) -> tuple[Tensor, State]:
+    """`loop`, which keeps about 2√T states for backward and computes the others again."""
     is_small = feed.steps * sum(part.nbytes for part in feed.state) < _STATE_BYTES_TO_KEEP
     if is_small or not torch.is_grad_enabled():
         return loop(layer, feed, products)

@@ -1,40 +1,45 @@
-"""A linear cell has no weights, so the arrays of its inputs file say which cell it is."""
+"""Inputs files that define a whole linear layer. Their arrays' names and shapes say which cell it is."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 
-from torch import Tensor
-
-from rnncheck import limits
+from rnncheck import catalog
 from rnncheck.cells.inputs import Tensors
-from rnncheck.cells.matrix import RULES, MatrixState
 from rnncheck.cells.network import Network
+from rnncheck.cells.protocol import CellFactory, Recurrence
+from rnncheck.errors import InputError
 from rnncheck.loaders import recording
-from rnncheck.loaders.contents import Contents, listing, shape
-
-_NEEDED = ("q", "k", "v", "g")
-_LARGEST_WRITE = 2.1
-"""2, and what rounding a unit key to bf16 can add."""
+from rnncheck.loaders.contents import Contents, listing
 
 
-def _by_name(contents: Contents) -> dict[str, Tensor]:
-    return {
-        key.strip().lower().removeprefix("inputs.").removeprefix("x."): tensor
-        for key, tensor in contents.tensors.items()
-    }
+def _factories() -> dict[str, CellFactory]:
+    """The built-in cells that an inputs file can define."""
+    factories = {name: catalog.load(entry) for name, entry in catalog.CELLS.items()}
+    return {name: factory for name, factory in factories.items() if factory.arrays}
+
+
+def _keys(contents: Contents, factory: CellFactory) -> dict[str, str]:
+    """The file's key for each of the cell's arrays that it holds."""
+    keys = {key.strip().lower().removeprefix("inputs.").removeprefix("x."): key for key in contents.tensors}
+    return {name: keys[name.lower()] for name in factory.arrays if name.lower() in keys}
 
 
 def linear_feeds(contents: Contents) -> dict[str, Contents]:
-    """By the name of its layer, each set of such inputs in a recording or an inputs file."""
+    """Each set of such inputs in a recording or a file, by its layer. The last array may be missing."""
     feeds = recording.feeds(contents) if recording.is_recorded(contents) else {"": contents}
-    return {name: feed for name, feed in feeds.items() if _by_name(feed).keys() >= set(_NEEDED[:3])}
+    return {
+        name: feed
+        for name, feed in feeds.items()
+        if any(_keys(feed, factory).keys() >= set(factory.arrays[:-1]) for factory in _factories().values())
+    }
 
 
 def linear_network(contents: Contents, module: str | None, cells: Sequence[str] | None) -> Network | None:
     """The recurrence of the layer called `module`, or of the only one. None if another kind is meant."""
     feeds = linear_feeds(contents)
     if not recording.is_recorded(contents):
-        is_asked_for = cells and set(cells) <= RULES.keys()
-        is_meant = is_asked_for or (feeds and (not cells or RULES.keys() & set(cells)))
+        is_asked_for = cells and set(cells) <= _factories().keys()
+        is_meant = is_asked_for or (feeds and (not cells or _factories().keys() & set(cells)))
         return network_for(contents, "", cells) if is_meant else None
     if not feeds:
         return None
@@ -48,61 +53,42 @@ def linear_network(contents: Contents, module: str | None, cells: Sequence[str] 
 
 
 def network_for(contents: Contents, name: str, cells: Sequence[str] | None = None) -> Network:
-    """What the arrays' names and shapes call for, which must be among `cells` if any are given."""
-    arrays = _by_name(contents)
-    if missing := [key for key in _NEEDED if key not in arrays]:
+    """The network that the arrays call for, whose cell must be among `cells` if any are given."""
+    factories = _factories()
+
+    def fit(cell: str) -> tuple[bool, int, bool]:
+        found = len(_keys(contents, factories[cell]))
+        return found == len(factories[cell].arrays), found, cell in (cells or ())
+
+    cell = max(factories, key=fit)
+    factory, keys = factories[cell], _keys(contents, factories[cell])
+    if missing := [array for array in factory.arrays if array not in keys]:
         raise contents.error(
-            f"no array is called {listing(missing)}. A linear cell takes q, k, v and the log decay g, "
-            f"and a delta rule beta too. {contents.overview()}"
+            f"no array is called {listing(missing)}. {cell} takes {listing(factory.arrays)}. "
+            f"{contents.overview()}"
         )
-    for key, last in (("q", "K"), ("k", "K"), ("v", "V")):
-        if arrays[key].ndim != 4 or not arrays[key].numel():
-            raise contents.error(f"{key} has shape {shape(arrays[key])}, but must be [B, T, heads, {last}].")
-    q, v, g = shape(arrays["q"]), shape(arrays["v"]), shape(arrays["g"])
-    if q[:2] == v[:2] and q[2] != v[2]:
+    arrays = {array: contents.values(key) for array, key in keys.items()}
+    with _naming(contents):
+        layer = factory.from_arrays(arrays)
+    if cells and layer.recurrence.name not in cells:
+        held = listing(f"{array} {list(values.shape)}" for array, values in arrays.items())
         raise contents.error(
-            f"q {q} and v {v} differ in their number of heads. The axes are [B, T, heads, ...]. "
-            "Where heads share queries and keys, repeat those for each head with repeat_interleave."
+            f"it holds {held}, so these are inputs of {layer.recurrence.name}, not of {listing(cells)}. "
+            "Leave --cells out."
         )
-    if g not in (q, q[:3]):
-        raise contents.error(
-            f"g has shape {g}, but must be {q[:3]}, or {q} for a decay by key, to go with q."
-        )
-    if q[2] > limits.HEADS or max(q[3], v[3]) > limits.HIDDEN:
-        raise contents.error(
-            f"it has {q[2]} heads of {q[3]} by {v[3]}, and the limits are {limits.HEADS} and {limits.HIDDEN}."
-        )
-    traits = (g == q, "beta" in arrays)
-    rule = next(rule for rule in RULES.values() if (rule.decays_by_key, rule.delta) == traits)
-    if cells and rule.name not in cells:
-        decay = "for each key" if rule.decays_by_key else "for each head"
-        raise contents.error(
-            f"it holds a decay {decay} and {'a' if rule.delta else 'no'} beta, so these are inputs of "
-            f"{rule.name}, not of {listing(cells)}. Leave --cells out."
-        )
-    return Network((rule.layer(q[2], q[3], v[3]),), name=name)
+    return Network((layer,), name=name)
 
 
-def check_gates(contents: Contents, recurrence: MatrixState, inputs: Tensors) -> None:
+def check_gates(contents: Contents, recurrence: Recurrence, inputs: Tensors) -> None:
     """Refuse gates and keys that were saved before their activation, or in another form."""
-    if (largest := float(inputs["g"].max())) > 0:
-        is_decay = inputs["g"].min() >= 0 and largest <= 1
-        hint = (
-            "It looks like the decay itself: save its log." if is_decay else "Save it after its activation."
-        )
-        raise contents.error(
-            f"g is the natural log of the decay, so it cannot be positive, but reaches {largest:.3g}. {hint}"
-        )
-    # Up to 2, since some models let a write flip the state's sign.
-    if recurrence.rule.delta and not 0 <= inputs["beta"].min() <= inputs["beta"].max() <= 2:
-        low, high = float(inputs["beta"].min()), float(inputs["beta"].max())
-        raise contents.error(
-            f"beta runs from {low:.3g} to {high:.3g}, but must lie from 0 to 2. Save it after its sigmoid."
-        )
-    if recurrence.rule.delta:
-        writes = inputs["beta"] * inputs["k"].square().sum(-1)
-        if (usual := float(writes.median())) > _LARGEST_WRITE:
-            raise contents.error(
-                f"beta times the keys' squared length is typically {usual:.3g}, and past 2 a delta rule's "
-                "state explodes. Save q and k after their L2 norm, which kernels often apply inside."
-            )
+    with _naming(contents):
+        recurrence.check_inputs(inputs)
+
+
+@contextmanager
+def _naming(contents: Contents) -> Iterator[None]:
+    """Add the file's name to what a cell says of its arrays."""
+    try:
+        yield
+    except InputError as error:
+        raise contents.error(str(error)) from None

@@ -1,9 +1,8 @@
 """Known ways to get a cell wrong. One is named if it fits a row's outputs far better than the cell does."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
-from itertools import permutations
 
 import torch
 from torch import Tensor
@@ -11,117 +10,48 @@ from torch import Tensor
 from rnncheck.audit.blackbox import relative_error
 from rnncheck.audit.checks.calls import TOO_MUCH, CheckCall
 from rnncheck.backends.reference import run_plainly
-from rnncheck.cells import reset_first
-from rnncheck.cells.gated import GRU, Gated, Gates
 from rnncheck.cells.inputs import LayerInputs, State, Tensors
-from rnncheck.cells.matrix import MatrixState
-from rnncheck.cells.mistakes import OtherActivation
+from rnncheck.cells.mistakes import OtherActivation, with_params
 from rnncheck.cells.network import Network
-from rnncheck.cells.protocol import Layer
-from rnncheck.cells.stack import Form, loop, restart_rows, run_stack, unroll
-
-_WrongStep = Callable[[MatrixState, Tensors, State], tuple[Tensor, State]]
-
-
-def _step_without(cell: MatrixState, now: Tensors, state: State, *names: str) -> tuple[Tensor, State]:
-    """Without `k` a step writes nothing, and without `g` nothing decays."""
-    return cell.step({}, {**now, **{name: torch.zeros_like(now[name]) for name in names}}, state)
-
-
-def _decays_last(cell: MatrixState, now: Tensors, state: State) -> tuple[Tensor, State]:
-    _, written = _step_without(cell, now, state, "g")
-    return _step_without(cell, now, written, "k")
-
-
-def _reads_first(cell: MatrixState, now: Tensors, state: State) -> tuple[Tensor, State]:
-    y, _ = _step_without(cell, now, state, "k")
-    return y, cell.step({}, now, state)[1]
-
-
-def _recalls_undecayed(cell: MatrixState, now: Tensors, state: State) -> tuple[Tensor, State]:
-    (decayed,), (written,) = (_step_without(cell, now, state, name)[1] for name in ("k", "g"))
-    return _step_without(cell, now, (decayed + written - state[0],), "k", "g")
-
-
-def _scales_queries(cell: MatrixState, now: Tensors, state: State) -> tuple[Tensor, State]:
-    return cell.step({}, {**now, "q": now["q"] * cell.key_size**-0.5}, state)
-
-
-def of_matrix_state(cell: MatrixState) -> Iterator[tuple[str, Form]]:
-    def form(step: _WrongStep, layer: Layer, feed: LayerInputs) -> tuple[Tensor, State]:
-        return unroll(partial(step, cell), feed.inputs, feed)
-
-    yield "it decays the state after the write", partial(form, _decays_last)
-    yield "it reads the output before the write", partial(form, _reads_first)
-    yield "it scales q, which is scaled already (pass scale=1)", partial(form, _scales_queries)
-    if cell.rule.delta:
-        yield "it takes the delta against the state before its decay", partial(form, _recalls_undecayed)
-
+from rnncheck.cells.protocol import Form, Layer, Mistakes
+from rnncheck.cells.stack import loop, restart_rows, run_stack, unroll
 
 _BETTER, _FAR_BETTER = 2.5, 30
 _RESET = " reset"  # No input has this name.
-
-Mistakes = Iterator[tuple[str, Form]]
-"""Each one in words, and the form that makes it."""
-
-
-def _with_layer(change: Callable[[Layer], Layer]) -> Form:
-    return lambda layer, feed: loop(change(layer), feed)
-
-
-def _with_params(change: Callable[[str, Tensor], Tensor]) -> Form:
-    return _with_layer(
-        lambda layer: replace(layer, params={n: change(n, p) for n, p in layer.params.items()})
-    )
-
-
-def _with_gates(cell: Gates, change: Callable[[Tensor], Tensor], only: str = "") -> Form:
-    """`change` gets the gates' rows of each weight and bias, as [gates, hidden, ...]."""
-
-    def changed(name: str, values: Tensor) -> Tensor:
-        if name == "weight_hr" or only not in ("", name):
-            return values
-        return change(values.unflatten(0, (len(cell.gates), -1))).flatten(0, 1)
-
-    return _with_params(changed)
+_TRANSPOSED = "its state is transposed (the last two axes are swapped)"
 
 
 def _hard_sigmoid(slope: float, x: Tensor) -> Tensor:
     return (slope * x + 0.5).clamp(0, 1)
 
 
-def _of_gates(cell: Gates) -> Mistakes:
-    for order in list(permutations(range(len(cell.gates))))[1:]:
-        read = ", ".join(cell.gates[order.index(slot)] for slot in range(len(order)))
-        words = f"it reads the gates in the order {read}, where torch has {', '.join(cell.gates)}"
-        yield words, _with_gates(cell, partial(lambda order, rows: rows[list(order)], order))
-    if (keep := cell.keep_gate) is not None:
-        gate, mask = cell.gates[keep], torch.arange(len(cell.gates)) == keep
-
-        def at_keep_gate(change: Callable[[Tensor], Tensor], rows: Tensor) -> Tensor:
-            return torch.stack([change(row) if here else row for here, row in zip(mask, rows, strict=True)])
-
-        yield f"it takes 1 minus the {gate} gate", _with_gates(cell, partial(at_keep_gate, torch.neg))
-        plus_one = partial(at_keep_gate, lambda row: row + 1)
-        yield f"it adds 1 to the {gate} gate's bias", _with_gates(cell, plus_one, "bias_ih")
-    if cell is GRU:
-        yield "it applies the reset gate before the recurrent product", _with_layer(reset_first.from_gru)
-
-
 def of_equations(network: Network) -> Mistakes:
-    recurrence = network.recurrence
-    if isinstance(recurrence, Gated):
-        yield from _of_gates(recurrence.cell)
-    if isinstance(recurrence, reset_first.ResetFirst):
-        yield "it applies the reset gate after the recurrent product", _with_layer(reset_first.to_gru)
-    if isinstance(recurrence, MatrixState):
-        yield from of_matrix_state(recurrence)
+    """The cell's own known mistakes, and those that any cell invites."""
+    yield from network.recurrence.known_mistakes()
     for slope in (1 / 5, 1 / 6):
         yield "it uses a hard sigmoid", OtherActivation("sigmoid", partial(_hard_sigmoid, slope)).loop
     yield "it uses a hard tanh", OtherActivation("tanh", torch.nn.functional.hardtanh).loop
     yield "it takes exp2 where the cell has exp", OtherActivation("exp", torch.exp2).loop
     for bias in [name for name, values in network.layers[0].params.items() if values.ndim == 1][:8]:
-        yield f"it leaves out {bias}", _with_params(partial(lambda bias, name, p: p * (name != bias), bias))
+        yield f"it leaves out {bias}", with_params(partial(lambda bias, name, p: p * (name != bias), bias))
+
+
+def _transposed(state: State) -> State:
+    """`state` [N, B, ...] with each square matrix transposed."""
+    return tuple(part.mT if part.ndim > 3 and part.shape[-1] == part.shape[-2] else part for part in state)
+
+
+def of_initial_states(network: Network) -> Mistakes:
+    yield _TRANSPOSED, lambda layer, feed: loop(layer, replace(feed, state=_transposed(feed.state)))
+
+
+def name_final_mistake(found: State, expected: State) -> str | None:
+    """The mistake that explains a wrong final state, if one does."""
+
+    def error(state: State) -> float:
+        return max(map(relative_error, state, expected))
+
+    return _TRANSPOSED if _FAR_BETTER * error(_transposed(found)) < error(found) else None
 
 
 def _with_resets(change: Callable[[Tensor], Tensor]) -> Form:
@@ -131,7 +61,7 @@ def _with_resets(change: Callable[[Tensor], Tensor]) -> Form:
 
 
 def _keeping(part: int, layer: Layer, feed: LayerInputs) -> tuple[Tensor, State]:
-    """Resets every part of the state but one."""
+    """A loop that resets every part of the state but one."""
     assert feed.resets is not None
     fresh = layer.recurrence.reset_state(feed.batch)
 
@@ -167,7 +97,7 @@ def of_resets(network: Network) -> Mistakes:
 def name_mistake(
     kind: Callable[[Network], Mistakes], call: CheckCall, found: Tensor, rounding: float
 ) -> str | None:
-    """`found` are the row's outputs for `call`, which may be off by `rounding` anyway."""
+    """The mistake that explains `found`, the row's outputs for `call`, which `rounding` may move anyway."""
 
     def outputs() -> list[tuple[str, Tensor]]:
         run = partial(run_plainly, network=call.network, feed=call.feed, device=call.device)

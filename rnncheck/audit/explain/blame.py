@@ -1,8 +1,8 @@
 """Attributing a row's error, by switching one source of rounding at a time in emulation."""
 
 import math
-from collections.abc import Hashable, Iterable
-from dataclasses import dataclass, field
+from collections.abc import Iterable
+from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 
 import torch
@@ -12,37 +12,30 @@ from rnncheck.audit.blackbox import BlackBox, relative_error, worst_gradient
 from rnncheck.audit.case import Case, Objects
 from rnncheck.audit.drift import Drift
 from rnncheck.audit.environment import choose_device, isolated, threads_for
-from rnncheck.audit.explain import sources
-from rnncheck.audit.explain.int8 import explain_int8
-from rnncheck.audit.explain.linear import explain_linear
+from rnncheck.audit.explain.models import BACKWARD, Model, StepModel, Subject, candidates
 from rnncheck.audit.plan import Entry, plan_audit
 from rnncheck.audit.reference import ReferenceSegment, segments
 from rnncheck.audit.run import Progress, run_plan
 from rnncheck.backends.emulation import ArithmeticModel, emulation
-from rnncheck.backends.protocol import TorchForm
 from rnncheck.backends.reference import reference, run_plainly
 from rnncheck.backends.runner import Result
 from rnncheck.cells.gated import Gates, plain_cell
-from rnncheck.cells.inputs import LayerInputs
-from rnncheck.cells.linear import LinearRecurrence
+from rnncheck.cells.inputs import LayerInputs, State
 from rnncheck.cells.mistakes import OtherActivation
 from rnncheck.cells.network import Network
 from rnncheck.cells.protocol import Layer
-from rnncheck.cells.stack import Rollout, run_stack
+from rnncheck.cells.stack import run_stack
 from rnncheck.config.model import Config
-from rnncheck.formats.matmul import ARCHITECTURES
+from rnncheck.formats.matmul import ARCHITECTURES, Product, TensorCore
+from rnncheck.formats.modes import FP32
 from rnncheck.report import Report
 from rnncheck.schema.explanation import HELPS, Explanation, Score, SigmoidBias, Window
 from rnncheck.schema.row import Row
 
-# Whether a biased sigmoid is what makes an fp32 row drift in the long episode.
-#
-# A unit that remembers N steps is multiplied at each of them by a gate near 1. If that gate is too small by
-# 1e-8 on average, which is a sixth of an fp32 rounding, the unit ends up too small by N times 1e-8.
-
+_ACCUMULATOR = "accumulator"
 
 _EDGES = torch.arange(3.0, 11.5, 1.0, dtype=torch.float64)
-"""Of the ranges of the gate's input, in each of which the bias is taken. Their memories are 20 to 60,000."""
+"""The edges of the gate's ranges, in each of which the bias is taken. Their memories are 20 to 60,000."""
 _SAMPLES, _MOST_CALLS = 1 << 16, 128
 _SIGNIFICANT = 5
 _SHUT = -128.0
@@ -69,7 +62,7 @@ def _gate_errors(
 
 
 def _long_error(case: Case, device: torch.device, biases: Tensor) -> float | None:
-    """Of float64 with these biases in its sigmoid, and no other error."""
+    """The long episode's error in float64 with these biases in its sigmoid, and no other error."""
     edges, factors = _EDGES.to(device), 1 + torch.nn.functional.pad(biases, (1, 1)).to(device)
     biased = OtherActivation(
         "sigmoid", lambda x: x.sigmoid() * factors[torch.bucketize(x.contiguous(), edges)]
@@ -86,7 +79,11 @@ def _long_error(case: Case, device: torch.device, biases: Tensor) -> float | Non
 
 
 def sigmoid_bias(row: Row, box: BlackBox, case: Case) -> SigmoidBias | None:
-    """`case` is the long episode, and `box` is the row's backend for it. None if no bias shows."""
+    """The bias of a sigmoid that makes an fp32 row drift in `case`, its long episode. None if none shows.
+
+    A unit that remembers N steps is multiplied at each of them by a gate near 1. If that gate is too small by
+    1e-8 on average, which is a sixth of an fp32 rounding, the unit ends up too small by N times 1e-8.
+    """
     cell = plain_cell(case.network.recurrence)
     all_exact = all(reading.rounding == "exact" for reading in row.products.values())
     if (
@@ -112,50 +109,73 @@ def sigmoid_bias(row: Row, box: BlackBox, case: Case) -> SigmoidBias | None:
 _WINDOW_ROWS, _WINDOW_STEPS, _WINDOW_PRODUCTS = 4, 128, 1 << 26
 
 
+def _keeps_nearly_all_bits(model: ArithmeticModel) -> bool:
+    """Whether its operands are split to keep 22 bits, so that only the sums set it apart from ieee."""
+    operands = [product.data for product in model.products.values()]
+    return any(a.products > 1 for a in operands) and all(a.seen_as[0] == "exact" for a in operands)
+
+
+def _on_tensor_cores(model: ArithmeticModel, core: TensorCore, names: tuple[str, ...]) -> ArithmeticModel:
+    """`model` with these forward products summed bit for bit as `core` sums them."""
+
+    def summed(product: Product) -> Product:
+        format = product.data.format
+        return product if format == FP32 else replace(product, accumulator=(format, core))
+
+    return model.with_products(summed, *names) if names else model
+
+
 @dataclass
 class _Explainer:
+    """The explainer of one case's rows, which share their reference and their models' scores."""
+
     case: Case
     device: torch.device
     grad: bool
-    scores: dict[Hashable, Score] = field(default_factory=dict)
+    scores: dict[Model, Score] = field(default_factory=dict)
     windows: dict[ArithmeticModel, float] = field(default_factory=dict)
 
     def _computed(self) -> Iterable[ReferenceSegment]:
-        return segments(self.case, self.device, grad=self.grad, stepped=False)
+        grad = self.grad and not self.case.network.recurrence.is_linear
+        return segments(replace(self.case, known_stable=True), self.device, grad=grad, stepped=False)
 
     @cached_property
     def _kept(self) -> list[ReferenceSegment]:
         return list(self._computed())
 
-    def score(self, model: ArithmeticModel, form: TorchForm) -> Score:
-        return self._score((model, form), emulation(model, form), self.grad)
-
-    def _score(self, key: Hashable, rollout: Rollout, grad: bool) -> Score:
-        if key not in self.scores:
-            record = self.case.record
-            drift, carried, grad_error = Drift(record.draws, record.batch, record.steps), None, None
-            for segment in self._computed() if self.case.streamed else self._kept:
-                feed, cotangent = segment.feed_after(carried), segment.cotangent if grad else None
-                found = run_plainly(rollout, segment.network, feed, self.device, cotangent)
-                carried = found.state
+    def score(self, models: Iterable[Model]) -> None:
+        """Add these to `scores`, in one pass over the reference, which a long rollout cannot keep."""
+        record = self.case.record
+        drifts = {m: Drift(record.draws, record.batch, record.steps) for m in models if m not in self.scores}
+        if not drifts:
+            return
+        carried: dict[Model, State] = {}
+        grad_errors: dict[Model, float] = {}
+        for segment in self._computed() if self.case.streamed else self._kept:
+            for model, drift in drifts.items():
+                feed, cotangent = (
+                    segment.feed_after(carried.get(model)),
+                    segment.cotangent if model.has_backward else None,
+                )
+                found = run_plainly(model, segment.network, feed, self.device, cotangent)
+                carried[model] = found.state
                 drift.add(segment.draw, segment.start, feed, found.y, segment.expected.y)
                 if found.grads:
-                    grad_error = worst_gradient(found.grads, segment.expected.grads)[1]
+                    grad_errors[model] = worst_gradient(found.grads, segment.expected.grads)[1]
+        for model, drift in drifts.items():
             figures = drift.figures("none")
-            assert figures.rel_error is not None and figures.gain is not None
-            self.scores[key] = Score(figures.rel_error, figures.gain, grad_error)
-        return self.scores[key]
+            self.scores[model] = Score(figures.rel_error or 0.0, figures.gain or 0.0, grad_errors.get(model))
 
     def _architecture(self) -> str:
         major = torch.cuda.get_device_capability(self.device)[0] if self.device.type == "cuda" else 9
         return {8: "sm80", 9: "sm90"}.get(major, "sm100")
 
     def window(self, model: ArithmeticModel, box: BlackBox) -> Window | None:
-        """The accumulator's share, or None where no tensor core has a part."""
+        """The accumulator's part of the error, or None where no tensor core has a part."""
         arch, implementation, draw = self._architecture(), box.implementation, self.case.draws[0]
         recurrence = draw.network.recurrence
         names = recurrence.input_products + (recurrence.step_products if implementation.tensor_cores else ())
-        exact = sources.on_tensor_cores(model, ARCHITECTURES[arch], names)
+        exact = _on_tensor_cores(model, ARCHITECTURES[arch], names)
         if exact == model or not (box.request.on_gpu or implementation.emulated):
             return None
         per_step = sum(weight.numel() for weight in draw.network.weights() if weight.ndim > 1)
@@ -179,34 +199,43 @@ class _Explainer:
     def explain(self, row: Row, entry: Entry) -> Explanation:
         if row.status != "ok" or row.wrong or row.dynamics != "stable":
             return Explanation(row)
-        implementation, recurrence = entry.implement(), self.case.network.recurrence
-        if isinstance(recurrence, LinearRecurrence) or row.state_dtype:
-            return explain_linear(
-                row, implementation, recurrence, lambda each: self._score(each, each, False)
-            )
-        if entry.request.mode.is_quantised:
-            return explain_int8(row, implementation, self.case, self.device)
-        if (model := sources.model_of(row, implementation, recurrence)) is None:
+        implementation = entry.implement()
+        if not (models := candidates(Subject(row, implementation, self.case.network))):
             return Explanation(row)
-        form, variants = implementation.form, sources.without_each_source(model, recurrence)
-        if not self.grad:
-            variants.pop(sources.BACKWARD, None)
-        total, left = (
-            self.score(model, form),
-            {name: self.score(each, form) for name, each in variants.items()},
+
+        def misfit(model: Model) -> float:
+            errors = self.scores[model].rel_error, row.rel_error or 0.0
+            return max(errors) / min(errors) if min(errors) else math.inf
+
+        self.score(models)
+        model = min(models, key=misfit)
+        found = self._ablation(row, model)
+        if not isinstance(model, StepModel):
+            return found
+        found = replace(
+            found, window=self.window(model.arithmetic, self.case.box(implementation, entry.request))
         )
-        candidates = [name for name in sources.blamable(model) if name in left]
-        blamed = min(candidates, key=lambda name: left[name].rel_error, default=None)
-        changes = sources.remedies(model, implementation, recurrence, blamed)
-        tried = ((advice, self.score(variant, form)) for advice, variant in changes.items())
-        remedy = next((pair for pair in tried if pair[1].rel_error <= HELPS * total.rel_error), None)
-        window = self.window(model, self.case.box(implementation, entry.request))
-        if sources.keeps_nearly_all_bits(model):
-            blamed = sources.ACCUMULATOR if window else None
-        sigmoid = None
+        if _keeps_nearly_all_bits(model.arithmetic):
+            found = replace(found, blamed=_ACCUMULATOR if found.window else None)
         if long := self.case.long_episode:
-            sigmoid = sigmoid_bias(row, long.box(entry.implement(long), entry.request_for(long)), long)
-        return Explanation(row, total, left, window, blamed, remedy, sigmoid)
+            box = long.box(entry.implement(long), entry.request_for(long))
+            found = replace(found, sigmoid=sigmoid_bias(row, box, long))
+        return found
+
+    def _ablation(self, row: Row, model: Model) -> Explanation:
+        """What is left without each of the model's sources, and the cheapest change that helps."""
+        sources = {name: each for name, each in model.sources().items() if each != model}
+        if not self.grad:
+            sources.pop(BACKWARD, None)
+        self.score(sources.values())
+        total, left = self.scores[model], {name: self.scores[each] for name, each in sources.items()}
+        whole_sources = [name for name in left if name != BACKWARD and not name.startswith(" ")]
+        blamed = min(whole_sources, key=lambda name: left[name].rel_error, default=None)
+        for advice, changed in model.remedies(blamed).items():
+            self.score([changed])
+            if changed != model and self.scores[changed].rel_error <= HELPS * total.rel_error:
+                return Explanation(row, total, left, blamed=blamed, remedy=(advice, self.scores[changed]))
+        return Explanation(row, total, left, blamed=blamed)
 
 
 def explain(config: Config, progress: Progress | None = None) -> tuple[Report, list[Explanation]]:

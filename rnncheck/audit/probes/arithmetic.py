@@ -12,14 +12,14 @@ import torch
 
 from rnncheck.audit.blackbox import BlackBox, relative_error
 from rnncheck.audit.checks.calls import CheckInputs
-from rnncheck.audit.probes.crafted import CraftedWeightProbe, Observed, observe_quantised
+from rnncheck.audit.probes.crafted import CraftedWeightProbe, observe_quantised, unknown
 from rnncheck.audit.probes.one_step import OneStep
-from rnncheck.audit.probes.prerounding import PreRoundingProbe
+from rnncheck.audit.probes.prerounding import PreRoundingProbe, observe_weight
 from rnncheck.backends.emulation import ArithmeticModel, emulation
 from rnncheck.backends.protocol import Implementation, Request
 from rnncheck.backends.reference import reference, run_plainly
 from rnncheck.backends.runner import Cotangent
-from rnncheck.cells.gated import Gated, plain_cell
+from rnncheck.cells.gated import Gates, plain_cell
 from rnncheck.cells.inputs import LayerInputs
 from rnncheck.cells.network import BLOCK, Network
 from rnncheck.formats.codecs import STATE_DTYPES
@@ -28,7 +28,7 @@ from rnncheck.formats.modes import BF16, EXACT, FP16, FP32, INT8, TF32, Arithmet
 from rnncheck.schema.figures import ProductReading
 from rnncheck.schema.labels import product_title
 
-_STATE_HIDES_IT = Observed("unknown", reason="the stored state is rounded before this product gets it")
+_STATE_HIDES_IT = unknown("the stored state is rounded before this product gets it")
 _PREROUNDING_STEPS = 2
 _UNEXPLAINED = 30
 """Times the error that the weights' rounding accounts for."""
@@ -46,7 +46,7 @@ def as_arithmetic(rounding: str | None, bits: int | None, asked: Arithmetic) -> 
     return Arithmetic(format, "truncate" if rounding == "truncate" else "nearest")
 
 
-def _prerounding_readings(box: BlackBox, check_inputs: CheckInputs) -> dict[str, Observed]:
+def _prerounding_readings(box: BlackBox, check_inputs: CheckInputs) -> dict[str, ProductReading]:
     network, arithmetic = check_inputs.network.first_layer(), box.implementation.arithmetic
 
     def probe(steps: int) -> PreRoundingProbe:
@@ -56,19 +56,20 @@ def _prerounding_readings(box: BlackBox, check_inputs: CheckInputs) -> dict[str,
     short = probe(min(_PREROUNDING_STEPS, box.steps))
     of_inputs = probe(box.whole_steps) if network.recurrence.input_products else short
     seen = {
-        n: (of_inputs if n in network.recurrence.input_products else short).observe(n) for n in arithmetic
+        n: observe_weight(of_inputs if n in network.recurrence.input_products else short, n)
+        for n in arithmetic
     }
     exact = [name for name, observed in seen.items() if observed.rounding == "exact"]
     if exact and not _accounts_for_the_error(box, network, short.feed, seen):
         reason = "its weight keeps every bit, but the row's error says that something else is rounded"
-        seen |= dict.fromkeys(exact, Observed("unknown", reason=reason))
+        seen |= dict.fromkeys(exact, unknown(reason))
     return seen
 
 
 def _accounts_for_the_error(
-    box: BlackBox, network: Network, feed: LayerInputs, seen: Mapping[str, Observed]
+    box: BlackBox, network: Network, feed: LayerInputs, seen: Mapping[str, ProductReading]
 ) -> bool:
-    """The blind probe sees weights alone. A product might keep those whole, and round its other operand."""
+    """The pre-rounding probe sees weights alone, and a product might round only its other operand."""
     implementation, device = box.implementation, box.request.device
     if not implementation.third_party:
         return True
@@ -83,16 +84,17 @@ def _accounts_for_the_error(
     )
 
 
-def _quantised_readings(box: BlackBox, network: Network) -> dict[str, Observed]:
+def _quantised_readings(box: BlackBox, network: Network) -> dict[str, ProductReading]:
     """These come first, since the other probes would take integers for a short mantissa."""
     could_be = box.request.mode.is_quantised or box.implementation.is_function
-    if not (could_be and isinstance(network.recurrence, Gated) and not network.recurrence.projection):
+    cell = network.recurrence.binding(Gates)
+    if not could_be or cell is None or "projection" in network.recurrence.sizes:
         return {}
     seen = {name: observe_quantised(box, network, name) for name in box.implementation.arithmetic}
     return {name: observed for name, observed in seen.items() if observed}
 
 
-def observe(box: BlackBox, check_inputs: CheckInputs) -> dict[str, Observed]:
+def observe(box: BlackBox, check_inputs: CheckInputs) -> dict[str, ProductReading]:
     """How each of the row's products rounds."""
     network, names, state_dtype = check_inputs.network, box.implementation.arithmetic, box.request.state_dtype
     known = _quantised_readings(box, network)
@@ -107,7 +109,7 @@ def observe(box: BlackBox, check_inputs: CheckInputs) -> dict[str, Observed]:
     )
 
 
-def _telling_length(box: BlackBox, check_inputs: CheckInputs, seen: Mapping[str, Observed]) -> int:
+def _telling_length(box: BlackBox, check_inputs: CheckInputs, seen: Mapping[str, ProductReading]) -> int:
     """Short calls are far quicker, and will do if their input products round as the rollout's do."""
     network = check_inputs.network
     if box.whole_steps == box.short_steps or not network.recurrence.input_products:
@@ -118,7 +120,7 @@ def _telling_length(box: BlackBox, check_inputs: CheckInputs, seen: Mapping[str,
 
 
 def single_steps(
-    box: BlackBox, check_inputs: CheckInputs, seen: Mapping[str, Observed]
+    box: BlackBox, check_inputs: CheckInputs, seen: Mapping[str, ProductReading]
 ) -> tuple[float, dict[str, ProductReading]]:
     """The error of single steps, and each product's shrink."""
     implementation, case = box.implementation, check_inputs.case
@@ -131,7 +133,7 @@ def single_steps(
 
 
 def readings(
-    seen: Mapping[str, Observed], shrinks: Mapping[str, ProductReading]
+    seen: Mapping[str, ProductReading], shrinks: Mapping[str, ProductReading]
 ) -> dict[str, ProductReading]:
     joined = {}
     for name, observed in seen.items():
@@ -179,11 +181,6 @@ def mismatch(
     return "; ".join(faults) or None
 
 
-# The dtypes in which torch really ran a row's products, seen through the profiler.
-#
-# The profiler also sees inside compiled code and torch's scan, which a dispatch mode would change.
-
-
 _NAMES = ("mm", "addmm", "bmm", "baddbmm", "_cudnn_rnn", "_cudnn_rnn_backward", "mkldnn_rnn_layer")
 _PRODUCTS = {f"aten::{name}" for name in (*_NAMES, "mkldnn_rnn_layer_backward")}
 
@@ -212,7 +209,11 @@ def _count(box: BlackBox, network: Network, feed: LayerInputs, cotangent: Cotang
 def product_dtypes(
     box: BlackBox, network: Network, feed: LayerInputs, grad: bool
 ) -> tuple[str | None, str | None]:
-    """Of the forward and of the backward pass, each joined by `+`."""
+    """The dtypes in which torch ran the products of the forward and of the backward pass, each joined by `+`.
+
+    They are seen through the profiler. That also sees inside compiled code and torch's scan, which a dispatch
+    mode would change.
+    """
     forward, backward = _count(box, network, feed, None), Counter[str]()
     if grad:
         cotangent = Cotangent(torch.ones(feed.batch, feed.steps, network.output_size))

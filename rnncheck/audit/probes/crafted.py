@@ -1,8 +1,12 @@
 """Probes that read a product's rounding from crafted weights.
 
-A floating-point operand keeps a small value whatever stands beside it. A dynamically quantised one loses it
-once a large value shares its scale, even a large value that meets only weights of zero. The smallest value
-that survives beside a 1 gives the bits.
+A probe unit's product is S·(1 + δ) - S·1, with δ carried by the operand under test. All that is left is
+S·δ, as that operand's rounding leaves it. With δ at three quarters of bit m, a product that keeps m bits
+and rounds to nearest sees a whole bit, one that truncates sees none, and one that truncates to m + 1 bits
+sees half. The unit's output tells which.
+
+One call holds many cases: case j has its weights in unit j and its data at every j-th place, which is a
+row of the state or a step of a row of the input. The gate that keeps the old state is shut throughout.
 """
 
 from collections.abc import Iterator
@@ -18,32 +22,17 @@ from rnncheck.cells.gated import Gates
 from rnncheck.cells.network import Network
 from rnncheck.cells.protocol import Layer
 from rnncheck.formats.modes import FP32
-from rnncheck.schema.figures import ObservedRounding
+from rnncheck.schema.figures import ProductReading
 
 EXACT_BITS = 20
 """A product that keeps more bits than this is called exact. The three-product modes keep 22."""
 
 
-@dataclass(frozen=True)
-class Observed:
-    rounding: ObservedRounding
-    bits: int | None = None
-    reason: str | None = None
-    """Why it is unknown."""
+def unknown(reason: str) -> ProductReading:
+    return ProductReading(rounding="unknown", reason=reason)
 
 
-UNKNOWN = Observed("unknown", reason="its rounding is of no kind that the probe knows")
-
-
-# Reading off how a backend rounds the operands of a GRU's or an LSTM's products, from forged weights.
-#
-# A probe unit's product is S·(1 + δ) - S·1, with δ carried by the operand under test. All that is left is
-# S·δ, as that operand's rounding leaves it. With δ at three quarters of bit m, a product that keeps m bits
-# and rounds to nearest sees a whole bit, one that truncates sees none, and one that truncates to m + 1 bits
-# sees half. The unit's output tells which.
-#
-# One call holds many cases: case j has its weights in unit j and its data at every j-th place, which is a
-# row of the state or a step of a row of the input. The gate that keeps the old state is shut throughout.
+UNKNOWN = unknown("its rounding is of no kind that the probe knows")
 
 
 _COARSE = range(2, EXACT_BITS + 1)
@@ -69,7 +58,7 @@ class _Case(NamedTuple):
 
     @property
     def sent(self) -> float:
-        """The share of the bit that the operand carries. Past fp32's last bits, a quarter would be lost."""
+        """The part of the bit that the operand carries. Past fp32's last bits, a quarter would be lost."""
         return 1.0 if self.bit in _FINE else 0.75
 
     @property
@@ -86,7 +75,7 @@ _CASES = [_Case(operand, bit) for operand in _OPERANDS for bit in (*_COARSE, *_F
 
 @dataclass(frozen=True)
 class CraftedWeightProbe:
-    """For one product of a GRU or an LSTM, at the sizes of `like`'s first layer."""
+    """A probe of one product of a GRU or an LSTM, at the sizes of `like`'s first layer."""
 
     box: BlackBox
     cell: Gates
@@ -154,7 +143,7 @@ class CraftedWeightProbe:
         return y.gather(1, which_case.to(y.device)[:, None]).flatten().to("cpu", torch.float64)
 
     def _run(self, cases: list[_Case]) -> Iterator[Tensor]:
-        """For each case, the outputs at its places."""
+        """Each case's outputs, at its places."""
         places = self.box.request.batch * (self.box.whole_steps if self._of_inputs else 1)
         size = min(places, self.like.recurrence.width)
         for start in range(0, len(cases), size):
@@ -166,32 +155,38 @@ class CraftedWeightProbe:
         outputs = torch.stack([places[0] for places in self._run([case] * _REPEATS)])
         return bool(outputs.max() - outputs.min() > self._candidates(case)[1])
 
-    def _at_random(self, operand: str, seen: dict[int, float | None]) -> Observed | None:
+    def _at_random(self, operand: str, seen: dict[int, float | None]) -> ProductReading | None:
         """The first case that an operand does not hold whole is a tie, which only chance breaks both ways."""
         tie = next((bit for bit in _COARSE if seen[bit] != 0.75), None)
         if tie is None or not self.box.implementation.third_party or not self._varies(_Case(operand, tie)):
             return None
         while tie - 1 in _COARSE and self._varies(_Case(operand, tie - 1)):  # It looked whole by chance.
             tie -= 1
-        return Observed("stochastic", tie + 1)
+        return ProductReading(rounding="stochastic", bits=tie + 1)
 
-    def observe(self) -> Observed:
+    def observe(self) -> ProductReading:
         """The coarser treatment of the two operands."""
         outputs, both = zip(_CASES, self._run(_CASES), strict=True), []
-        shares = {case: self._decode(case, float(places.median())) for case, places in outputs}
+        arrived = {case: self._decode(case, float(places.median())) for case, places in outputs}
         for operand in _OPERANDS:
-            seen = {case.bit: share for case, share in shares.items() if case.operand == operand}
+            seen = {case.bit: part for case, part in arrived.items() if case.operand == operand}
             both.append(self._at_random(operand, seen) or _rounding(seen))
         return min(both, key=lambda found: (found.bits or 0, found.rounding == "nearest"))
 
 
-def _rounding(seen: dict[int, float | None]) -> Observed:
+def _rounding(seen: dict[int, float | None]) -> ProductReading:
     if seen[EXACT_BITS] == 0.75:
-        return Observed("exact", max((bit for bit in _FINE if seen[bit]), default=EXACT_BITS))
+        return ProductReading(
+            rounding="exact", bits=max((bit for bit in _FINE if seen[bit]), default=EXACT_BITS)
+        )
     last = max((bit for bit in _COARSE if seen[bit] != 0), default=None)
     if last is not None and seen[last] == 1:
-        return Observed("nearest", last)
-    return Observed("truncate", last + 1) if last is not None and seen[last] == 0.5 else UNKNOWN
+        return ProductReading(rounding="nearest", bits=last)
+    return (
+        ProductReading(rounding="truncate", bits=last + 1)
+        if last is not None and seen[last] == 0.5
+        else UNKNOWN
+    )
 
 
 _BITS = range(4, 13)
@@ -208,13 +203,18 @@ def _output(box: BlackBox, network: Network, product: str, small: float, large: 
     return box.first_step(network, {"x": x}, state, box.short_steps)[:, -1]
 
 
-def observe_quantised(box: BlackBox, like: Network, product: str) -> Observed | None:
-    """For one of torch's cells. None unless the product is quantised, or is set to be and is too narrow."""
+def observe_quantised(box: BlackBox, like: Network, product: str) -> ProductReading | None:
+    """The bits of a product of torch's cells. None unless it is quantised, or is set to be and is too narrow.
+
+    A floating-point operand keeps a small value whatever stands beside it. A dynamically quantised one loses
+    it once a large value shares its scale, even one that meets only weights of zero. The smallest value that
+    survives beside a 1 gives the bits.
+    """
     network = like.first_layer().with_weights(lambda _, weight: torch.zeros_like(weight))
     matrix = network.layers[0].params[f"weight_{product}"]
     if matrix.shape[1] < _LEAST_WIDTH[product]:
         is_set = box.request.mode.is_quantised
-        return Observed("unknown", reason="too narrow to probe for int8") if is_set else None
+        return unknown("too narrow to probe for int8") if is_set else None
     matrix[:, 0] = _WEIGHT
     without = _output(box, network, product, 0.0, 1.0)
 
@@ -224,4 +224,4 @@ def observe_quantised(box: BlackBox, like: Network, product: str) -> Observed | 
 
     if survives(_BITS[-1], beside=1.0) or not survives(_BITS[-1], beside=0.0):
         return None
-    return Observed("quantised", next(b for b in _BITS if not survives(b, 1.0)) - 1)
+    return ProductReading(rounding="quantised", bits=next(b for b in _BITS if not survives(b, 1.0)) - 1)

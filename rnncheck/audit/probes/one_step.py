@@ -11,12 +11,11 @@ import torch
 from torch import Tensor
 
 from rnncheck.audit.blackbox import BlackBox, relative_error
-from rnncheck.backends.protocol import TorchForm
 from rnncheck.backends.reference import perturbed_values, reference, run_plainly
 from rnncheck.cells.gated import plain_cell
 from rnncheck.cells.inputs import LayerInputs, cast, is_continuous
 from rnncheck.cells.network import Network
-from rnncheck.cells.protocol import PLAIN, Bilinear, Products
+from rnncheck.cells.protocol import PLAIN, Bilinear, Products, TorchForm
 from rnncheck.cells.stack import run_stack
 from rnncheck.formats.modes import BF16
 from rnncheck.formats.rounding import round_to
@@ -25,9 +24,9 @@ from rnncheck.schema.figures import ProductReading
 _SAMPLES, _SPAN = 8, 256
 _NUDGE = 1e-6
 _DISTINCT = 0.2
-"""Of what noise in a product does to the outputs, the share that scaling it must do, and nothing else can."""
+"""The part of a product's effect on the outputs that no other product's scale may be able to mimic."""
 _WIDEST_INTERVAL = 4
-"""In one-step errors. A shrink that is less certain than this is the noise of the other products."""
+"""The widest interval of a shrink, in one-step errors. Beyond it lies the other products' noise."""
 
 
 @dataclass(frozen=True)
@@ -128,7 +127,7 @@ class _Steps:
         basis, weights, reasons = self._fit
         error = found - self.expected
         residual = error - basis @ (self._onto_the_basis @ error)
-        # The shrinks of a plain GRU or LSTM are always given, since baselines hold them.
+        # `max_shrink` needs a figure for each product of a GRU or an LSTM, however uncertain.
         is_plain = plain_cell(self.network.recurrence) is not None
         widest = torch.inf if is_plain else _WIDEST_INTERVAL * relative_error(found, self.expected)
 

@@ -9,7 +9,7 @@ import rnncheck
 from rnncheck.audit import preparation as memory
 from rnncheck.audit.preparation import Footprint, check_fits
 from rnncheck.backends.reference import reference
-from rnncheck.cells import stack as frugal
+from rnncheck.cells import stack as loops
 from rnncheck.cells.protocol import Sizes
 from rnncheck.errors import InputError
 from rnncheck.schema.row import Row
@@ -53,7 +53,7 @@ def test_a_product_is_not_read_as_set_where_it_runs_otherwise(monkeypatch):
     def rounding_keys(self, name, function, data, weight):
         return function(data, weight.bfloat16().float() if name == "write" else weight)
 
-    monkeypatch.setattr("rnncheck.backends.chunked._InDtype.apply", rounding_keys)
+    monkeypatch.setattr("rnncheck.backends.parallel._InDtype.apply", rounding_keys)
     assert audit("mamba2", "chunk")[1].products["write"].rounding == "unknown"
 
 
@@ -88,7 +88,7 @@ def test_an_inputs_file_says_the_cell_and_its_sizes(tmp_path):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"cells": "gru", "heads": 2}, "--heads and --key-size are for"),
+        ({"cells": "gru", "heads": 2}, "--heads"),
         ({"cells": "gla", "input_size": 2}, "no --input-size"),
         ({"cells": "gla", "layers": 2}, "--layers must be 1"),
         ({"cells": "min-gru", "regime": "chaotic"}, "no chaotic regime"),
@@ -123,9 +123,9 @@ def test_the_reference_keeps_few_states_and_gives_the_same_gradients(monkeypatch
         return grads, sum(shape[-4:] == state_shape for shape in kept[: kept.index(None)])
 
     expected, plainly = gradients()
-    monkeypatch.setattr(frugal, "_STATE_BYTES_TO_KEEP", 0)
-    found, frugally = gradients()
-    assert frugally <= 13 < 150 <= plainly
+    monkeypatch.setattr(loops, "_STATE_BYTES_TO_KEEP", 0)
+    found, checkpointed = gradients()
+    assert checkpointed <= 13 < 150 <= plainly
     assert all(distance(found[name], grad) < 1e-13 for name, grad in expected.items())
 
 

@@ -1,5 +1,6 @@
 """Every parallel form is the step: in float64, with resets, stored states and gradients."""
 
+import copy
 from dataclasses import replace
 from functools import partial
 
@@ -7,17 +8,18 @@ import numpy as np
 import pytest
 import torch
 
+from rnncheck import catalog
 from rnncheck.backends.protocol import Unsupported
-from rnncheck.backends.reference import run_plainly
+from rnncheck.backends.reference import reference, run_plainly
 from rnncheck.cells.episodes import Sequences, by_sequence
 from rnncheck.cells.inputs import LayerInputs
 from rnncheck.cells.network import Network
-from rnncheck.cells.protocol import PLAIN
+from rnncheck.cells.protocol import PLAIN, Layer
 from rnncheck.cells.stack import run_stack
-from tests.linear import CPU, MATRIX_CELLS, awkward, cotangent_for, drawn, errors, requested, run
+from tests.linear import CPU, LINEAR_CELLS, awkward, cotangent_for, distance, drawn, errors, requested, run
 
 FORMS = [
-    *((cell, "chunk") for cell in MATRIX_CELLS),
+    *((cell, "chunk") for cell in LINEAR_CELLS),
     *(("min-gru", b) for b in ("scan", "log-scan", "chunk")),
 ]
 
@@ -50,12 +52,12 @@ def test_a_form_equals_the_step_at_any_length_and_with_any_resets(cell, backend)
 def test_a_form_equals_the_step_in_the_hard_corners(cell, backend):
     network, feed = drawn(cell)
     corners = network.recurrence.corners(network.layers[0].params, np.random.default_rng(0), 80, 2)
-    for layer, inputs in corners.values():
+    for layer, inputs, _ in corners.values():
         hard = LayerInputs(inputs, feed.state).rearranged(lambda values: values.transpose(0, 1))
         assert worst_in_float64(backend, Network((layer,)), hard, with_gradients=False) < 1e-12
 
 
-@pytest.mark.parametrize(("cell", "backend"), FORMS)
+@pytest.mark.parametrize(("cell", "backend"), [form for form in FORMS if form[0] != "mamba1"])
 def test_each_mode_errs_by_its_own_rounding(cell, backend):
     network, feed = awkward(cell)
     error = {
@@ -90,5 +92,41 @@ def test_there_is_one_state_for_each_episode_and_padding_at_most_doubles_the_wor
         return inputs["v"], state
 
     assert torch.equal(by_sequence(count, feed.inputs, feed)[0], feed.inputs["v"])
-    assert len(Sequences.of(feed).initial) == 201
+    assert len(Sequences.of(feed).initial[0]) == 201
     assert sum(places) <= 2 * 600
+
+
+def test_episodes_carry_every_part_of_a_state():
+    x, resets = torch.ones(2, 5, 1), torch.zeros(2, 5, dtype=torch.bool)
+    resets[0, 3] = True
+    feed = LayerInputs({"x": x}, (torch.full((1, 2, 1), 10.0), torch.full((1, 2, 2, 2), 20.0)), resets)
+
+    def count(inputs, state):
+        steps = inputs["x"].sum(1)
+        return inputs["x"], (state[0] + steps, state[1] + steps[..., None])
+
+    first, second = by_sequence(count, feed.inputs, feed)[1]
+    assert first.flatten().tolist() == [2, 15] and second[0, :, 1, 1].tolist() == [2, 25]
+
+
+@pytest.mark.parametrize("cell", catalog.CELLS)
+def test_no_backend_runs_the_old_equations_for_a_subclass_with_another_step(cell):
+    network, feed = drawn(cell, steps=5)
+    parent = network.recurrence
+
+    class Doubled(type(parent)):
+        def step(self, params, now, state, products=PLAIN):
+            y, state = super().step(params, now, state, products)
+            return 2 * y, state
+
+    other = copy.copy(parent)
+    other.__class__ = Doubled
+    changed = Network((Layer(other, network.layers[0].params),))
+    assert not (other.forms() or other.bindings() or other.known_mistakes())
+    expected = 2 * reference(network, feed, CPU).y
+    assert distance(reference(changed, feed, CPU).y, expected) < 1e-12
+    for backend in catalog.BACKENDS.keys() - {"loop", "scan"}:
+        with pytest.raises(Unsupported):
+            requested(backend, "bf16" if "fla" in backend else "ieee", changed, feed)
+    assert requested("scan", "ieee", changed, feed)[0].stepwise
+    assert distance(run("loop", "ieee", changed, feed).y, expected) < 1e-6

@@ -30,7 +30,7 @@ def test_resets_reach_an_operator_as_packed_sequences(stored):
         ]
         return torch.cat([y for y, _ in results], 1), torch.cat([final[0] for _, (final,) in results])
 
-    found = run_plainly(partial(run_stack, partial(packed, operator, "gk")), network, feed, CPU)
+    found = run_plainly(partial(run_stack, partial(packed, operator, {"g": "gk"})), network, feed, CPU)
     assert max(errors(found, network, feed).values()) < 1e-6
 
 
@@ -41,7 +41,7 @@ def test_with_no_gpu_a_row_is_emulated_or_declined(monkeypatch):
     assert requested("fla-recurrent", "bf16", network, feed)[0].emulated
     with pytest.raises(Unsupported, match="needs a GPU"):
         requested("fla-recurrent", "ieee", network, feed)
-    with pytest.raises(Unsupported, match="only mamba2"):
+    with pytest.raises(Unsupported, match="no kernel for min-gru"):
         requested("fla-chunk", "ieee", *drawn("min-gru"))
     monkeypatch.setenv(FP32_VARIABLE, "tf32x3")
     with pytest.raises(Unsupported, match="needs a GPU"):

@@ -11,7 +11,7 @@ from rnncheck.backends.runner import Runner
 from tests.linear import awkward, cotangent_for, drawn, errors, requested, run
 
 pytest.importorskip("transformers")
-each_cell = pytest.mark.parametrize("cell", ["mamba2", "gated-delta"])
+each_cell = pytest.mark.parametrize("cell", ["mamba2", "gated-delta", "mamba1"])
 
 
 @each_cell
@@ -38,5 +38,5 @@ def test_no_wrapper_is_left_that_could_run_another_kernel(cell):
 
 
 def test_it_declines_the_cells_that_transformers_lacks():
-    with pytest.raises(Unsupported, match="only mamba2 and gated-delta"):
+    with pytest.raises(Unsupported, match="bound to gla"):
         requested("transformers", "ieee", *drawn("gla"))
