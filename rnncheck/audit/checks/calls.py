@@ -186,6 +186,10 @@ def _normal(shape: tuple[int, ...], number: int) -> Tensor:
     return torch.randn(shape, generator=torch.Generator().manual_seed(_SEED + number))
 
 
+class Refused(Exception):
+    """The backend raised on a check's call. The message gives the call's length and the backend's error."""
+
+
 class CannotTell(Exception):
     """A result is far off, but only where rounding alone could put it there."""
 

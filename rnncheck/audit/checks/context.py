@@ -3,11 +3,13 @@
 from dataclasses import dataclass
 from functools import cached_property
 
+from rnncheck.audit.blackbox import SHORT
 from rnncheck.audit.case import Case
 from rnncheck.audit.checks.calls import CheckCall, CheckInputs, Deviation, output_errors
 from rnncheck.audit.checks.tolerance import Tolerance
 from rnncheck.backends.protocol import Implementation
 from rnncheck.backends.runner import Result
+from rnncheck.cells.linear import LinearRecurrence
 from rnncheck.cells.network import RandomInputs
 from rnncheck.schema.figures import CheckStatus
 
@@ -23,9 +25,12 @@ class CheckResult:
     """What was tried and what happened, or why nothing could be told."""
     informs: bool = False
     """Whether the violation is of something that the workload does not use, and so fails nothing."""
-    raised: bool = False
+    raised: BaseException | None = None
+    """The error that kept the check from being made."""
     error: float | None = None
     """The figure that the check measured, if the row reports it."""
+    same_bits: bool | None = None
+    """Whether the outputs that must stay as they were kept every bit, if the row reports that."""
 
     @property
     def fails(self) -> bool:
@@ -67,14 +72,16 @@ class Usage:
     @classmethod
     def of(cls, case: Case, implementation: Implementation) -> "Usage":
         given = case.draws[0].inputs
+        # A linear cell is served by prefill and decode, each of which goes on from a cached state.
+        in_several_calls = case.streamed or isinstance(case.network.recurrence, LinearRecurrence)
         if isinstance(given, RandomInputs):
             resets = given.reset_prob > 0
-            return cls(resets, False, resets or case.streamed, False)
+            return cls(resets, False, resets or in_several_calls, False)
         marks = given.episode_resets() if implementation.takes_lengths else given.resets
         resets = marks is not None and bool(marks.any())
         initial = case.network.initial_state(given.batch)
         starts_elsewhere = not all(a.equal(b) for a, b in zip(given.state, initial, strict=True))
-        carried = resets or case.streamed or starts_elsewhere
+        carried = resets or in_several_calls or starts_elsewhere
         return cls(resets, resets and given.stored is not None, carried, given.lengths is not None)
 
 
@@ -102,7 +109,7 @@ class CheckContext:
 
     def _trial(self, *, carried: bool) -> Trial:
         call = self.check_inputs.plain_call(self.steps, carried=carried)
-        found = self.tolerance.run(call)
+        found = self.tolerance.result(call)
         return Trial(call, found, self.tolerance.output_deviation(call, found))
 
     @cached_property
@@ -135,5 +142,6 @@ class CheckContext:
     @cached_property
     def state_matters(self) -> bool:
         """Whether the outputs would show that a state was dropped, or kept."""
-        carried, fresh = (self.check_inputs.plain_call(self.steps, carried=each) for each in (True, False))
+        steps = min(self.steps, SHORT)
+        carried, fresh = (self.check_inputs.plain_call(steps, carried=each) for each in (True, False))
         return bool(output_errors(carried, fresh.expected)[0] > self.tolerance.floor)

@@ -12,7 +12,6 @@ from rnncheck.audit.checks.calls import (
     GROSS,
     MARGIN,
     TOO_MUCH,
-    Deviation,
     final_errors,
     first_deviation,
     output_errors,
@@ -27,7 +26,7 @@ from rnncheck.audit.checks.context import (
     not_checked,
     violated,
 )
-from rnncheck.audit.checks.pairs import Pair
+from rnncheck.audit.checks.pairs import Dependence, Pair
 from rnncheck.audit.reference import TF32_UNIT
 from rnncheck.backends.runner import Result
 from rnncheck.cells.inputs import along
@@ -102,7 +101,7 @@ def final_state(context: CheckContext) -> CheckResult:
 def split(context: CheckContext) -> CheckResult:
     """One call equals several with the state carried, cut on and off likely chunk boundaries."""
     call, steps = context.base.call, context.steps
-    cuts = [cut for cut in ((1, 4) if steps <= SHORT else (16, 37, 64)) if cut < steps]
+    cuts = [cut for cut in ((1, 4) if steps <= 2 * SHORT else (16, 37, 64)) if cut < steps]
     if call.network.bidirectional or not cuts:
         return _READS_AHEAD if cuts else not_checked("the workload's calls have one step")
     outputs: list[Tensor] = []
@@ -122,10 +121,8 @@ def split(context: CheckContext) -> CheckResult:
     return HELD if context.state_matters else NO_EFFECT
 
 
-def _independence(
-    context: CheckContext, same: Tensor, *, other_states: bool = False
-) -> tuple[Deviation | None, bool]:
-    """How outputs change where `same` [B, T], if the other places get other inputs; and whether those do."""
+def _dependence(context: CheckContext, same: Tensor, *, other_states: bool = False) -> Dependence:
+    """How the outputs change where `same` [B, T], if the other places get other inputs."""
     call, found = context.base.call, context.base.found
     feed = context.check_inputs.altered(call.feed, same)
     if other_states and context.uses_its_state:
@@ -145,13 +142,17 @@ def causality(context: CheckContext) -> CheckResult:
     if context.check_inputs.network.bidirectional:
         return _READS_AHEAD
     same = early_steps(context)
-    deviation, shows = _independence(context, same)
-    if deviation:
+    found = _dependence(context, same)
+    if deviation := found.deviation:
         return violated(
             f"later inputs change earlier outputs: with other inputs after step {int(same[0].sum())}, "
             f"step {deviation.index + 1} is {deviation}"
         )
-    return HELD if shows else NO_EFFECT
+    if not found.shows:
+        return NO_EFFECT
+    # A backend whose bits differ between identical calls shows nothing about later inputs.
+    is_telling = found.same_bits or context.tolerance.run(context.base.call).y.equal(context.base.found.y)
+    return replace(HELD, same_bits=found.same_bits if is_telling else None)
 
 
 def alternate_rows(context: CheckContext, parity: int) -> Tensor:
@@ -164,13 +165,13 @@ def rows(context: CheckContext) -> CheckResult:
     if context.base.call.feed.batch == 1:
         return not_checked("the batch has one row")
     for parity in (0, 1):
-        deviation, shows = _independence(context, alternate_rows(context, parity), other_states=True)
-        if deviation:
+        found = _dependence(context, alternate_rows(context, parity), other_states=True)
+        if deviation := found.deviation:
             return violated(
                 "rows affect each other: with other inputs and states in every other row, "
                 f"step {deviation.index + 1} of the rest is {deviation}"
             )
-    return HELD if shows else NO_EFFECT
+    return HELD if found.shows else NO_EFFECT
 
 
 def outliers(context: CheckContext) -> CheckResult:

@@ -167,7 +167,7 @@ def _through_an_ended_state(context: CheckContext) -> CheckResult:
     feed, cotangent = padded(context, torch.where(short, length, context.steps)), Cotangent(None, direction)
     window = partial(LayerInputs(feed.inputs, feed.state).window, 0, length)
     ended = check_inputs.call(("ended with a loss", context.steps), window, lambda: cotangent)
-    found = context.tolerance.box.run(ended.network, feed, cotangent)
+    found = context.tolerance.run_on(ended.network, feed, cotangent)
     grads = {name: grad[:, :length] if name in feed.inputs else grad for name, grad in found.grads.items()}
     wrong = wrong_gradient(context.tolerance, ended, replace(found, grads=grads))
     outcome = violated(f"through a padded row's final state, {wrong}", informs=not context.usage.padding)

@@ -33,6 +33,18 @@ _ON_THE_WAY = (0.5, 0.4)
 
 
 @dataclass(frozen=True)
+class Dependence:
+    """What other inputs at some places did to the outputs."""
+
+    deviation: Deviation | None
+    """The change beyond rounding in the outputs that must stay as they were."""
+    shows: bool
+    """Whether the remaining outputs changed, without which the experiment tells nothing."""
+    same_bits: bool
+    """Whether the outputs that must stay kept every bit."""
+
+
+@dataclass(frozen=True)
 class Pair:
     """A check's call, to be compared with another call of the same backend."""
 
@@ -73,20 +85,21 @@ class Pair:
             return deviation
         raise CannotTell
 
-    def dependence(self, found: Tensor, other: LayerInputs, same: Tensor) -> tuple[Deviation | None, bool]:
-        """How the outputs where `same` [B, T] depend on what `other` changes, and whether the rest do."""
+    def dependence(self, found: Tensor, other: LayerInputs, same: Tensor) -> Dependence:
+        """How the outputs where `same` [B, T] depend on what `other` changes."""
         second = self.tolerance.run(self.call, other).y
         shows = bool((place_errors(second, found)[~same] > MARGIN * TF32_UNIT).any())
+        same_bits = found[same].equal(second[same])
         deviation = self.deviation(found, second, same)
         if deviation and deviation.error < _NARROW * deviation.allowed:  # A leak shows in two more calls too.
             third, fourth = (self.tolerance.run(self.call, feed).y for feed in (self.call.feed, other))
             deviation = self.deviation(third, fourth, same)
-        if deviation is None and not self.call.network.bidirectional and not found[same].equal(second[same]):
+        if deviation is None and not self.call.network.bidirectional and not same_bits:
             # A leak that is lost in rounding shows when what leaks is made larger.
             for scale in sorted({1, self.tolerance.check_inputs.largest_scale}):
                 deviation = deviation or self._follows(found, other, same, scale)
             deviation = deviation or self._looks_ahead(found, other, same)
-        return deviation, shows
+        return Dependence(deviation, shows, same_bits)
 
     def _looks_ahead(self, found: Tensor, other: LayerInputs, same: Tensor) -> Deviation | None:
         """A small dependence on the next steps, where `same` is the start of a short call.

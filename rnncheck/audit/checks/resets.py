@@ -9,7 +9,7 @@ from torch import Tensor
 
 from rnncheck.audit.blackbox import SHORT
 from rnncheck.audit.checks import mistakes
-from rnncheck.audit.checks.calls import CannotTell, CheckCall, final_errors, first_deviation
+from rnncheck.audit.checks.calls import CheckCall, Refused, final_errors, first_deviation
 from rnncheck.audit.checks.context import (
     HELD,
     NO_EFFECT,
@@ -30,6 +30,7 @@ _PATTERNS = ((0, 3, 4, *range(8, 129, 8), -1), (2, 6, *range(15, 64, 8), 100, 12
 _LANES = 2 * len(_PATTERNS)
 _LARGE = 128.0
 
+_HELD_IN_THE_OUTPUTS = CheckResult("held", "in the outputs: it is not told the rows' lengths")
 NO_LENGTHS = "the function has no `lengths` parameter, so its final state runs through the padding"
 
 
@@ -104,9 +105,7 @@ def _in_a_single_step(context: CheckContext) -> str | None:
     """The same in a call of one step, which often has a kernel of its own."""
     try:
         return _from_a_large_state(context, 1)
-    except CannotTell:
-        raise
-    except Exception:  # The split check reports that.
+    except Refused:  # The split check reports that.
         return None
 
 
@@ -118,7 +117,7 @@ def resets(context: CheckContext) -> CheckResult:
         note = None if context.base.deviation else _against_float64(context, call, found)
         if note is None:
             other = context.check_inputs.altered(call.feed, episodes.watched)
-            if deviation := Pair(tolerance, call).dependence(found.y, other, episodes.watched)[0]:
+            if deviation := Pair(tolerance, call).dependence(found.y, other, episodes.watched).deviation:
                 note = (
                     "wrong around resets: with other inputs in every other episode, "
                     f"step {deviation.index + 1} of the rest is {deviation}"
@@ -174,16 +173,18 @@ def padding(context: CheckContext) -> CheckResult:
     """Padding reaches no output and no final state."""
     tolerance, implementation = context.tolerance, context.tolerance.box.implementation
     steps = context.steps
+    if steps > SHORT and not (implementation.takes_lengths or context.check_inputs.network.bidirectional):
+        return not_checked(
+            NO_LENGTHS
+        )  # To such a backend padding is later inputs, which causality has tried.
     choices = torch.tensor([steps // 2 + 1, steps, 1, steps - 1]).clamp(1, steps)
     lengths = choices[torch.arange(context.check_inputs.case.record.batch) % len(choices)]
     call = context.check_inputs.call(("padded", context.steps), partial(padded, context, lengths))
     feed, found = call.feed, tolerance.run(call)
     assert feed.valid is not None
-    deviation, shows = Pair(tolerance, call).dependence(
-        found.y, context.check_inputs.altered(feed, feed.valid), feed.valid
-    )
-    note = None
-    if deviation:
+    other, note = context.check_inputs.altered(feed, feed.valid), None
+    dependence = Pair(tolerance, call).dependence(found.y, other, feed.valid)
+    if deviation := dependence.deviation:
         note = f"with other values in it, step {deviation.index + 1} is {deviation}"
     elif implementation.takes_lengths and not context.base.deviation:
         deviation = tolerance.output_deviation(call, found)
@@ -196,4 +197,4 @@ def padding(context: CheckContext) -> CheckResult:
         return HELD
     if runs_through_padding(implementation, context.usage):
         return not_checked(NO_LENGTHS)
-    return CheckResult("held", "in the outputs: it is not told the rows' lengths") if shows else NO_EFFECT
+    return _HELD_IN_THE_OUTPUTS if dependence.shows else NO_EFFECT

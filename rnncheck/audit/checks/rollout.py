@@ -173,7 +173,8 @@ def outliers(tolerance: Tolerance, flagged: FlaggedSegments) -> CheckResult:
     if (segment := flagged.outputs) is None:
         return HELD
     rerun, feed, inconclusive = _Rerun(tolerance, segment), segment.feed, False
-    if not segment.network.bidirectional:
+    # A replay takes calls of any length.
+    if not (segment.network.bidirectional or tolerance.refusals):
         errors = place_errors(feed.judged(rerun.found.y), feed.judged(segment.expected.y))
         errors = errors[:, before_the_horizon(segment)]
         step = int(errors.diff(prepend=errors[:, :1] * 0).amax(0).argmax())
@@ -241,7 +242,7 @@ def batch_invariant(tolerance: Tolerance, flagged: FlaggedSegments) -> bool | No
         state = None
         for start, stop in pairwise([*cuts, feed.steps]):
             window = feed.window(start, stop)
-            found = tolerance.box.run(segment.network, window.starting_from(state))
+            found = tolerance.run_on(segment.network, window.starting_from(state))
             if not window.judged(found.y).equal(window.judged(outputs[: feed.batch, start:stop])):
                 return False
             state = found.state

@@ -5,9 +5,9 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 
-from rnncheck.audit.blackbox import SHORT, BlackBox
+from rnncheck.audit.blackbox import SHORT
 from rnncheck.audit.checks import forward, gradients, resets, rollout
-from rnncheck.audit.checks.calls import TOO_MUCH, CannotTell
+from rnncheck.audit.checks.calls import TOO_MUCH, CannotTell, Refused
 from rnncheck.audit.checks.context import INCONCLUSIVE, CheckContext, CheckResult, Usage, gravest, not_checked
 from rnncheck.audit.checks.rollout import FlaggedSegments
 from rnncheck.audit.checks.tolerance import Tolerance
@@ -46,10 +46,10 @@ CHECKS = {
 }
 
 
-def _lengths(box: BlackBox) -> list[int]:
+def _lengths(tolerance: Tolerance) -> list[int]:
     """The lengths of the calls: a few steps, and enough to cross two boundaries of any chunks."""
-    chunk = box.implementation.chunk or _LIKELY_CHUNK
-    return sorted({min(steps, box.steps) for steps in (SHORT, max(SHORT, 2 * chunk + 3))})
+    chunk = tolerance.box.implementation.chunk or _LIKELY_CHUNK
+    return sorted({tolerance.accepted_length(steps) for steps in (SHORT, max(SHORT, 2 * chunk + 3))})
 
 
 def _in_one_context(check: Check, context: CheckContext) -> CheckResult:
@@ -72,36 +72,24 @@ def _on_own_calls(check: Check, contexts: list[CheckContext]) -> CheckResult:
         # A brief call amplifies less. It can show a fault, and is too little to clear the row.
         brief = _in_one_context(check, replace(contexts[0], steps=min(_BRIEF, contexts[0].steps)))
         return brief if brief.status == "violated" else shortest
-    # Rounding builds up in a longer call, so the figure is that of the shortest.
-    return replace(outcome, error=shortest.error)
+    told = [each.same_bits for each in outcomes if each.same_bits is not None]
+    # Rounding builds up in a longer call, so the error is that of the shortest.
+    return replace(outcome, error=shortest.error, same_bits=all(told) if told else None)
 
 
 def _contained(run: Callable[[], CheckResult]) -> CheckResult:
+    """The outcome of `run`. An error costs that check alone."""
     try:
         return run()
+    except Refused as refusal:
+        return CheckResult("not checked", str(refusal), raised=refusal.__cause__)
     except (Exception, SystemExit) as error:
-        return CheckResult("not checked", f"the call raised {summary(error)}", raised=True)
+        return CheckResult("not checked", f"the check raised {summary(error)}", raised=error)
 
 
-def _doubt(outcomes: dict[str, CheckResult], context: CheckContext) -> str | None:
-    """Why the row must not pass, though no check is violated."""
-    if context.usage.resets and outcomes["resets"].raised:
-        return f"the workload has resets, and with planted ones {outcomes['resets'].note}"
-    inconclusive = (
-        outcomes["equations"] == INCONCLUSIVE and not context.tolerance.box.request.mode.is_quantised
-    )
-    if inconclusive and context.tolerance.is_too_noisy(context.error) and context.tolerance.floor < TOO_MUCH:
-        return "its outputs are too noisy to tell whether it computes this network"
-    return None
-
-
-def run_checks(
-    tolerance: Tolerance, usage: Usage, flagged: FlaggedSegments, no_gradients: str | None
-) -> CheckFigures:
-    """The outcomes of every check. `no_gradients` says why the backward pass is not checked, if it is not."""
-    contexts = [
-        CheckContext(tolerance, usage, steps, flagged.gradient_error) for steps in _lengths(tolerance.box)
-    ]
+def _outcomes(
+    contexts: list[CheckContext], flagged: FlaggedSegments, no_gradients: str | None
+) -> dict[str, CheckResult]:
     outcomes: dict[str, CheckResult] = {}
     for name, check in CHECKS.items():
         violated = [other for other in check.builds_on if outcomes[other].status == "violated"]
@@ -113,18 +101,55 @@ def run_checks(
             outcomes[name] = _contained(partial(_on_own_calls, check, contexts))
     for name, check in CHECKS.items():
         if check.on_the_rollout and not any(outcome.fails for outcome in outcomes.values()):
-            late = _contained(partial(check.on_the_rollout, tolerance, flagged))
+            late = _contained(partial(check.on_the_rollout, contexts[0].tolerance, flagged))
             outcomes[name] = outcomes[name] if late.status == "held" else late
+    return outcomes
 
-    invariant = None
-    if not tolerance.box.implementation.emulated and outcomes["initial_state"].status != "violated":
-        with suppress(Exception):  # Such as a backend that is built for one shape.
-            invariant = rollout.batch_invariant(tolerance, flagged)
+
+def _may_refuse(name: str, error: BaseException, usage: Usage) -> bool:
+    """Whether a backend may refuse this check, because the workload does not use what it checks."""
+    unused = {
+        "resets": not usage.resets,
+        "reset_gradients": not usage.resets,
+        "padding": not usage.padding,
+        "state_gradients": isinstance(error, NotImplementedError),
+    }
+    return unused.get(name, False)
+
+
+def _doubt(outcomes: dict[str, CheckResult], context: CheckContext) -> str | None:
+    """Why the row must not pass, though no check is violated."""
+    tolerance = context.tolerance
+    if tolerance.refusals:
+        return f"it refuses the checks: {tolerance.refusals[0]}"
+    for name, outcome in outcomes.items():
+        if outcome.raised and not _may_refuse(name, outcome.raised, context.usage):
+            return f"its {name.replace('_', ' ')} check could not be made: {outcome.note}"
+    inconclusive = outcomes["equations"] == INCONCLUSIVE and not tolerance.box.request.mode.is_quantised
+    if inconclusive and tolerance.is_too_noisy(context.error) and tolerance.floor < TOO_MUCH:
+        return "its outputs are too noisy to tell whether it computes this network"
+    return None
+
+
+def run_checks(
+    tolerance: Tolerance, usage: Usage, flagged: FlaggedSegments, no_gradients: str | None
+) -> CheckFigures:
+    """The outcomes of every check. `no_gradients` says why the backward pass is not checked, if it is not."""
+    implementation = tolerance.box.implementation
+    contexts = [
+        CheckContext(tolerance, usage, steps, flagged.gradient_error) for steps in _lengths(tolerance)
+    ]
+    outcomes = _outcomes(contexts, flagged, no_gradients)
+
+    batch_invariant = None
+    if not implementation.emulated and outcomes["initial_state"].status != "violated":
+        with suppress(Refused):  # Such as by a backend that is built for one batch size.
+            batch_invariant = rollout.batch_invariant(tolerance, flagged)
     faults = [outcome.note or name for name, outcome in outcomes.items() if outcome.fails]
     state_gradients, reasons = outcomes["state_gradients"], {}
     if state_gradients.error is None and state_gradients.note:
         reasons["state_grad_error"] = state_gradients.note
-    if resets.runs_through_padding(tolerance.box.implementation, usage):
+    if resets.runs_through_padding(implementation, usage):
         reasons["final_errors"] = resets.NO_LENGTHS
     if not faults and (doubt := _doubt(outcomes, contexts[0])):
         reasons["wrong"] = doubt
@@ -134,6 +159,7 @@ def run_checks(
         check_notes={name: outcome.note for name, outcome in outcomes.items() if outcome.note},
         informing_checks=[name for name, outcome in outcomes.items() if outcome.informs],
         state_grad_error=state_gradients.error,
-        batch_invariant=invariant,
+        batch_invariant=batch_invariant,
+        prefix_invariant=None if implementation.emulated else outcomes["causality"].same_bits,
         reasons=reasons,
     )

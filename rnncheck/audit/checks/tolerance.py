@@ -21,6 +21,7 @@ from rnncheck.audit.checks.calls import (
     CheckCall,
     CheckInputs,
     Deviation,
+    Refused,
     final_errors,
     first_deviation,
     leaf_errors,
@@ -31,14 +32,17 @@ from rnncheck.audit.checks.calls import (
 from rnncheck.audit.reference import FP32_UNIT, TF32_UNIT
 from rnncheck.backends.emulation import QuantisedProducts
 from rnncheck.backends.reference import run_plainly
-from rnncheck.backends.runner import Result
+from rnncheck.backends.runner import Cotangent, Result
 from rnncheck.cells.inputs import LayerInputs, State
 from rnncheck.cells.network import Network
 from rnncheck.cells.protocol import Layer
 from rnncheck.cells.stack import loop, run_stack
+from rnncheck.errors import summary
 from rnncheck.formats.modes import Quantiser
 from rnncheck.formats.rounding import StoredInt8
 
+_LIKELY_MULTIPLES = (1, 16, 64, 256)
+"""The numbers that a kernel may need its length to be a multiple of."""
 _NOISE_STEPS = 4
 JITTERS = (2.0**-7, 2.0**-6)
 """The relative changes to weights and inputs by which noise is measured."""
@@ -130,9 +134,10 @@ def measure_noise(
 def gradient_noise(
     call: CheckCall, run: Callable[[CheckCall], Result], forward_noise: float
 ) -> dict[str, float]:
-    """The noise in each gradient, up to a few times that of the forward pass.
+    """The noise in each gradient, up to a few times that of the forward pass, or that of torch in bf16.
 
-    Two roundings that cost the outputs alike can cost a gradient very differently.
+    Two roundings that cost the outputs alike can cost a gradient very differently. And a backward pass may be
+    coarser than its forward pass, as when activations are saved in bf16. Noise beyond both is a fault.
     """
     ours = run(call).grads
     errors = leaf_errors(call, ours)
@@ -147,7 +152,10 @@ def gradient_noise(
         changed, moved = leaf_errors(call, less_theirs), leaf_errors(call, truth)
         for name, error in errors.items():
             noise[name] = max(noise[name], changed[name] / math.sqrt(2) - _FOLLOWS * moved[name] * error)
-    return {name: min(size, _OVER_OUTPUTS * forward_noise) for name, size in noise.items()}
+    in_bf16 = call.plain(torch.bfloat16)
+    coarsest = max(leaf_errors(call, in_bf16.grads).values()) if in_bf16 else 0.0
+    most = max(_OVER_OUTPUTS * forward_noise, coarsest)
+    return {name: min(size, most) for name, size in noise.items()}
 
 
 def _extremes(check_inputs: CheckInputs) -> Tensor:
@@ -206,6 +214,9 @@ class Tolerance:
         self.set_unit = 2.0 ** -(bits + 1)
         # Approximate activation functions are drift, so every row is allowed as much as TF32 loses.
         self.floor = MARGIN * max(TF32_UNIT, self.set_unit * check_inputs.gate_size)
+        self.refusals: list[str] = []
+        """The backend's errors at the lengths that `accepted_length` had to pass over."""
+        self._results: dict[CheckCall, Result] = {}
 
     def is_inconclusive(self, error: float) -> bool:
         """Whether rounding alone may cause too much, in a row that has this error on a check's call."""
@@ -222,21 +233,45 @@ class Tolerance:
     def _margin(self) -> float:
         return _MARGIN_OF_8_BITS if self.unusual_noise > _NOISE_OF_8_BITS else MARGIN
 
-    def run(self, call: CheckCall, feed: LayerInputs | None = None) -> Result:
-        """The row's result for `call`, or its forward pass on another `feed` to the same network."""
-        found = self.box.run(call.network, feed or call.feed, None if feed else call.cotangent)
+    def run_on(self, network: Network, feed: LayerInputs, cotangent: Cotangent | None = None) -> Result:
+        """A new run of the row's backend. Whatever that raises becomes `Refused`."""
+        try:
+            found = self.box.run(network, feed, cotangent)
+        except (Exception, SystemExit) as error:
+            raise Refused(f"a call of T={feed.steps} raised {summary(error)}") from error
         # A backend may hand out the same buffer on every call.
         grads = {name: grad.clone() for name, grad in found.grads.items()}
         return Result(found.y.clone(), tuple(part.clone() for part in found.state), grads)
 
+    def run(self, call: CheckCall, feed: LayerInputs | None = None) -> Result:
+        """A new run of `call`, or of the forward pass on another `feed` to the same network."""
+        return self.run_on(call.network, feed or call.feed, None if feed else call.cotangent)
+
+    def result(self, call: CheckCall) -> Result:
+        """The row's result for `call`, from its first run."""
+        if call not in self._results:
+            self._results[call] = self.run(call)
+        return self._results[call]
+
+    def accepted_length(self, steps: int) -> int:
+        """`steps` or, if the backend refuses that, the next likely length that it takes."""
+        rounded_up = [-(-steps // multiple) * multiple for multiple in _LIKELY_MULTIPLES]
+        for length in sorted({min(each, self.box.steps) for each in (*rounded_up, self.box.steps)}):
+            try:
+                self.result(self.check_inputs.plain_call(length, carried=True))
+            except Refused as refusal:
+                self.refusals.append(str(refusal))
+            else:
+                return length
+        return min(steps, self.box.steps)
+
     @cached_property
     def noises(self) -> list[Noise]:
         """The noise from the initial state and, unless the row is wrong from one, from a carried state."""
-        calls = [
-            self.check_inputs.plain_call(min(_NOISE_STEPS, self.box.steps), carried=c) for c in (False, True)
-        ]
+        steps = self.accepted_length(_NOISE_STEPS)
+        calls = [self.check_inputs.plain_call(steps, carried=carried) for carried in (False, True)]
         fresh, carried = (
-            measure_noise(call, self.run, self._plain_results(call), self.check_inputs.gate_size)
+            measure_noise(call, self.result, self._plain_results(call), self.check_inputs.gate_size)
             for call in calls
         )
         return [fresh] if carried.error > _FAULTY * fresh.error else [fresh, carried]

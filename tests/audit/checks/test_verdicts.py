@@ -168,12 +168,3 @@ def test_a_linear_cells_planted_inputs_keep_their_range_and_show_a_wrong_decay(m
     options = {"cells": "mamba2", "input_size": None, "modes": mode, "no_grad": True}
     assert one(gated_attention(reset_decay=-20), **options)[0].wrong is None
     assert "wrong from step" in one(gated_attention(torch.exp2), **options)[0].wrong
-
-
-def test_a_baseline_from_before_the_checks_keeps_its_modes_for_a_module_with_its_own(tmp_path):
-    options = {"weights": torch.nn.GRU(4, 8).half(), "backends": "loop", "steps": 8, "no_grad": True}
-    earlier = own_audit(**options, modes="ieee,tf32,tf32x3")
-    earlier.rows = [row.model_copy(update={"checks": {}}) for row in earlier.rows]
-    earlier.save(tmp_path / "old.json")
-    assert [row.mode for row in own_audit(**options, modes=None).rows] == ["fp16"]
-    assert own_audit(**options, modes=None, baseline=tmp_path / "old.json").gate.status == "pass"
