@@ -314,4 +314,4 @@ def cure(finished: RowContext) -> Section:
     return LinearFigures(exact_products=finished.box.implementation.exact_products)
 
 
-LINEAR_STAGES = (hard_corners, overflow, rounded_inputs, prefill_and_decode, chunk_products, cure)
+LINEAR_STAGES = (hard_corners, rounded_inputs, prefill_and_decode, chunk_products, cure)

@@ -45,7 +45,6 @@ class Part:
     dtype: torch.dtype = torch.float32
     keep_fp32: bool = False
     """Whether it stays fp32 in a 16-bit row, as log decays and matrix states do."""
-
     key_axis: int = -1
     """The axis of a state, counted from the end, whose values share one scale in a scaled state dtype."""
     narrowable: bool = True
