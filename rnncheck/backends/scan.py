@@ -12,14 +12,13 @@ import torch
 from torch import Tensor
 from torch._higher_order_ops.scan import scan, scan_op
 
-from rnncheck.backends import parallel_scan
+from rnncheck.backends import parallel
 from rnncheck.backends.loop import stepwise
 from rnncheck.backends.protocol import Implementation, Request
 from rnncheck.backends.reference import replayed
 from rnncheck.backends.runner import compiled
 from rnncheck.cells.gated import torch_operator
 from rnncheck.cells.inputs import LayerInputs, State, is_continuous
-from rnncheck.cells.min_gru import MinGru
 from rnncheck.cells.protocol import PLAIN, Layer, Products, Recurrence
 from rnncheck.cells.stack import restart_rows
 from rnncheck.formats.modes import EAGER, UNCOMPILED, UNTRANSFORMED
@@ -158,8 +157,8 @@ def _form(run: _Scan, layer: Layer, feed: LayerInputs, products: Products) -> tu
 
 
 def implement(request: Request) -> Implementation:
-    if isinstance(request.recurrence, MinGru):
-        return parallel_scan.associative(request)
+    if "scan" in request.recurrence.forms():
+        return parallel.implement("scan", request)
     execution = request.execution
     request.need_execution(UNTRANSFORMED, "torch's scan operator does not run under function transforms")
     # One graph a layer: two scans in one inductor graph give wrong gradients.
