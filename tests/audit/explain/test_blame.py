@@ -3,7 +3,6 @@ import io
 import pytest
 from rich.console import Console
 
-from rnncheck.audit.explain import sources
 from rnncheck.audit.explain.blame import explain
 from rnncheck.config.load import build_config
 from rnncheck.render.terminal_explain import show
@@ -41,8 +40,8 @@ def test_a_tf32_kernel_between_fp32_products_is_blamed(device):
 def test_a_users_truncating_kernel_is_explained_from_its_probes():
     (found,), text = explained(backends="tests.backends.faults:truncating", modes="tf32")
     assert found.total.rel_error == pytest.approx(found.row.rel_error, rel=0.02)
-    assert found.left[sources.BACKWARD].rel_error == found.total.rel_error
-    assert found.left[sources.BACKWARD].grad_rel_error < found.total.grad_rel_error
+    assert found.left["backward products"].rel_error == found.total.rel_error
+    assert found.left["backward products"].grad_rel_error < found.total.grad_rel_error
     assert "The model explains the measurement" in text and "Cheapest change" in text
 
 
@@ -62,13 +61,13 @@ def test_the_accumulator_is_what_a_split_mode_loses(device):
         no_grad=True,
         device=device.type,
     )
-    assert found.blamed == sources.ACCUMULATOR
+    assert found.blamed == "accumulator"
     assert found.window.without_accumulator < found.window.with_accumulator
 
 
 def test_a_16_bit_loop_loses_most_by_its_storage():
     (found,), _ = explained(backends="loop", modes="bf16", cells="gru")
-    assert (found.explained, found.blamed) == (True, sources.STORAGE)
+    assert (found.explained, found.blamed) == (True, "16-bit storage")
 
 
 @pytest.mark.parametrize(
