@@ -41,7 +41,6 @@ HELD = CheckResult("held")
 INCONCLUSIVE = CheckResult(
     "not checked", "rounding alone changes so much here that a wrong computation would not be noticed"
 )
-BLIND = INCONCLUSIVE
 NO_EFFECT = CheckResult("not checked", "what was planted moves the outputs too little to tell")
 AFTER_WRONG_EQUATIONS = CheckResult("not checked", "the outputs are wrong already")
 
@@ -118,7 +117,7 @@ class CheckContext:
 
     @property
     def uses_its_state(self) -> bool:
-        return self.from_carried_state.deviation is None
+        return self.tolerance.takes_state and self.from_carried_state.deviation is None
 
     @cached_property
     def base(self) -> Trial:

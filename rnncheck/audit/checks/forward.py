@@ -80,7 +80,13 @@ def initial_state(context: CheckContext) -> CheckResult:
         context.base.found.y, context.from_carried_state.found.y, same
     )
     note = f"wrong from step {deviation.index + 1} when it is given a state that is not zero: {deviation}"
-    cause = "the initial state is ignored" if ignored else "the initial state is changed on the way in"
+    carried = context.from_carried_state
+    mistake = mistakes.name_mistake(
+        mistakes.of_initial_states, carried.call, carried.found.y, context.tolerance.floor
+    )
+    cause = (
+        "the initial state is ignored" if ignored else mistake or "the initial state is changed on the way in"
+    )
     is_comparable = bool(context.base.found.y.isfinite().all())
     return violated(
         with_cause(note, cause if is_comparable else None), informs=not context.usage.carried_state
@@ -94,7 +100,10 @@ def final_state(context: CheckContext) -> CheckResult:
         return AFTER_WRONG_EQUATIONS if base.deviation else INCONCLUSIVE
     if deviation := context.tolerance.final_deviation(base.call, base.found):
         part = base.call.network.recurrence.state[deviation.index]
-        return violated(f"wrong in the final {part.name} of a call of {context.steps} steps: {deviation}")
+        note = f"wrong in the final {part.name} of a call of {context.steps} steps: {deviation}"
+        return violated(
+            with_cause(note, mistakes.name_final_mistake(base.found.state, base.call.expected.state))
+        )
     return _unless_far_off(final_errors(base.call.feed, base.found.state, base.call.expected.state))
 
 

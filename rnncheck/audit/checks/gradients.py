@@ -8,7 +8,15 @@ from torch import Tensor
 
 from rnncheck.audit.blackbox import gradient_errors, ratio, wide, worst, worst_gradient
 from rnncheck.audit.checks.calls import GROSS, CheckCall, interpolate
-from rnncheck.audit.checks.context import HELD, INCONCLUSIVE, CheckContext, CheckResult, gravest, violated
+from rnncheck.audit.checks.context import (
+    HELD,
+    INCONCLUSIVE,
+    CheckContext,
+    CheckResult,
+    gravest,
+    not_checked,
+    violated,
+)
 from rnncheck.audit.checks.forward import alternate_rows, early_steps
 from rnncheck.audit.checks.pairs import Pair
 from rnncheck.audit.checks.resets import calls_with_resets, padded
@@ -68,13 +76,13 @@ def _leak(context: CheckContext, call: CheckCall, found: Result, watched: Tensor
 
 def _watching(context: CheckContext, key: tuple[object, ...], call: CheckCall, watched: Tensor) -> CheckCall:
     """`call` with a loss on the `watched` outputs alone."""
+    check_inputs, takes_state = context.check_inputs, context.tolerance.takes_state
 
     def cotangent() -> Cotangent:
-        return Cotangent(
-            context.check_inputs.output_cotangent(context.steps) * watched[..., None], of_initial_state=True
-        )
+        of_outputs = check_inputs.output_cotangent(context.steps) * watched[..., None]
+        return Cotangent(of_outputs, of_initial_state=takes_state)
 
-    return context.check_inputs.call(("watching", *key), lambda: call.feed, cotangent)
+    return check_inputs.call(("watching", takes_state, *key), lambda: call.feed, cotangent)
 
 
 def _base_call_with(context: CheckContext, name: object, cotangent: Cotangent) -> CheckCall:
@@ -116,7 +124,7 @@ def _of_the_initial_state(context: CheckContext) -> CheckResult:
     call = _watching(context, ("plain", context.steps, context.uses_its_state), context.base.call, watched)
     found, leaves = tolerance.run(call), _initial_leaves(call)
     errors = gradient_errors(found.grads, call.expected.grads)
-    error = worst({leaf: errors[leaf] for leaf in leaves})[1]
+    error = worst({leaf: errors[leaf] for leaf in leaves})[1] if leaves else None
     absent = [leaf for leaf in leaves if call.expected.grads[leaf].any() and not found.grads[leaf].any()]
     if leak := _leak(context, call, found, watched):
         outcome = violated(
@@ -176,8 +184,11 @@ def _through_an_ended_state(context: CheckContext) -> CheckResult:
 
 def state_gradients(context: CheckContext) -> CheckResult:
     """The gradients through the final state and of the initial state are right. An absent one is named."""
-    outcomes = _through_the_final_state(context)
-    if context.tolerance.box.implementation.takes_lengths and gravest(*outcomes, HELD).status == "held":
+    implementation = context.tolerance.box.implementation
+    if implementation.no_initial_state and implementation.no_final_state:
+        return not_checked(implementation.no_final_state)
+    outcomes = [] if implementation.no_final_state else _through_the_final_state(context)
+    if implementation.takes_lengths and outcomes and gravest(*outcomes).status == "held":
         outcomes.append(_through_an_ended_state(context))
     outcomes.append(_of_the_initial_state(context))
     error = float(torch.tensor([outcome.error or 0.0 for outcome in outcomes], dtype=torch.float64).max())

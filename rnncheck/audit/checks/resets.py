@@ -69,9 +69,9 @@ def _against_float64(context: CheckContext, call: CheckCall, found: Result) -> s
     tolerance = context.tolerance
     if deviation := tolerance.output_deviation(call, found):
         where = f"step {deviation.index + 1} of {context.steps}"
-    elif not tolerance.final_deviation(context.base.call, context.base.found) and (
-        deviation := tolerance.final_deviation(call, found)
-    ):
+    elif not tolerance.gives_state or tolerance.final_deviation(context.base.call, context.base.found):
+        return None
+    elif deviation := tolerance.final_deviation(call, found):
         where = f"the final {call.network.recurrence.state[deviation.index].name}"
     else:
         return None
@@ -124,7 +124,7 @@ def resets(context: CheckContext) -> CheckResult:
                 )
         if note:
             break
-    if note is None and context.steps <= SHORT:
+    if note is None and context.steps <= SHORT and tolerance.takes_state:
         note = _from_a_large_state(context, context.steps)
         note = note or _in_a_single_step(context)
     if not note:

@@ -173,8 +173,8 @@ def outliers(tolerance: Tolerance, flagged: FlaggedSegments) -> CheckResult:
     if (segment := flagged.outputs) is None:
         return HELD
     rerun, feed, inconclusive = _Rerun(tolerance, segment), segment.feed, False
-    # A replay takes calls of any length.
-    if not (segment.network.bidirectional or tolerance.refusals):
+    # A replay takes calls of any length, and their final states.
+    if tolerance.gives_state and not (segment.network.bidirectional or tolerance.refusals):
         errors = place_errors(feed.judged(rerun.found.y), feed.judged(segment.expected.y))
         errors = errors[:, before_the_horizon(segment)]
         step = int(errors.diff(prepend=errors[:, :1] * 0).amax(0).argmax())
@@ -234,6 +234,8 @@ def gradients(tolerance: Tolerance, flagged: FlaggedSegments) -> CheckResult:
 def batch_invariant(tolerance: Tolerance, flagged: FlaggedSegments) -> bool | None:
     """Whether the first outputs have the same bits in single steps, and in fewer rows."""
     if flagged.opening is None or flagged.opening[0].network.bidirectional:
+        return None
+    if not (tolerance.takes_state and tolerance.gives_state):
         return None
     segment, outputs = flagged.opening
     opening = segment.feed.window(0, outputs.shape[1])

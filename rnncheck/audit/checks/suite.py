@@ -4,6 +4,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
+from typing import Literal
 
 from rnncheck.audit.blackbox import SHORT
 from rnncheck.audit.checks import forward, gradients, resets, rollout
@@ -16,6 +17,8 @@ from rnncheck.schema.figures import CheckFigures
 
 _LIKELY_CHUNK, _BRIEF = 64, 2
 
+Feature = Literal["backward", "initial state", "final state"]
+
 
 @dataclass(frozen=True)
 class Check:
@@ -23,7 +26,8 @@ class Check:
 
     on_own_calls: Callable[[CheckContext], CheckResult]
     on_the_rollout: Callable[[Tolerance, FlaggedSegments], CheckResult] | None = None
-    backward: bool = False
+    needs: tuple[Feature, ...] = ()
+    """What a backend must have for the check to be made."""
     builds_on: tuple[str, ...] = ()
     """The checks whose violation would show in this one too, and so leaves it nothing to tell."""
 
@@ -32,16 +36,18 @@ CHECKS = {
     "equations": Check(forward.equations),
     "causality": Check(forward.causality),
     "rows": Check(forward.rows),
-    "initial_state": Check(forward.initial_state),
-    "final_state": Check(forward.final_state, rollout.final_state),
+    "initial_state": Check(forward.initial_state, needs=("initial state",)),
+    "final_state": Check(forward.final_state, rollout.final_state, needs=("final state",)),
     "resets": Check(resets.resets, builds_on=("causality", "rows")),
-    "split": Check(forward.split, builds_on=("final_state",)),
+    "split": Check(forward.split, needs=("initial state", "final state"), builds_on=("final_state",)),
     "padding": Check(resets.padding, builds_on=("causality", "final_state")),
     "outliers": Check(forward.outliers, rollout.outliers),
-    "gradients": Check(gradients.gradients, rollout.gradients, True, ("equations",)),
-    "reset_gradients": Check(gradients.reset_gradients, None, True, ("equations", "resets", "gradients")),
+    "gradients": Check(gradients.gradients, rollout.gradients, needs=("backward",), builds_on=("equations",)),
+    "reset_gradients": Check(
+        gradients.reset_gradients, needs=("backward",), builds_on=("equations", "resets", "gradients")
+    ),
     "state_gradients": Check(
-        gradients.state_gradients, None, True, ("equations", "final_state", "gradients")
+        gradients.state_gradients, needs=("backward",), builds_on=("equations", "final_state", "gradients")
     ),
 }
 
@@ -90,18 +96,24 @@ def _contained(run: Callable[[], CheckResult]) -> CheckResult:
 def _outcomes(
     contexts: list[CheckContext], flagged: FlaggedSegments, no_gradients: str | None
 ) -> dict[str, CheckResult]:
-    outcomes: dict[str, CheckResult] = {}
+    tolerance, outcomes = contexts[0].tolerance, dict[str, CheckResult]()
+    lacks: dict[Feature, str | None] = {
+        "backward": no_gradients,
+        "initial state": tolerance.box.implementation.no_initial_state,
+        "final state": tolerance.box.implementation.no_final_state,
+    }
+    impossible = {name: why for name, check in CHECKS.items() for need in check.needs if (why := lacks[need])}
     for name, check in CHECKS.items():
         violated = [other for other in check.builds_on if outcomes[other].status == "violated"]
-        if check.backward and no_gradients:
-            outcomes[name] = not_checked(no_gradients)
+        if name in impossible:
+            outcomes[name] = not_checked(impossible[name])
         elif violated:
             outcomes[name] = not_checked(f"the {violated[0]} check is violated")
         else:
             outcomes[name] = _contained(partial(_on_own_calls, check, contexts))
     for name, check in CHECKS.items():
-        if check.on_the_rollout and not any(outcome.fails for outcome in outcomes.values()):
-            late = _contained(partial(check.on_the_rollout, contexts[0].tolerance, flagged))
+        if check.on_the_rollout and name not in impossible and not any(o.fails for o in outcomes.values()):
+            late = _contained(partial(check.on_the_rollout, tolerance, flagged))
             outcomes[name] = outcomes[name] if late.status == "held" else late
     return outcomes
 

@@ -6,7 +6,7 @@ and carried through the call by perturbed references: float64 runs that are roun
 
 import math
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import torch
@@ -214,6 +214,8 @@ class Tolerance:
         self.set_unit = 2.0 ** -(bits + 1)
         # Approximate activation functions are drift, so every row is allowed as much as TF32 loses.
         self.floor = MARGIN * max(TF32_UNIT, self.set_unit * check_inputs.gate_size)
+        self.takes_state = not box.implementation.no_initial_state
+        self.gives_state = not box.implementation.no_final_state
         self.refusals: list[str] = []
         """The backend's errors at the lengths that `accepted_length` had to pass over."""
         self._results: dict[CheckCall, Result] = {}
@@ -258,7 +260,7 @@ class Tolerance:
         rounded_up = [-(-steps // multiple) * multiple for multiple in _LIKELY_MULTIPLES]
         for length in sorted({min(each, self.box.steps) for each in (*rounded_up, self.box.steps)}):
             try:
-                self.result(self.check_inputs.plain_call(length, carried=True))
+                self.result(self.check_inputs.plain_call(length, carried=self.takes_state))
             except Refused as refusal:
                 self.refusals.append(str(refusal))
             else:
@@ -269,12 +271,19 @@ class Tolerance:
     def noises(self) -> list[Noise]:
         """The noise from the initial state and, unless the row is wrong from one, from a carried state."""
         steps = self.accepted_length(_NOISE_STEPS)
-        calls = [self.check_inputs.plain_call(steps, carried=carried) for carried in (False, True)]
-        fresh, carried = (
-            measure_noise(call, self.result, self._plain_results(call), self.check_inputs.gate_size)
-            for call in calls
-        )
-        return [fresh] if carried.error > _FAULTY * fresh.error else [fresh, carried]
+
+        def run(call: CheckCall) -> Result:
+            found = self.result(call)
+            return found if self.gives_state else replace(found, state=call.expected.state)
+
+        def noise(*, carried: bool) -> Noise:
+            call = self.check_inputs.plain_call(steps, carried=carried)
+            return measure_noise(call, run, self._plain_results(call), self.check_inputs.gate_size)
+
+        fresh = noise(carried=False)
+        if self.takes_state and not (carried := noise(carried=True)).error > _FAULTY * fresh.error:
+            return [fresh, carried]
+        return [fresh]
 
     @property
     def unusual_noise(self) -> float:
