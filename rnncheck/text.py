@@ -12,6 +12,8 @@ Columns = Mapping[str, Sequence[str]]
 
 
 class Table(NamedTuple):
+    """A table of plain text, which each format escapes and draws."""
+
     title: str
     keys: Columns
     """The columns that name the rows."""
@@ -28,12 +30,7 @@ class Table(NamedTuple):
         return [list(line) for line in zip(*columns, strict=True)]
 
 
-class Statement(NamedTuple):
-    """A few sentences, and lines to paste or a table. All are plain text, which each format escapes."""
-
-    text: str
-    code: tuple[str, ...] = ()
-    table: Table | None = None
+Statement = str
 
 
 def filled(columns: Columns) -> Columns:
@@ -42,12 +39,12 @@ def filled(columns: Columns) -> Columns:
 
 
 def printable(text: object) -> str:
-    """`text` on one line, with control characters, which a terminal would obey, shown as escapes."""
+    """The text on one line, with control characters, which a terminal would obey, shown as escapes."""
     return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in str(text))
 
 
 def number(value: float | None, digits: int = 2) -> str:
-    """`7.4e-4`, to `digits` significant digits. None and NaN are `-`."""
+    """A number such as `7.4e-4`, to `digits` significant digits. None and NaN are `-`."""
     if value is None or math.isnan(value):
         return MISSING
     if value == 0 or math.isinf(value):
@@ -85,7 +82,7 @@ def apart(value: float, limit: float) -> tuple[str, str]:
 
 
 def span(values: Iterable[float | None], show: Callable[[float], str] = number) -> str:
-    """`1.0e-3 to 1.4e-3`, or one number if the ends read alike."""
+    """A range such as `1.0e-3 to 1.4e-3`, or one number if the ends read alike."""
     known = sorted((value for value in values if value is not None), key=abs)
     if not known:
         return MISSING
@@ -99,7 +96,7 @@ def count(n: int, noun: str) -> str:
 
 
 def listing(words: Iterable[str], most: int | None = None) -> str:
-    """`a, b and c` without repeats; past `most` of them, `a, b and 5 more`."""
+    """A list such as `a, b and c`, without repeats. Past `most` of them, it ends in `and 5 more`."""
     items = list(dict.fromkeys(words))
     if most is not None and len(items) > most + 1:
         items = [*items[:most], f"{len(items) - most} more"]

@@ -6,6 +6,7 @@ from functools import reduce
 from rnncheck.config.load import override
 from rnncheck.config.model import Config, Matrix, WorkloadConfig
 from rnncheck.report import Report
+from rnncheck.schema.labels import setting
 from rnncheck.schema.report import Environment, Workload
 from rnncheck.schema.row import Row
 
@@ -144,7 +145,17 @@ def report(*rows, workload=None, environment=None, matrix=None, **fields):
         ],
         rows=list(rows),
         **fields,
-    )
+    ).concluded()
+
+
+def found(made, kind):
+    """The conclusions of that kind in a report's verdict."""
+    return [conclusion for conclusion in made.verdict if conclusion.kind == kind]
+
+
+def settings(conclusion):
+    """The settings of the rows that a conclusion is about, such as `triton tf32`."""
+    return list(dict.fromkeys(map(setting, conclusion.rows)))
 
 
 def judge(report, baseline=None, **options):

@@ -6,20 +6,16 @@ from collections.abc import Callable, Mapping
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
 
-from rnncheck.render import plots
-from rnncheck.render.details import detail_tables
-from rnncheck.render.summary import summary_tables
+from rnncheck.render import overview, plots
+from rnncheck.render.tables import detail_tables, summary_tables
 from rnncheck.schema.report import Report
 from rnncheck.text import printable
-from rnncheck.verdict import gate, overview
 from rnncheck.verdict.rows import Rows
-from rnncheck.verdict.rules import verdict
 
 _Plots = Mapping[str, Callable[[Rows, str, str], bytes | None]]
 _LEADING_PLOTS: _Plots = {
     "Error against age, in the long episode": plots.long_episode,
     "Error against age, in the workload's episodes": plots.error_against_age,
-    "Error against t, since this report has no curves by age": plots.error_against_t,
 }
 _OTHER_PLOTS: _Plots = {
     "The policy: the PPO ratio before any update": plots.policy_ratio,
@@ -42,23 +38,21 @@ def render(report: Report) -> str:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    headline, details = gate.describe(report)
-    rows, episodes = Rows(report), overview.episodes(report)
-    environment = report.environment
-    facts = environment.model_dump(exclude={"flags", "variables"}, exclude_none=True)
-    decided = report.gate is not None and (report.gate.checks or report.gate.findings)
+    headline, details = overview.gate_outcome(report)
+    rows, environment = Rows(report), report.environment
+    facts = environment.model_dump(exclude={"flags", "variables", "unrecorded"}, exclude_none=True)
     return templates.get_template("page.html.j2").render(
         headline=headline,
-        status=report.gate.status if report.gate and decided else "none",
+        status=overview.gate_status(report),
         details=details,
         machine=overview.machine(report, details=True),
         created=report.created,
-        verdict=verdict(report, details=True),
+        verdict=report.verdict,
         workloads=[
             {
                 "name": name,
                 "description": description,
-                "episodes": episodes[name],
+                "episodes": overview.episodes(report, [name]),
                 "leading_plots": _drawn(_LEADING_PLOTS, rows, name),
                 "summary": summary_tables(rows, name),
                 "other_plots": _drawn(_OTHER_PLOTS, rows, name),

@@ -4,13 +4,12 @@ from collections import defaultdict
 from xml.etree import ElementTree as xml
 
 from rnncheck.gate.judge import judged, load_baseline
+from rnncheck.metrics import METRICS
+from rnncheck.render.overview import gate_outcome
 from rnncheck.schema.labels import setting
 from rnncheck.schema.report import Finding, Report
 from rnncheck.schema.row import Key, Row
 from rnncheck.text import number, printable
-from rnncheck.verdict.gate import describe
-
-_FIGURES = ("rel_error", "gain", "grad_rel_error", "step_rel_error")
 
 
 def _case(
@@ -29,8 +28,11 @@ def _case(
 
 
 def _figures(row: Row | None) -> list[str]:
-    values = {name: getattr(row, name, None) for name in _FIGURES}
-    return [f"{name} {number(value, 3)}" for name, value in values.items() if value is not None]
+    """The headline figures, and any other that a limit can hold."""
+    figures = (metric.figures(row) for metric in METRICS.values() if metric.headline or metric.limit)
+    return [
+        f"{name} {number(value, 3)}" for each in figures for name, value in each.items() if value is not None
+    ]
 
 
 def render(report: Report) -> str:
@@ -49,8 +51,9 @@ def render(report: Report) -> str:
         case = _case(suite, f"rnncheck.{key.workload}.{key.cell}", name, findings[key], _figures(row))
         if row and row.status != "ok" and not findings[key]:
             case.insert(0, xml.Element("skipped", message=printable(f"{row.status}: {row.reason}")))
-    headline, details = describe(report)
-    _case(suite, "rnncheck", "report", findings[None], [headline, *details])
+    headline, details = gate_outcome(report)
+    verdict = [line for conclusion in report.verdict for line in (conclusion.text, *(conclusion.code or ()))]
+    _case(suite, "rnncheck", "report", findings[None], [headline, *details, *verdict])
 
     counts = {"tests": "testcase", "failures": "*/failure", "errors": "*/error", "skipped": "*/skipped"}
     totals = {name: str(len(suite.findall(path))) for name, path in counts.items()}

@@ -2,13 +2,11 @@
 
 import re
 
-from rnncheck.render.details import detail_tables
-from rnncheck.render.summary import summary_tables
+from rnncheck.render import overview
+from rnncheck.render.tables import detail_tables, summary_tables
 from rnncheck.schema.report import Report
 from rnncheck.text import Table, printable
-from rnncheck.verdict import gate, overview
 from rnncheck.verdict.rows import Rows
-from rnncheck.verdict.rules import verdict
 
 # Markup, and then what GitHub would turn into a link or an emoji.
 _INLINE = re.compile(r"[\\`*\[\]<>|&~$@#]|(?<![^\W_])_|_(?![^\W_])|:(?=\S)|(?<=www)\.")
@@ -27,24 +25,23 @@ def _table(table: Table) -> list[str]:
 
 
 def render(report: Report) -> str:
-    headline, details = gate.describe(report)
+    headline, details = overview.gate_outcome(report)
     lines = [f"## rnncheck: {_escape(headline)}", "", _escape(overview.machine(report, details=True)), ""]
     if details:
         lines += [*(f"- {_escape(detail)}" for detail in details), ""]
 
     lines += ["### Verdict", ""]
-    for statement in verdict(report):
-        lines.append(f"- {_escape(statement.text)}")
-        if statement.code:
+    for conclusion in report.verdict:
+        lines.append(f"- {_escape(conclusion.text)}")
+        if conclusion.code:
             # An indented block: unlike a fence, nothing in it can end it.
-            lines += ["", *(" " * 6 + printable(line) for line in statement.code), ""]
-        if statement.table is not None:
-            lines += ["", *_table(statement.table)]
+            lines += ["", *(" " * 6 + printable(line) for line in conclusion.code), ""]
     lines.append("")
 
-    rows, episodes = Rows(report), overview.episodes(report)
+    rows = Rows(report)
     for name, description in overview.workloads(report).items():
-        lines += [f"### Workload {_escape(name)}", "", _escape(f"{description}. {episodes[name]}"), ""]
+        episodes = overview.episodes(report, [name])
+        lines += [f"### Workload {_escape(name)}", "", _escape(f"{description}. {episodes}"), ""]
         for table in summary_tables(rows, name):
             lines += [f"#### {_escape(table.title)}", "", *_table(table)]
         for table in detail_tables(rows, name):

@@ -15,13 +15,12 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, NullFormatter
 
 from rnncheck.formats.modes import MODES
+from rnncheck.render.overview import cell_name, widths
 from rnncheck.render.tables import mark, mark_notes
 from rnncheck.schema.labels import setting
 from rnncheck.schema.row import Row
 from rnncheck.text import number, printable
-from rnncheck.verdict.overview import cell_name
-from rnncheck.verdict.rows import Rows, grouped
-from rnncheck.verdict.speed import PASS_WORDS, Pass, common_pass, timed
+from rnncheck.verdict.rows import PASS_WORDS, Pass, Rows, grouped, timed
 
 # Colour tells modes apart, in a palette that suits colour blindness, and marker shape tells the rest.
 _PALETTE = ["#0072b2", "#d55e00", "#009e73", "#e69f00", "#56b4e9", "#cc79a7", "#000000", "#7f5a28"]
@@ -47,7 +46,7 @@ Draw = Callable[[Axes, Rows, list[Row]], None]
 
 
 def names(rows: Rows, row: Row) -> list[str]:
-    """Those of the row and of its aliases."""
+    """The labels of the row and of its aliases."""
     found = []
     for alias in rows.aliases(row):
         name = printable(setting(alias))
@@ -79,7 +78,7 @@ def picture(rows: Rows, lines: Sequence[Row], draw: Draw, image: str, share_y: b
         for axes, group in zip(panels, by_cell.values(), strict=False):
             draw(axes, rows, group)
             workload = rows.report.workload_of(group[0])
-            title = f"{printable(cell_name(workload.cell))}, B={workload.batch} H={workload.hidden}"
+            title = f"{printable(cell_name(workload.cell))}, B={workload.batch} {widths(workload)}"
             axes.set_title(title, loc="left", fontweight="bold")
             axes.tick_params(labelbottom=True, labelleft=True)
         for axes in panels[len(by_cell) :]:
@@ -181,13 +180,6 @@ def error_against_age(rows: Rows, workload: str, image: str = "png") -> bytes | 
     return _curves(rows, workload, image, "age", "age: steps since the last reset")
 
 
-def error_against_t(rows: Rows, workload: str, image: str = "png") -> bytes | None:
-    """Only for a report from before there were curves by age, since resets flatten these."""
-    if any(row.age_steps for row in rows.named):
-        return None
-    return _curves(rows, workload, image, "curve", "step t of the rollout, across resets")
-
-
 def gain_with_intervals(rows: Rows, workload: str, image: str = "png") -> bytes | None:
     lines = [row for row in _lines(rows, workload) if row.gain is not None]
     return picture(rows, lines, _draw_gains, image, share_y=False)
@@ -195,7 +187,8 @@ def gain_with_intervals(rows: Rows, workload: str, image: str = "png") -> bytes 
 
 def error_against_speed(rows: Rows, workload: str, image: str = "png") -> bytes | None:
     lines = [row for row in timed(_lines(rows, workload)) if (row.rel_error or 0) > 0]
-    return picture(rows, lines, partial(_draw_speeds, which=common_pass(lines)), image)
+    which: Pass = "train" if all(row.train_ms for row in lines) else "forward"
+    return picture(rows, lines, partial(_draw_speeds, which=which), image)
 
 
 _POLICY = {

@@ -2,6 +2,7 @@
 
 import io
 from collections import Counter
+from collections.abc import Iterable
 from itertools import pairwise
 
 from rich.cells import cell_len
@@ -9,16 +10,14 @@ from rich.console import Console
 from rich.table import Table as Grid
 from rich.text import Text
 
-from rnncheck.render.details import detail_tables
-from rnncheck.render.summary import joint_tables, summary_tables
-from rnncheck.schema.report import Report
-from rnncheck.text import Statement, Table, printable
-from rnncheck.verdict import gate, overview
-from rnncheck.verdict.recommend import within_budget
+from rnncheck.render import overview
+from rnncheck.render.tables import detail_tables, summary_tables
+from rnncheck.schema.report import Conclusion, Report
+from rnncheck.text import Table, printable
+from rnncheck.verdict.recommend import error_budget
 from rnncheck.verdict.rows import Rows
-from rnncheck.verdict.rules import verdict
 
-_COLOURS = {"fail": "bold red", "inconclusive": "bold yellow", "pass": "bold green"}
+_COLOURS = {"fail": "bold red", "inconclusive": "bold yellow", "pass": "bold green", "none": "bold"}
 _FEW_ROWS = 6
 """Workloads of no more rows share their tables, as the layers of one model do."""
 _WIDEST_NAME = 24
@@ -31,54 +30,47 @@ def plain(report: Report, width: int = 100, details: bool = False) -> str:
     return text.getvalue()
 
 
-def _each_workload(rows: Rows, console: Console, details: bool) -> None:
-    episodes = overview.episodes(rows.report)
-    for n, (name, description) in enumerate(overview.workloads(rows.report).items()):
-        if n:
-            console.print()
-        say(console, f"Workload {name}: {description}")
-        if episodes[name]:
-            say(console, episodes[name])
-        for table in summary_tables(rows, name) + (detail_tables(rows, name) if details else []):
-            draw(table, console)
-
-
-def _all_workloads(rows: Rows, console: Console) -> None:
-    for name, description in overview.workloads(rows.report).items():
-        say(console, f"Workload {name}: {description}")
-    if episodes := overview.episodes_of(rows.report.workloads):
-        say(console, episodes)
-    for table in joint_tables(rows):
-        draw(table, console)
-
-
 def show(report: Report, console: Console, details: bool = False) -> None:
-    rows = Rows(report)
-    say(console, overview.machine(report, details), "bold")
+    """The tables first, so that the verdict is what stays on the screen."""
+    rows, workloads = Rows(report), overview.workloads(report)
     sizes = Counter(row.workload for row in rows.distinct(rows.named))
-    if len(sizes) > 2 and max(sizes.values()) <= _FEW_ROWS and not details:
-        _all_workloads(rows, console)
-    else:
-        _each_workload(rows, console, details)
-    console.print()
+    are_joined = len(sizes) > 2 and max(sizes.values()) <= _FEW_ROWS and not details
+    say(console, overview.machine(report, details), "bold")
+    for names in [list(workloads)] if are_joined else [[name] for name in workloads]:
+        for name in names:
+            say(console, f"Workload {name}: {workloads[name]}")
+        if episodes := overview.episodes(report, names):
+            say(console, episodes)
+        for table in summary_tables(rows, *names) + (detail_tables(rows, names[0]) if details else []):
+            draw(table, console)
+        console.print()
     say(console, "Verdict", "bold")
-    bullets(console, verdict(report, details))
+    _conclusions(console, report.verdict)
     console.print()
     _gate(report, console)
 
 
 def show_gate(report: Report, console: Console) -> None:
-    """The gate's outcome alone, and the recommendation if there is an error budget."""
+    """The gate's outcome alone, and the advice if there is an error budget."""
     say(console, overview.machine(report, details=True))
-    bullets(console, list(within_budget(Rows(report))))
+    if error_budget(report.config.gate) is not None:
+        advice = ("recommendation", "no_recommendation", "alternative")
+        _conclusions(console, (conclusion for conclusion in report.verdict if conclusion.kind in advice))
     _gate(report, console)
 
 
+def _conclusions(console: Console, conclusions: Iterable[Conclusion]) -> None:
+    for conclusion in conclusions:
+        say(console, conclusion.text, "bold" * (conclusion.kind == "recommendation"), "- ", "  ")
+        for line in conclusion.code or ():
+            # Left to the terminal to wrap, so that it can be pasted.
+            console.print(Text("    " + printable(line), "cyan"), soft_wrap=True)
+
+
 def _gate(report: Report, console: Console) -> None:
-    headline, lines = gate.describe(report)
-    decided = report.gate is not None and (report.gate.checks or report.gate.findings)
-    say(console, headline, _COLOURS[report.gate.status] if report.gate and decided else "bold")
-    bullets(console, [Statement(line) for line in lines])
+    headline, lines = overview.gate_outcome(report)
+    say(console, headline, _COLOURS[overview.gate_status(report)])
+    bullets(console, lines)
 
 
 def say(console: Console, text: str, style: str = "", first: str = "", rest: str = "") -> None:
@@ -86,15 +78,9 @@ def say(console: Console, text: str, style: str = "", first: str = "", rest: str
         console.print(Text((rest if n else first) + line.plain.rstrip(), style), soft_wrap=True)
 
 
-def bullets(console: Console, statements: list[Statement]) -> None:
-    for statement in statements:
-        say(console, statement.text, first="- ", rest="  ")
-        for line in statement.code:
-            # Left to the terminal to wrap, so that it can be pasted.
-            console.print(Text("    " + printable(line), "cyan"), soft_wrap=True)
-        if statement.table is not None:
-            draw(statement.table, console)
-            console.print()
+def bullets(console: Console, lines: Iterable[str]) -> None:
+    for line in lines:
+        say(console, line, first="- ", rest="  ")
 
 
 def draw(table: Table, console: Console) -> None:

@@ -1,1 +1,1 @@
-"""What a report means, in sentences. Nothing here imports torch."""
+"""What a report means: rules that find it, and the formatter that words it. Nothing here imports torch."""

@@ -1,19 +1,31 @@
-"""The fastest measured row: within an error budget if there is one, and otherwise with no bias."""
+"""The rules on what to set, which is the fastest row that is accurate enough, and on what to run next."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
 
+from rnncheck import catalog
 from rnncheck.config.model import Gate
 from rnncheck.gate.thresholds import step_time
 from rnncheck.metrics import FP32_GRADE
 from rnncheck.policy.yardstick import LIMIT
 from rnncheck.schema.labels import setting
 from rnncheck.schema.row import Row
-from rnncheck.text import MISSING, Columns, Statement, Table, decimal, factor, filled, listing, number, span
-from rnncheck.verdict import settings
-from rnncheck.verdict.bias import is_biased
-from rnncheck.verdict.rows import Rows, grouped, place_of
-from rnncheck.verdict.speed import PASS_WORDS, Pass, speed, timed, yardstick
+from rnncheck.verdict import snippets
+from rnncheck.verdict.drift import LARGE_ERROR, is_biased
+from rnncheck.verdict.rows import (
+    PASS_WORDS,
+    Claim,
+    Kind,
+    Pass,
+    Rows,
+    grouped,
+    has_weights,
+    is_incumbent,
+    place_of,
+    speed,
+    timed,
+    yardstick,
+)
+from rnncheck.verdict.soundness import exceeds
 
 # Rounded weights alone make the long episode's error grow by up to 5 times. A 16-bit state does far more.
 _DRIFTS, _HARMLESS = 5, 1e-3
@@ -27,175 +39,179 @@ def error_budget(gate: Gate) -> float | None:
     return min(limits, default=None)
 
 
-@dataclass(frozen=True)
-class _Pick:
-    """The choice for one workload and cell."""
-
-    row: Row
-    which: Pass
-    over: Row | None
-    in_torchrl: Row | None
-
-    @property
-    def speed(self) -> float | None:
-        return None if self.over is self.row else speed(self.row, self.over, self.which)
-
-
-def _trusted(rows: Rows) -> list[Row]:
+def _trusted(rows: Rows, suits: Callable[[Row], bool]) -> list[Row]:
     gate = rows.report.gate
     failed = {finding.key for finding in gate.findings if finding.status == "fail"} if gate else set()
-    return [row for row in rows.stable if row.rel_error is not None and row.key not in failed]
+    return [row for row in rows.stable if row.rel_error is not None and row.key not in failed and suits(row)]
 
 
-def _holds_steady(rows: Rows, row: Row) -> bool:
-    if row.long_rel_error is None:
-        return "long_rel_error" not in row.reasons or rows.report.workload_of(row).long_steps is None
-    drifts = (row.long_growth or 0) > _DRIFTS and row.long_rel_error > _HARMLESS
-    return not (drifts and rows.long_episode_counts(row))
+def _fastest(fit: list[Row], which: Pass) -> list[Row]:
+    """The fastest of `fit` in that pass, for each workload and cell that has one."""
+    by_place = grouped((row for row in timed(fit) if step_time(row, which)), place_of)
+    return [min(peers, key=lambda row: step_time(row, which) or 0) for peers in by_place.values()]
 
 
-def _fastest(fit: list[Row], which: Pass, over: Row | None) -> _Pick:
-    ranked = sorted(fit, key=lambda row: step_time(row, which) or 0)
-    return _Pick(ranked[0], which, over, next(filter(settings.is_torchrls, ranked), None))
+def _picks(fit: list[Row]) -> list[Row]:
+    """The fastest in training, or in the forward pass where nothing trains."""
+    return list({place_of(row): row for row in (*_fastest(fit, "forward"), *_fastest(fit, "train"))}.values())
 
 
-def _picks(rows: Rows, suits: Callable[[Row], bool]) -> list[_Pick]:
-    """For training, and also for the forward pass where a row that cannot train is the fastest in it."""
+def _use(rows: Rows, group: list[Row]) -> str:
+    """How advice on rows of one setting begins. It names their cells unless it holds for every one."""
+    if set(map(place_of, group)) == set(map(place_of, rows.named)):
+        return "use {rows}"
+    return "for {places}, use {setting}" + " (emulated)" * group[0].emulated
+
+
+def _places(rows: Rows, group: list[Row]) -> list[str]:
+    return [rows.labels.place(*place_of(row)) for row in group]
+
+
+def _advice(rows: Rows, kind: Kind, picks: list[Row], lead: str, **values: object) -> Iterator[Claim]:
+    """A claim for each setting among `picks`, with its speed and its code. `lead` has a place for USE."""
     by_place = grouped(rows.named, place_of)
-    picks = []
-    for place, fit in grouped(timed(filter(suits, _trusted(rows))), place_of).items():
-        over = yardstick(by_place[place])
-        if trainable := [row for row in fit if step_time(row, "train")]:
-            picks.append(_fastest(trainable, "train", over))
-        forward = _fastest(fit, "forward", over)
-        if not step_time(forward.row, "train"):
-            picks.append(forward)
-    return picks
+    for group in grouped(picks, setting).values():
+        which: Pass = "train" if all(step_time(row, "train") for row in group) else "forward"
+        overs = [yardstick(by_place[place_of(row)]) or row for row in group]
+        speeds = [speed(row, over, which) for row, over in zip(group, overs, strict=True)]
+        is_compared = overs != group and None not in speeds
+        opening = lead.replace("USE", _use(rows, group))
+        yield Claim(
+            kind,
+            group,
+            opening[0].upper()
+            + opening[1:]
+            + (": {speed:factor} times as fast as {over}" if is_compared else ": {ms:decimal} ms")
+            + " ({timed}), with an error of {error}.",
+            snippets.for_torch(rows.report, group),
+            setting=setting(group[0]),
+            places=_places(rows, group),
+            speed=speeds if is_compared else None,
+            over=list(map(setting, overs)),
+            ms=[getattr(row, f"{which}_ms") for row in group],
+            timed=PASS_WORDS[which],
+            error=[row.rel_error for row in group],
+            **values,
+        )
 
 
-def _figures(picks: list[_Pick]) -> str:
-    """Of picks that share a setting and a pass."""
-    passes = PASS_WORDS[picks[0].which]
-    if speeds := [pick.speed for pick in picks if pick.speed]:
-        over = listing(setting(pick.over) for pick in picks if pick.over and pick.speed)
-        text = f"{span(speeds, factor)} times as fast as {over} ({passes})"
-    else:
-        text = f"{span((getattr(p.row, f'{p.which}_ms') for p in picks), decimal)} ms {passes}"
-    return f"{text}, with an error of {span(pick.row.rel_error for pick in picks)}"
+def _fastest_of(rows: Rows, fit: list[Row], quality: str, **values: object) -> Iterator[Claim]:
+    picks = _picks(fit)
+    among = " that was measured" * any(row.emulated for row in rows.stable)
+    yield from _advice(rows, "recommendation", picks, f"USE, the fastest {quality}{among}", **values)
+    forward_only = [
+        row for row in _fastest(fit, "forward") if not step_time(row, "train") and row not in picks
+    ]
+    yield from _advice(rows, "alternative", forward_only, "If you need no gradients, USE")
 
 
-def _code(rows: Rows, picks: list[_Pick], with_torchrl: bool) -> tuple[str, ...]:
-    first = picks[0]
-    workloads = [rows.report.workload_of(pick.row) for pick in picks]
-    lines = settings.for_torch(first.row, workloads, rows.report.environment.device.partition(":")[0])
-    if with_torchrl:
-        lines += settings.for_torchrl(first.row, first.in_torchrl, workloads)
-    if lines and first.row.projection:
-        lines.append(f"# It ran with the projection in {first.row.projection}, which this does not select.")
-    return tuple(lines)
+def _in_torchrl(rows: Rows, picks: list[Row], fit: list[Row]) -> Iterator[Claim]:
+    """The nearest setting of TorchRL, for those who audit its backends or give --error-budget."""
+    is_wanted = rows.report.config.gate.error_budget is not None or any(map(snippets.is_torchrls, rows.named))
+    if not is_wanted or any(map(snippets.is_torchrls, picks)):
+        return
+    measured = _picks(list(filter(snippets.is_torchrls, fit)))
+    for row in (measured or picks)[:1]:
+        if nearest := snippets.nearest_in_torchrl(rows.report, row):
+            backend, mode = nearest
+            text = "If you use TorchRL, these lines select {backend} {mode}"
+            text += "." if measured else ", its nearest. Measure it with --backends {backend} --modes {mode}."
+            code = snippets.for_torchrl(backend, mode)
+            yield Claim("alternative", measured, text, code, backend=backend, mode=mode)
 
 
-def _table(picks: list[_Pick]) -> Table:
-    keys = {
-        "workload": [pick.row.workload for pick in picks],
-        "cell": [pick.row.cell for pick in picks],
-        "setting": [setting(pick.row) for pick in picks],
-    }
-    values: Columns = {
-        "pass": [pick.which for pick in picks],
-        "ms": [decimal(getattr(pick.row, f"{pick.which}_ms")) for pick in picks],
-        "speed": [f"{factor(pick.speed)}x" if pick.speed else MISSING for pick in picks],
-        "against": [setting(pick.over) if pick.over and pick.speed else MISSING for pick in picks],
-        "error": [number(pick.row.rel_error) for pick in picks],
-        "gradient\nerror": [number(pick.row.grad_rel_error) for pick in picks],
-        "long\nerror": [number(pick.row.long_rel_error) for pick in picks],
-    }
-    return Table("", keys, filled(values))
+def _left_out(rows: Rows, picks: list[Row], why: str, **values: object) -> Iterator[Claim]:
+    """The claim that some workloads or cells have no pick. Chaos has a claim of its own."""
+    picked = set(map(place_of, picks))
+    if others := [row for row in rows.stable if place_of(row) not in picked]:
+        text = f"No recommendation{' for {places}' * bool(picks)}: {why}."
+        yield Claim("no_recommendation", others, text, (), places=_places(rows, others), **values)
 
 
-def _told(rows: Rows, title: str, picks: list[_Pick], with_torchrl: bool) -> Iterator[Statement]:
-    by_setting: dict[tuple[str, Pass], list[_Pick]] = {}
-    for pick in picks:
-        by_setting.setdefault((setting(pick.row), pick.which), []).append(pick)
-    is_sweep = len({pick.row.workload for pick in picks}) > 1
-    if is_sweep:
-        yield Statement(f"{title}, for each workload:", table=_table(picks))
-    for group in by_setting.values():
-        name, code = rows.names(pick.row for pick in group), _code(rows, group, with_torchrl)
-        if not is_sweep:
-            yield Statement(f"{title}: {name}, {_figures(group)}.", code)
-        elif code:
-            yield Statement(f"To select {setting(group[0].row)}:", code)
-
-
-def _left_out(rows: Rows, picks: list[_Pick]) -> list[tuple[str, str]]:
-    picked = {place_of(pick.row) for pick in picks}
-    return [place for place in grouped(rows.named, place_of) if place not in picked]
-
-
-def within_budget(rows: Rows) -> Iterator[Statement]:
+def within_budget(rows: Rows) -> Iterator[Claim]:
     gate = rows.report.config.gate
     if (budget := error_budget(gate)) is None:
         return
-    if not timed(rows.named):
+    if not timed(rows.stable):
         if gate.error_budget is not None:
-            yield Statement("No recommendation: it takes measured, timed rows, and this report has none.")
+            text = (
+                "No recommendation: it takes measured, timed rows of a stable workload, and there are none."
+            )
+            yield Claim("no_recommendation", (), text)
         return
-    picks = _picks(rows, lambda row: (row.rel_error or 0) <= budget)
-    untimed = " (emulated rows are not timed)" if any(row.emulated for row in rows.named) else ""
-    yield from _told(rows, f"Fastest measured within an error of {number(budget)}{untimed}", picks, True)
-    chaotic = {(w.name, w.cell) for w in rows.report.workloads if w.dynamics == "chaotic"}
-    for place in _left_out(rows, picks):
-        why = f"no measured, timed row passes the gate within {number(budget)}"
-        why = "the workload is chaotic" if place in chaotic else why
-        yield Statement(f"No recommendation for {rows.labels.place(*place)}: {why}.")
+    fit = _trusted(rows, lambda row: (row.rel_error or 0) <= budget)
+    yield from _fastest_of(rows, fit, "within an error of {budget}", budget=budget)
+    yield from _in_torchrl(rows, _picks(fit), fit)
+    why = "no measured, timed row passes the gate within an error of {budget}"
+    yield from _left_out(rows, _picks(fit), why, budget=budget)
 
 
-def without_bias(rows: Rows, with_torchrl: bool = False) -> Iterator[Statement]:
-    """The recommendation that needs no budget."""
+def _is_flawless(rows: Rows, row: Row) -> bool:
+    """Whether the row has no bias, no large or runaway error, and no excess."""
+    error = rows.worst_error(row)
+    drifts = rows.long_episode_counts(row) and (row.long_growth or 0) > _DRIFTS and error > _HARMLESS
+    lost_long_episode = "long_rel_error" in row.reasons and rows.report.workload_of(row).long_steps
+    costs_reward = (row.bias_spread or 0) > LIMIT
+    flaws = (drifts, lost_long_episode, costs_reward, error > LARGE_ERROR, row.not_finite, exceeds(rows, row))
+    return not (any(flaws) or is_biased(rows, row))
 
-    def suits(row: Row) -> bool:
-        costs_reward = (row.bias_spread or 0) > LIMIT
-        return not (is_biased(rows, row) or costs_reward) and _holds_steady(rows, row)
 
-    by_place = grouped(rows.stable, place_of)
-    if error_budget(rows.report.config.gate) is not None or all(len(p) < 2 for p in by_place.values()):
+def _most_accurate(rows: Rows, fit: list[Row]) -> list[Row]:
+    """The pick where there are no times. Of rows with fp32's accuracy, it is what people already run."""
+
+    def rank(row: Row) -> tuple[float, bool]:
+        return max(row.rel_error or 0, FP32_GRADE), not is_incumbent(row)
+
+    return [min(peers, key=rank) for peers in grouped(fit, place_of).values()]
+
+
+def without_bias(rows: Rows) -> Iterator[Claim]:
+    """The recommendation that needs no budget, where there is a choice."""
+    by_place = grouped(rows.named, place_of).values()
+    has_choice = any(sum(row.status != "unsupported" for row in peers) > 1 for peers in by_place)
+    if error_budget(rows.report.config.gate) is not None or not has_choice:
         return
-    can_rank = any(len(timed(rows.distinct(peers))) > 1 for peers in by_place.values())
-    picks = _picks(rows, suits) if can_rank else []
-    if not picks:
-        yield from _unranked(rows, list(filter(suits, _trusted(rows))))
+    fit = _trusted(rows, lambda row: _is_flawless(rows, row))
+    picks = _picks(fit)
+    if picks and any(len(timed(rows.distinct(peers))) > 1 for peers in by_place):
+        yield from _fastest_of(rows, fit, "with no bias")
+        coarse = {place_of(row) for row in picks if (row.rel_error or 0) > FP32_GRADE}
+        exact = [row for row in fit if place_of(row) in coarse and (row.rel_error or 0) <= FP32_GRADE]
+        yield from _advice(rows, "alternative", _picks(exact), "If you need fp32's accuracy, USE")
+    else:
+        picks = _most_accurate(rows, fit)
+        for name, group in grouped(picks, setting).items():
+            text = _use(rows, group).capitalize() + ", which has no bias and an error of {error}."
+            if picks[-1] in group and any(row.emulated for row in fit):
+                text += " A run on a GPU finds the fastest."
+            values = {"setting": name, "places": _places(rows, group), "error": [r.rel_error for r in group]}
+            yield Claim("recommendation", group, text, snippets.for_torch(rows.report, group), **values)
+    yield from _in_torchrl(rows, picks, fit)
+    if any(row.rel_error is not None for row in rows.stable):
+        yield from _left_out(rows, picks, "each row that could be chosen is biased, drifts or fails the gate")
+
+
+def next_step(rows: Rows) -> Iterator[Claim]:
+    """How to audit one's own model, and the command that explains the row that most needs it."""
+    workloads, text = rows.report.workloads, ""
+    if rows.stable and all(workload.regime for workload in workloads):
+        text = "These gates and keys are random: give --inputs to audit yours. "
+        if any(map(has_weights, workloads)):
+            text = "These weights are random: give --weights to audit yours. "
+
+    explainable = [row for row in rows.stable if row.backend in catalog.BACKENDS and row.execution == "eager"]
+    if any(row.state_dtype for row in rows.named):  # The question is about narrow states.
+        explainable = [row for row in explainable if row.state_dtype not in (None, "fp32")]
+    candidates = [row for row in explainable if rows.worst_error(row) > FP32_GRADE]
+    if not candidates:
+        yield from [Claim("next_step", (), text.strip())] * bool(text)
         return
-    untimed = ", of the rows that are not emulated" if any(row.emulated for row in rows.stable) else ""
-    yield from _told(rows, f"Fastest with no bias{untimed}", picks, with_torchrl)
-
-    coarse = {place_of(pick.row) for pick in picks if (pick.row.rel_error or 0) > FP32_GRADE}
-    exact = _picks(rows, lambda row: place_of(row) in coarse and (row.rel_error or 0) <= FP32_GRADE)
-    exact = [pick for pick in exact if pick not in picks]
-    yield from _told(rows, "Fastest with fp32's accuracy", exact, with_torchrl)
-    if places := [rows.labels.place(*place) for place in _left_out(rows, picks) if place in by_place]:
-        yield Statement(f"No timed row is free of bias and drift in {listing(places, 4)}.")
-
-
-def _by_mode(rows: Rows, chosen: list[Row]) -> str:
-    """The names of `chosen`. A mode stands for its rows where all of several are meant."""
-    keys = {row.key for row in chosen}
-    by_mode = grouped(rows.named, lambda row: row.mode)
-    whole = [mode for mode, group in by_mode.items() if all(row.key in keys for row in group)]
-    if len(chosen) < 3 or any(row.mode not in whole for row in chosen):
-        return rows.labels.rows(row.key for row in chosen)
-    return f"every row in {listing(whole)}" + " (emulated ones included)" * any(r.emulated for r in chosen)
-
-
-def _unranked(rows: Rows, unbiased: list[Row]) -> Iterator[Statement]:
-    """Where there are no times to choose by."""
-    if not unbiased:
-        yield Statement("No row can be recommended: each is biased, drifts or fails the gate.")
-        return
-    exact = [row for row in unbiased if (row.rel_error or 0) <= FP32_GRADE]
-    title = "No bias, and fp32's accuracy" if exact else "No bias"
-    text = f"{title}: {_by_mode(rows, exact or unbiased)}."
-    if any(row.emulated for row in unbiased):
-        yield Statement(f"{text} A GPU run finds the fastest.")
-    elif len(exact or unbiased) < len(rows.stable):
-        yield Statement(text)
+    row = max(candidates, key=lambda row: (is_biased(rows, row), rows.worst_error(row)))
+    if command := snippets.explain_command(rows.report, row):
+        yield Claim("next_step", row, text + "To see which rounding is to blame:", [command])
+    else:
+        text += (
+            "To see which rounding causes the error of {rows}, run rnncheck explain. It takes weights and "
+            "inputs as files, and your own cell as --cells package.module:name."
+        )
+        yield Claim("next_step", row, text)

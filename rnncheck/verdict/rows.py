@@ -1,24 +1,76 @@
-"""A report's rows, sorted by how much can be said of them."""
+"""What a rule reads, `Rows`, and what it gives, a `Claim`."""
 
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterable
-from typing import TypeVar
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from typing import Literal, TypeVar
 
+from rnncheck import catalog
 from rnncheck.gate.judge import dynamics
+from rnncheck.gate.thresholds import step_time
 from rnncheck.schema.labels import Labels, setting
-from rnncheck.schema.report import Report
+from rnncheck.schema.report import Report, Workload
 from rnncheck.schema.row import Key, Row
-from rnncheck.text import listing
+
+# The gravest first, which is the verdict's order. Within a kind, the order is that of the rules.
+Kind = Literal[
+    # What must be known before any advice is taken.
+    "incomplete",
+    "wrong",
+    "crashed",
+    "not_finite",
+    "excess",
+    "replay",
+    "chaos",
+    "mismatch",
+    "harmful",
+    "large_error",
+    "own_setting",
+    "accurate",
+    # What to do.
+    "recommendation",
+    "no_recommendation",
+    "alternative",
+    # Why.
+    "underflow",
+    "state",
+    "biased",
+    "violated_check",
+    "largest_error",
+    "growth",
+    "unbiased",
+    "execution",
+    "rounding",
+    "corner",
+    "serving",
+    "ranking",
+    "policy",
+    # What the figures cover, and what to run next.
+    "remark",
+    "not_measured",
+    "checks",
+    "next_step",
+]
+
+
+class Claim:
+    """What a rule finds in one row or in several, before it is worded.
+
+    `text` is a template. `{rows}` names the rows, `{is/are}` agrees with that name, and any other field is
+    one of `values`: text, an integer, a float, a row, or a list of one of those. A float is shown as
+    `7.4e-4`, unless its field ends in `:factor`, `:decimal`, `:percent` or `:steps`. A user's text belongs in
+    `values`, never in the template.
+
+    Claims that differ only in their rows and their floats become one conclusion, which gives the range.
+    """
+
+    def __init__(
+        self, kind: Kind, about: Row | Iterable[Row], text: str, code: Sequence[str] = (), **values: object
+    ) -> None:
+        self.kind, self.text, self.code, self.values = kind, text, tuple(code), values
+        self.rows = [about] if isinstance(about, Row) else list(about)
+
 
 Shared = TypeVar("Shared", bound=Hashable)
-
-_AXES = {
-    "backend": "every row of",
-    "mode": "every row in",
-    "cell": "every row of",
-    "workload": "every row of the workload",
-}
-"""By each field, the words for all the rows that have some of its values."""
 
 
 def grouped(rows: Iterable[Row], by: Callable[[Row], Shared | None]) -> dict[Shared, list[Row]]:
@@ -34,6 +86,11 @@ def place_of(row: Row) -> tuple[str, str]:
     return row.workload, row.cell
 
 
+def has_weights(workload: Workload) -> bool:
+    """Whether the cell has weights. One with heads has none: its gates and keys are inputs."""
+    return "heads" not in workload.sizes
+
+
 def _is_copy(row: Row, earlier: Row) -> bool:
     if (row.execution, row.state_dtype) != (earlier.execution, earlier.state_dtype):
         return False
@@ -41,7 +98,7 @@ def _is_copy(row: Row, earlier: Row) -> bool:
 
 
 def _originals(rows: Iterable[Row]) -> dict[Key, Row]:
-    """For each row, the first that is the same computation. For most, that is the row itself."""
+    """The first row that is the same computation, by each row's key. For most, that is the row itself."""
     originals: dict[Key, Row] = {}
     for peers in grouped(rows, place_of).values():
         for n, row in enumerate(peers):
@@ -51,18 +108,19 @@ def _originals(rows: Iterable[Row]) -> dict[Key, Row]:
 
 
 class Rows:
+    """A report's rows, sorted by how much can be said of them."""
+
     def __init__(self, report: Report) -> None:
         self.report = report
-        self.labels = Labels(report)
-        self._unmarked = Labels(report, mark_emulated=False)
         self.originals = _originals(report.rows)
         self.named = [row for row in report.rows if self.originals[row.key].mode == row.mode]
         """All but those that are another row under a second mode's name."""
-        self._aliases = grouped(self.named, lambda row: self.originals[row.key].key)
         self.sound = [row for row in self.named if self._is_sound(row)]
         """Those whose one-step figures stand."""
         self.stable = [row for row in self.sound if dynamics(report, row) != "chaotic"]
         """Those whose rollout figures stand too."""
+        self.labels = Labels(report, self.named)
+        self._aliases = grouped(self.named, lambda row: self.originals[row.key].key)
 
     def _is_sound(self, row: Row) -> bool:
         overflowed_in_chaos = (row.status, dynamics(self.report, row)) == ("nonfinite", "chaotic")
@@ -72,6 +130,10 @@ class Rows:
         """Whether the row has a long episode whose figures chaos does not spoil."""
         return row.long_rel_error is not None and self.report.workload_of(row).long_dynamics != "chaotic"
 
+    def worst_error(self, row: Row) -> float:
+        """The larger of the rollout's error and the long episode's."""
+        return max(row.rel_error or 0.0, (self.long_episode_counts(row) and row.long_rel_error) or 0.0)
+
     def distinct(self, rows: Iterable[Row]) -> list[Row]:
         """One row for each computation."""
         return [row for row in rows if self.originals[row.key] is row]
@@ -80,25 +142,34 @@ class Rows:
         """`row`, and the rows of other backends that are the same computation in the same mode."""
         return self._aliases[row.key]
 
-    def name(self, row: Row) -> str:
-        return self.labels.row(row.key)
 
-    def unmarked_names(self, rows: Iterable[Row]) -> str:
-        """Not marked as emulated: for notes under a table, which has marks, and where no figure is given."""
-        return self._names(self._unmarked, rows, 4)
+# Speeds are given against what people run today. The saved speed-ups are over the first timed row instead.
 
-    def names(self, rows: Iterable[Row], most: int = 4) -> str:
-        return self._names(self.labels, rows, most)
+Pass = Literal["forward", "train"]
+PASS_WORDS = {"forward": "forward", "train": "forward with backward"}
 
-    def _names(self, labels: Labels, rows: Iterable[Row], most: int) -> str:
-        keys = dict.fromkeys(row.key for row in rows)
-        if len(keys) > 2 and all(row.key in keys for row in self.named):
-            return "every row"
-        for axis, words in _AXES.items():
-            values = dict.fromkeys(getattr(key, axis) for key in keys)
-            theirs = [row for row in self.named if getattr(row, axis) in values]
-            is_shorter = len(labels.rows(keys, most)) > len(words) + len(listing(values))
-            if is_shorter and len(keys) > len(values) + 1 and all(row.key in keys for row in theirs):
-                marked = labels is self.labels and any(row.emulated for row in theirs)
-                return f"{words} {listing(values, most)}" + " (emulated ones included)" * marked
-        return labels.rows(keys, most)
+_AS_SHIPPED = "tf32"
+"""The mode of an untouched torch, which lets cuDNN use TF32."""
+
+
+def timed(rows: Iterable[Row]) -> list[Row]:
+    return [row for row in rows if step_time(row, "forward")]
+
+
+def is_incumbent(row: Row) -> bool:
+    return row.backend in catalog.BACKENDS and catalog.BACKENDS[row.backend].is_incumbent
+
+
+def yardstick(peers: Iterable[Row]) -> Row | None:
+    """The incumbent among the rows of one workload and cell, or else the first that was timed."""
+
+    def unlikeness(row: Row) -> tuple[bool, ...]:
+        return (False, row.execution != "eager", row.mode != _AS_SHIPPED) if is_incumbent(row) else (True,)
+
+    return min((row for row in timed(peers) if not row.wrong), key=unlikeness, default=None)
+
+
+def speed(row: Row, over: Row | None, which: Pass) -> float | None:
+    """How many times as fast as `over` the row is."""
+    own, theirs = step_time(row, which), over and step_time(over, which)
+    return theirs / own if own and theirs else None

@@ -35,11 +35,17 @@ def test_it_sets_figures_side_by_side_and_says_what_differs(cli):
     for phrase in (
         "the recurrent product went from nearest 10 to truncate 10",
         "the rows check went from held to violated",
-        "the error went from 3.0e-4 to 9.0e-4",
+        "rel_error went from 3.0e-4 to 9.0e-4",
         "the forward time is 2.0 times as long",
         "lstm scan ieee, from A to B: it went from ok to error.",
     ):
         assert phrase in " ".join(lines)
+
+
+def test_the_policys_bias_is_there(cli):
+    lines = diff(cli, *(report(row(ratio_spread=2e-2, bias_spread=bias)) for bias in (1e-4, 1.5e-2)))
+    assert "lstm triton ieee 2.0e-2 2.0e-2 1.0e-4 1.5e-2" in lines
+    assert lines[-1].endswith("bias_spread went from 1.0e-4 to 1.5e-2.")
 
 
 def test_like_reports_and_reports_with_nothing_in_common(cli):

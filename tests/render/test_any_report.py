@@ -2,8 +2,11 @@
 
 import io
 import random
+import re
 
 import pytest
+from markupsafe import escape
+from matplotlib.figure import Figure
 from rich.console import Console
 
 from rnncheck import catalog
@@ -67,12 +70,24 @@ def random_report(rng):
 
 
 @pytest.mark.parametrize("seed", range(12))
-def test_every_format_renders(seed):
+def test_every_format_renders(seed, monkeypatch):
+    # Each plot is drawn. Laying it out and saving it is matplotlib's work, and takes most of the time.
+    monkeypatch.setattr(Figure, "savefig", lambda figure, file, **_: file.write(b"<svg/>"))
     rng = random.Random(seed)
     first, second = random_report(rng), random_report(rng)
     screen = io.StringIO()
     terminal_diff.show(["a", "b"], [first, second], Console(file=screen, width=100))
-    for text in (screen.getvalue(), terminal.plain(first, details=True), formats.render(second, "markdown")):
+    files = [formats.render(second, name) for name in ("markdown", "junit", "html")]
+    for text in (screen.getvalue(), terminal.plain(first, details=True), *files):
         assert not {"None", "nan"} & set(text.replace(".", " ").replace(",", " ").split())
-    if seed == 0:
-        assert "Verdict" in formats.render(first, "html")
+    assert all(escape(conclusion.text) in files[-1] for conclusion in second.verdict)
+
+
+@pytest.mark.parametrize("seed", range(12, 16))
+def test_any_verdict_has_at_most_one_recommendation_and_no_gap_in_its_words(seed):
+    rng = random.Random(seed)
+    for made in (random_report(rng) for _ in range(25)):
+        assert [conclusion.kind for conclusion in made.verdict].count("recommendation") <= 1
+        for conclusion in made.verdict:
+            assert not {"None", "nan", "-"} & set(re.split(r"[ .,:()]", conclusion.text)), conclusion.text
+            assert set(conclusion.rows) <= {row.key for row in made.rows}

@@ -140,6 +140,14 @@ def test_junit_counts_follow_the_gate():
     assert [case[0].tag for case in suite][:4] == ["system-out", "failure", "error", "skipped"]
 
 
+def test_a_passing_junit_case_lists_every_figure_that_a_limit_can_hold():
+    made = judge(report(row(policy_kl=1e-6, ratio_spread=2e-3, bias_spread=1e-3)), max_bias_spread=5e-3)
+    (output,) = ElementTree.fromstring(formats.render(made, "junit")).find("*/testcase")
+    assert {"bias_spread 1.00e-3", "rel_error 3.00e-7", "final_errors.c 3.00e-7"} <= set(
+        output.text.splitlines()
+    )
+
+
 def test_csv_and_the_frame_keep_every_digit_and_sign(tmp_path):
     made = default_audit()
     made.save(tmp_path / "rows.csv")
@@ -166,7 +174,7 @@ def test_built_in_names_in_a_report_ignore_case(tmp_path):
     for name in ("tf32x3", "cudnn", "lstm", "eager"):
         text = re.sub(rf'"{name}"(?!:)', f'"{name.upper()}"', text)
     (tmp_path / "r.json").write_text(text)
-    assert Report.load(tmp_path / "r.json") == default_audit().concluded()
+    assert Report.load(tmp_path / "r.json").concluded() == default_audit()
 
 
 def test_a_report_cut_anywhere_is_refused(tmp_path):

@@ -3,13 +3,14 @@ from pathlib import Path
 import pytest
 
 from rnncheck import Report
+from rnncheck.metrics import METRICS
 from rnncheck.render import terminal
-from rnncheck.render.details import detail_tables
-from rnncheck.render.summary import summary_tables
+from rnncheck.render.tables import detail_tables, summary_tables
 from rnncheck.verdict.rows import Rows
 from tests.reports import TRUNCATING, checked, default_audit, judge, long_episode, report, row, timed
 
-RELEASED = Path(__file__).parents[1] / "samples/report-v1-h100.json"
+SAMPLES = Path(__file__).parents[1] / "samples"
+RELEASED = SAMPLES / "report-v1-h100.json"
 
 
 def all_tables(made):
@@ -29,6 +30,29 @@ def test_the_default_audit_fits_one_screen_and_shows_each_computation_once(made)
     assert len(first_table(made).cells) == 14
     assert "Shown once, being the same computation as ieee: scan tf32x3 and cudnn tf32x3." in lines
     assert "(continued)" not in terminal.plain(made, 80)
+
+
+def test_a_gpu_run_reads_as_it_should():
+    shown = terminal.plain(Report.load(SAMPLES / "report-v1-checks-h100.json"))
+    assert shown == Path(__file__).with_name("default-audit-h100.txt").read_text()
+
+
+def test_the_main_table_with_excess_still_fits_80_columns():
+    made = default_audit()
+    made.rows = [each.model_copy(update={"excess": 13.0, "long_levels_off_at": 64}) for each in made.rows]
+    assert "expected" in terminal.plain(made, 80) and "(continued)" not in terminal.plain(made, 80)
+
+
+@pytest.mark.parametrize("metric", METRICS.values(), ids=METRICS)
+def test_every_metric_is_shown_and_a_headline_one_without_details(metric):
+    made = report(row(**timed(1) | {metric.field.replace("*", "h"): 0.0777}))
+    shown = terminal.plain(made, details=not metric.headline).partition("Verdict")[0]
+    assert any(figure in shown for figure in ("7.8e-2", "0.078x", "7.8%", "0.0777"))
+
+
+def test_a_figure_that_is_not_finite_says_so():
+    table = first_table(report(row(not_finite=["long_rel_error"])))
+    assert dict(zip(table.headers, table.cells[0], strict=True))["long error"] == "not finite"
 
 
 def test_the_header_gives_the_episodes_lengths():
@@ -61,8 +85,8 @@ def test_speed_is_against_cudnn_and_otherwise_against_the_first_row():
 
 
 def test_intervals_say_what_they_cover():
-    assert "draws of the weights" in str(report(row()))
-    assert "inputs only" in str(report(row(), workload={"interval_over": "inputs"}))
+    assert "draws of the weights" in terminal.plain(report(row()), details=True)
+    assert "inputs only" in terminal.plain(report(row(), workload={"interval_over": "inputs"}), details=True)
 
 
 @pytest.mark.parametrize("width", [60, 80, 100])
@@ -84,6 +108,7 @@ def test_each_figure_is_under_its_own_heading():
         "gain": -2e-3,
         "gain_ci": 2e-5,
         "grad_rel_error": 3e-3,
+        "excess": 1.5,
     }
     figures |= {"mean_error": 4e-3, "mean_error_ci": None, "worst_row_error": 5e-3, "final_errors.h": 6e-3}
     figures |= {
@@ -99,7 +124,8 @@ def test_each_figure_is_under_its_own_heading():
     expected = {
         "Accumulated bias, against float64": {
             "relative error": "1.0e-3",
-            "bias (gain)": "-2.0e-3±2e-5",
+            "bias (gain)": "-2.0e-3",
+            "times expected": "1.5x",
             "gradient error": "3.0e-3",
             "long error": "7.0e-2",
             "long bias": "-7.0e-3",
@@ -115,8 +141,9 @@ def test_each_figure_is_under_its_own_heading():
             "lstm forward ms": "4.00",
             "lstm train ms": "12.0",
         },
+        "The main figures in full": {"relative error": "1.0e-3±1e-5", "bias (gain)": "-2.0e-3±2e-5"},
         "Drift from float64": {
-            "relative error": "1.0e-3±1e-5",
+            "one-step error": "9.0e-3",
             "mean signed error": "4.0e-3",
             "worst row": "5.0e-3",
             "final h": "6.0e-3",
@@ -124,9 +151,9 @@ def test_each_figure_is_under_its_own_heading():
             "against stepping": "1.0e-2",
             "state gradient": "8.0e-2",
         },
-        "Accumulation": {"error age 8": "1.0e-1", "error age 512": "3.0e-1", "gain age 512": "-6.0e-1"},
-        "The long episode": {"error t=8192": "7.0e-2", "growth": "12x"},
-        "Observed arithmetic": {"one-step error": "9.0e-3", "batch invariant": "no"},
+        "Accumulation": {"error age 8": "1.0e-1", "error age 512": "3.0e-1", "bias age 512": "-6.0e-1"},
+        "The long episode": {"error age 8192": "7.0e-2", "growth": "12x"},
+        "Observed arithmetic": {"batch invariant": "no"},
         "Checks": {"rows": "no", "initial state": "held"},
         "Timing": {"fwd ms": "4.00 (7%)", "fwd steps/s": "1.6e7", "fwd speed-up": "25x", "train MiB": "1024"},
     }
@@ -145,5 +172,5 @@ def test_many_workloads_of_few_rows_share_their_tables():
     made = report(*(row(backend, workload=name, **timed(ms)) for name, backend, ms in layers))
     lines = [" ".join(line.split()) for line in str(made).splitlines()]
     assert lines.count("Accumulated bias, against float64") == 1
-    assert "layer3 lstm triton ieee 1024 2.00 4.0x 6.00 4.0x cudnn ieee" in lines
+    assert "layer3 triton ieee 2.00 (4.0x) 6.00 (4.0x)" in lines
     assert terminal.plain(made, details=True).count("Accumulated bias") == 4
