@@ -336,6 +336,7 @@ _ALL = (
         "The share of decoded steps whose most likely token differs, from 0 to 1",
         "The tokens",
         no_baseline="it counts near ties, which fall either way by chance",
+        unit="share",
         headline=True,
     ),
     Metric(

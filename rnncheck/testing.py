@@ -6,9 +6,9 @@ from rnncheck.api import compare
 from rnncheck.config.load import build_config
 from rnncheck.config.model import LIMIT_NAMES
 from rnncheck.metrics import DEFAULT_MAX_EXCESS
+from rnncheck.render.overview import gate_outcome
 from rnncheck.report import Report
 from rnncheck.text import printable
-from rnncheck.verdict.gate import describe
 
 __all__ = ["assert_no_drift"]
 
@@ -32,6 +32,6 @@ def assert_no_drift(weights: Any = None, inputs: Any = None, **options: Any) -> 
 
     report = compare(weights=weights, inputs=inputs, **options)
     if report.gate is None or report.gate.status != "pass":
-        headline, lines = describe(report)
+        headline, lines = gate_outcome(report)
         raise AssertionError("\n  ".join(map(printable, [headline, *lines])))
     return report

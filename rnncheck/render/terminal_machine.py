@@ -8,7 +8,7 @@ from rnncheck import catalog
 from rnncheck.render.terminal import bullets, draw, say
 from rnncheck.schema.labels import setting
 from rnncheck.schema.machine import Availability, Machine, Probed
-from rnncheck.text import MISSING, Statement, Table, listing
+from rnncheck.text import MISSING, Table, listing
 
 _MAIN_FLAGS = ("cuda.matmul.fp32_precision", "cudnn.rnn.fp32_precision")
 
@@ -96,4 +96,4 @@ def show(machine: Machine, console: Console, details: bool = False) -> None:
     if machine.warnings:
         console.print()
         say(console, "Warnings", "bold")
-        bullets(console, [Statement(warning) for warning in machine.warnings])
+        bullets(console, machine.warnings)

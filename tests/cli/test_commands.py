@@ -9,7 +9,6 @@ import pytest
 from rnncheck import Report
 from rnncheck.audit import run
 from rnncheck.gate.judge import planned
-from rnncheck.verdict.rules import verdict
 from tests.reports import default_audit, judge, report, row
 
 ROOT = Path(__file__).parents[2]
@@ -38,7 +37,7 @@ def test_compare_writes_every_format_and_gate_agrees_with_it(cli):
     assert {(f.backend, f.mode) for f in saved.gate.findings} == {("loop", "tf32"), ("triton", "tf32")}
     assert list(planned(saved)) == [each.key for each in saved.rows]
 
-    (next_step,) = verdict(saved)[-1].code
+    (next_step,) = saved.verdict[-1].code
     assert cli(next_step.removeprefix("rnncheck ")).exit_code == 0
     assert "Products" not in result.stdout
     assert "Products" in cli("report r.json --details").stdout
@@ -59,7 +58,7 @@ def test_the_next_command_means_the_same_workload(cli, options):
 
     line = f"compare {options} --device cpu --backends loop --modes bf16 --batch 8 --steps 16 --no-grad"
     assert cli(f"{line} --draws 1 --no-long-episode --no-timing --json r.json").exit_code == 0
-    (next_step,) = verdict(Report.load("r.json"))[-1].code
+    (next_step,) = Report.load("r.json").verdict[-1].code
     assert "--hidden" not in next_step
     assert workload(next_step.replace("rnncheck explain", "compare")) == workload(line)
 

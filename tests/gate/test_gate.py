@@ -5,7 +5,7 @@ import pytest
 from rnncheck import InputError
 from rnncheck.config.model import LIMIT_NAMES
 from rnncheck.metrics import LIMITS
-from rnncheck.verdict.gate import describe
+from rnncheck.render.overview import gate_outcome
 from tests.reports import TF32, TRUNCATING, default_audit, judge, lost, report, row, timed
 
 LIMIT = {"max_rel_error": 1e-5}
@@ -38,7 +38,7 @@ def code(*rows, baseline=None, **options):
 
 
 def words(judged):
-    headline, lines = describe(judged)
+    headline, lines = gate_outcome(judged)
     return "\n".join([headline, *lines])
 
 
