@@ -80,6 +80,8 @@ class BackendEntry:
     in_torchrl: str | None = None
     """The nearest `recurrent_backend` of TorchRL's modules."""
     is_torchrls: bool = False
+    collects_with: str | None = None
+    """The backend that takes its single steps. TorchRL's collector calls torch's RNN, whatever trains."""
     is_incumbent: bool = False
     """Whether it is what people run today, so speeds are shown against it."""
     has_int8: bool = False
@@ -118,9 +120,15 @@ BACKENDS = {
     ),
     "torchrl-pad": BackendEntry("backends.torchrl:pad", flags="cudnn", in_torchrl="pad", is_torchrls=True),
     "torchrl-scan": BackendEntry(
-        "backends.torchrl:scan", flags="cuda.matmul", in_torchrl="scan", is_torchrls=True
+        "backends.torchrl:scan",
+        flags="cuda.matmul",
+        in_torchrl="scan",
+        is_torchrls=True,
+        collects_with="torchrl-pad",
     ),
-    "torchrl-triton": BackendEntry("backends.torchrl:triton", in_torchrl="triton", is_torchrls=True),
+    "torchrl-triton": BackendEntry(
+        "backends.torchrl:triton", in_torchrl="triton", is_torchrls=True, collects_with="torchrl-pad"
+    ),
     "torch-cpu": BackendEntry(
         "backends.cpu:torch_cpu",
         "torch.nn.{cell}(input_size, hidden_size{dtype})",

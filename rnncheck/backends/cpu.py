@@ -85,10 +85,11 @@ def _from_the_gpu(call: Rollout, network: Network, feed: LayerInputs) -> tuple[T
 
 
 def int8_arithmetic(call: Rollout, cell: Gates, quantiser: Quantiser) -> Arithmetic:
-    """Tries the largest terms that there can be, to see whether their sums saturate on this CPU."""
+    """A runtime's int8 on this CPU. The largest terms that there can be show whether its sums saturate."""
     size, rows = 8, 8 * len(cell.gates)
-    zeros = torch.zeros(rows, size), torch.zeros(rows), torch.zeros(rows)
-    layer = cell.layer(torch.full((rows, size), 0.25 / size), *zeros)
+    # W_hh meets only a state of zeros. It is not zero itself, since qnnpack refuses such a weight's scale.
+    weight, bias = torch.full((rows, size), 0.25 / size), torch.zeros(rows)
+    layer = cell.layer(weight, weight, bias, bias)
     network = Network((layer,))
     feed = LayerInputs({"x": torch.ones(1, 1, size)}, network.initial_state(1))
     is_right = torch.allclose(call(network, feed)[0], loop(layer, feed)[0], rtol=0.1)
@@ -218,8 +219,10 @@ def _in_int8(request: Request, cell: Gates) -> Implementation:
         raise Unsupported("torch has no int8 for an RNN without biases")
     kind, packer = cell.torch_mode.lower(), Packer(partial(_pack, stored))
     call = partial(_cell_call if stored.stepwise else _module_call, kind, packer)
+    # qnnpack, which is ARM's engine, ignores `reduce_range`.
+    full_range = stored.full_range or torch.backends.quantized.engine == "qnnpack"
     try:
-        arithmetic = int8_arithmetic(call, cell, _FULL_RANGE if stored.full_range else TORCH_QUANTISER)
+        arithmetic = int8_arithmetic(call, cell, _FULL_RANGE if full_range else TORCH_QUANTISER)
     except (AttributeError, RuntimeError) as error:
         raise Unsupported(f"this torch has no dynamic quantisation ({summary(error)})") from error
     return on_the_cpu(

@@ -82,8 +82,7 @@ def _without(step: int, resets: Tensor) -> Tensor:
 
 
 def of_resets(network: Network) -> Mistakes:
-    advice = "to audit without them, give --reset-prob 0 or inputs that have none"
-    yield f"resets are ignored ({advice})", _with_resets(torch.zeros_like)
+    yield "resets are ignored", _with_resets(torch.zeros_like)
     yield "resets come a step late", _with_resets(lambda resets: _without(0, resets.roll(1, 1)))
     yield "resets come a step early", _with_resets(lambda resets: _without(-1, resets.roll(-1, 1)))
     yield "a reset at the first step is ignored", _with_resets(partial(_without, 0))

@@ -4,7 +4,7 @@ import torch
 from benchmarks.mutations.kernel import Kernel, straight_through
 from rnncheck.audit.explain.blame import explain
 from rnncheck.config.load import build_config
-from rnncheck.verdict.explanation import sentences
+from rnncheck.render.terminal_explain import sentences
 
 
 def _rounded_down(x):

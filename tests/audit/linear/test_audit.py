@@ -13,7 +13,7 @@ from rnncheck.cells import stack as loops
 from rnncheck.cells.protocol import Sizes
 from rnncheck.errors import InputError
 from rnncheck.schema.row import Row
-from rnncheck.verdict.linear import holds_for
+from rnncheck.verdict.serving import holds_for
 from tests.audit.linear.kernels import decoder
 from tests.audit.linear.test_cases import QUICK, audit, explained, said
 from tests.linear import CPU, awkward, cotangent_for, distance, drawn
@@ -72,7 +72,7 @@ def test_the_example_wraps_a_decode_kernel(device):
         device=device.type,
     )
     assert report.gate.status == "pass" and rows[0].rel_error < 2e-6 < 1e-3 < rows[1].rel_error
-    assert "narrowest state" in said(report)
+    assert said(report, "recommendation")
 
 
 def test_an_inputs_file_says_the_cell_and_its_sizes(tmp_path):

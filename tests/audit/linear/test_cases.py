@@ -6,7 +6,6 @@ import torch
 import rnncheck
 from rnncheck.audit.explain.blame import explain
 from rnncheck.config.load import build_config
-from rnncheck.verdict.linear import sentences
 from tests.audit.linear.kernels import (
     decoder,
     factored_decay,
@@ -32,8 +31,9 @@ def explained(cell, backend, **options):
     return explain(build_config(None, cells=cell, backends=backend, **SMALL | QUICK | options))[1][0]
 
 
-def said(report):
-    return " ".join(sentences(report))
+def said(report, kind):
+    """The values of each conclusion of that kind."""
+    return [conclusion.values for conclusion in report.verdict if conclusion.kind == kind]
 
 
 def test_correct_kernels_raise_no_alarm():
@@ -42,7 +42,7 @@ def test_correct_kernels_raise_no_alarm():
     assert not (row.rounded_inputs or row.rounded_in_decode or row.state_format)
     assert max(row.prefill_decode_gap, row.handover_error, row.worst_head_error) < 2e-6
     assert max(row.corner_errors.values()) < 2e-5
-    assert "Not finite" not in said(report) and "Rounded" not in said(report)
+    assert not said(report, "not_finite") and not said(report, "rounding")
 
 
 def test_a_bf16_state_drifts_from_prefill_with_age_and_is_blamed():
@@ -51,11 +51,11 @@ def test_a_bf16_state_drifts_from_prefill_with_age_and_is_blamed():
     assert (narrow.trend, narrow.wrong, narrow.worst_head) == ("growing", None, 0)
     assert narrow.prefill_decode_gap == pytest.approx(narrow.age_rel_error[-1], rel=0.01)
     assert wide.prefill_decode_gap < 1e-5 and 1e-2 < narrow.handover_error < narrow.prefill_decode_gap
-    assert "fp32 is the narrowest state that holds for all 512 steps" in said(report)
+    assert {"dtype": "fp32", "steps": 512}.items() <= said(report, "recommendation")[0].items()
     held = max(
         end for end, error in zip(narrow.age_steps, narrow.age_rel_error, strict=True) if error <= 1e-2
     )
-    assert f"bf16 holds for {held} steps" in said(report)
+    assert said(report, "state") == [{"lives": f"{held} steps in bf16"}]
     found = explained("mamba2", "loop", state_dtypes="bf16")
     assert found.explained and found.blamed == "state's storage" and "fp16" in found.remedy[0]
 
@@ -71,8 +71,8 @@ def test_stochastic_rounding_stands_beside_nearest():
     assert report.gate.status == "pass" and stochastic.repeat_noise and not nearest.repeat_noise
     # Its variance is a sixth of the squared spacing, and nearest's a twelfth.
     assert stochastic.rel_error / nearest.rel_error == pytest.approx(2**0.5, rel=0.15)
-    assert "stochastic rounding takes the error of fp16 from" in said(report)
-    assert "fp16 is the narrowest" in said(report) and not stochastic.rounded_inputs
+    assert said(report, "state")[0]["stochastic"] == stochastic.rel_error
+    assert said(report, "recommendation")[0]["dtype"] == "fp16" and not stochastic.rounded_inputs
 
 
 def test_the_probe_names_a_decay_that_passes_through_bf16():
@@ -86,7 +86,7 @@ def test_the_probe_names_a_beta_that_passes_through_bf16_in_decode_alone(state_d
     kernels = server(prefiller(), decoder(beta=through_bf16))
     report, row = audit("gated-delta", kernels, state_dtypes=state_dtypes, hidden=16)
     assert (row.rounded_inputs if state_dtypes else row.rounded_in_decode) == {"beta": "bf16"}
-    assert "beta passes through bf16" in said(report)
+    assert any("beta passes through bf16" in each.get("inputs", "") for each in said(report, "rounding"))
 
 
 def test_steep_decays_overflow_a_chunk_and_fail_a_baseline(tmp_path):
@@ -96,7 +96,7 @@ def test_steep_decays_overflow_a_chunk_and_fail_a_baseline(tmp_path):
         "mamba2", {"mine": prefiller(decays=factored_decay)}, baseline=tmp_path / "old.json", **slow
     )
     assert row.rel_error < 1e-6 and row.corner_errors["steep decays"] is None
-    assert "Not finite on planted steep decays" in said(report)
+    assert "steep decays" in said(report, "not_finite")[0]["figures"]
     failed = [finding.metric for finding in report.gate.findings if finding.status == "fail"]
     assert "corner_errors.steep decays" in failed
 
@@ -104,13 +104,13 @@ def test_steep_decays_overflow_a_chunk_and_fail_a_baseline(tmp_path):
 def test_a_cumulative_sum_of_steep_decays_cancels():
     report, stepped, chunked = audit("gla", "loop,chunk")
     assert chunked.corner_errors["steep decays"] > 20 * stepped.corner_errors["steep decays"]
-    assert "planted steep decays raise the error of chunk ieee" in said(report)
+    assert "steep decays" in [each["corner"] for each in said(report, "corner")]
 
 
 def test_correlated_keys_blow_up_an_inverse():
     report, row = audit("gated-delta", prefiller(inverse=inverse_by_powers), hidden=32)
     assert row.rel_error < 1e-5 and row.corner_errors["correlated keys"] > 0.1
-    assert "planted correlated keys raise the error" in said(report)
+    assert "correlated keys" in [each["corner"] for each in said(report, "corner")]
 
 
 @pytest.mark.parametrize(

@@ -6,6 +6,7 @@ from functools import partial
 import pytest
 import torch
 
+import rnncheck
 from rnncheck import catalog
 from rnncheck.backends.emulation import QuantisedProducts
 from rnncheck.backends.protocol import Unsupported
@@ -116,3 +117,14 @@ def test_a_torch_without_quantisation_is_unsupported(monkeypatch):
     monkeypatch.delattr(torch, "_make_per_tensor_quantized_tensor")
     with pytest.raises(Unsupported, match="no dynamic quantisation"):
         implementation_of("torch-cpu", "int8", drawn("gru"))
+
+
+@pytest.mark.skipif("qnnpack" not in torch.backends.quantized.supported_engines, reason="needs qnnpack")
+def test_arms_engine_runs_and_uses_all_eight_bits(monkeypatch):
+    monkeypatch.setattr(torch.backends.quantized, "engine", "qnnpack")
+    sizes = {"batch": 2, "steps": 16, "hidden": 8, "input_size": 4, "draws": 1, "long_episode": False}
+    (row,) = rnncheck.compare(
+        cells="lstm", backends="torch-cpu", modes="int8", device="cpu", timing=False, **sizes
+    ).rows
+    assert (row.status, row.wrong, row.mismatch) == ("ok", None, None)
+    assert {reading.bits for reading in row.products.values()} == {8}
