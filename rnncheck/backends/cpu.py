@@ -87,9 +87,8 @@ def _from_the_gpu(call: Rollout, network: Network, feed: LayerInputs) -> tuple[T
 def int8_arithmetic(call: Rollout, cell: Gates, quantiser: Quantiser) -> Arithmetic:
     """A runtime's int8 on this CPU. The largest terms that there can be show whether its sums saturate."""
     size, rows = 8, 8 * len(cell.gates)
-    # W_hh meets only a state of zeros. It is not zero itself, since qnnpack refuses such a weight's scale.
-    weight, bias = torch.full((rows, size), 0.25 / size), torch.zeros(rows)
-    layer = cell.layer(weight, weight, bias, bias)
+    zeros = torch.zeros(rows, size), torch.zeros(rows), torch.zeros(rows)
+    layer = cell.layer(torch.full((rows, size), 0.25 / size), *zeros)
     network = Network((layer,))
     feed = LayerInputs({"x": torch.ones(1, 1, size)}, network.initial_state(1))
     is_right = torch.allclose(call(network, feed)[0], loop(layer, feed)[0], rtol=0.1)
@@ -171,6 +170,8 @@ def _in_floats(request: Request) -> Implementation:
 def _packed_product(layer: Layer, side: str, stored: StoredInt8) -> Any:
     integers = quantise_weight(layer.params[f"weight_{side}"], TORCH_QUANTISER, stored)
     values, scale, zero_point = integers.values, integers.scale.double(), integers.zero_point.long()
+    if not (values.any() or zero_point.any()):  # Any scale will do for zeros, and qnnpack refuses a tiny one.
+        scale = torch.ones_like(scale)
     with warnings.catch_warnings(action="ignore"):  # Newer releases call quantised tensors deprecated.
         if len(scale) == 1:
             weight = torch._make_per_tensor_quantized_tensor(values, float(scale), int(zero_point))
