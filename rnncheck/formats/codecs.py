@@ -75,6 +75,9 @@ WIDE = StateCodec("fp32", FP32, FP32_BYTES)
 _NARROW = (
     StateCodec("fp16", FP16, 2),
     StateCodec("bf16", BF16, 2),
+    StateCodec("int16", WHOLE_16, 2, scaled_to=32767),
+    StateCodec("int8", WHOLE_8, 1, scaled_to=127),
+    StateCodec("fp8", E4M3, 1, scaled_to=448),
 )
 _STOCHASTIC = tuple(replace(codec, name=f"{codec.name}-sr", stochastic=True) for codec in _NARROW)
 STATE_DTYPES = {codec.name: codec for codec in (WIDE, *_NARROW, *_STOCHASTIC)}
