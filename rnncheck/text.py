@@ -30,9 +30,6 @@ class Table(NamedTuple):
         return [list(line) for line in zip(*columns, strict=True)]
 
 
-Statement = str
-
-
 def filled(columns: Columns) -> Columns:
     """The columns that have something to show."""
     return {name: cells for name, cells in columns.items() if any(cell != MISSING for cell in cells)}

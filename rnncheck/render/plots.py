@@ -20,7 +20,7 @@ from rnncheck.render.tables import mark, mark_notes
 from rnncheck.schema.labels import setting
 from rnncheck.schema.row import Row
 from rnncheck.text import number, printable
-from rnncheck.verdict.rows import PASS_WORDS, Pass, Rows, grouped, timed
+from rnncheck.verdict.rows import PASS_WORDS, Pass, Rows, curve_of, grouped, timed
 
 # Colour tells modes apart, in a palette that suits colour blindness, and marker shape tells the rest.
 _PALETTE = ["#0072b2", "#d55e00", "#009e73", "#e69f00", "#56b4e9", "#cc79a7", "#000000", "#7f5a28"]
@@ -162,8 +162,7 @@ def _lines(rows: Rows, workload: str) -> list[Row]:
 
 
 def _curve(prefix: str, row: Row) -> Curve:
-    points = zip(getattr(row, f"{prefix}_steps"), getattr(row, f"{prefix}_rel_error"), strict=True)
-    return {step: error for step, error in points if error and error > 0 and step > 0}
+    return {step: error for step, error in curve_of(row, prefix).items() if error and error > 0 and step > 0}
 
 
 def _curves(rows: Rows, workload: str, image: str, prefix: str, x_label: str) -> bytes | None:

@@ -10,7 +10,7 @@ from rnncheck.schema.labels import check_name, product_name, setting
 from rnncheck.schema.row import Key, Row
 from rnncheck.text import MISSING, Table, decimal, factor, filled, listing, number, percent, sentence
 from rnncheck.verdict.drift import Course, course, long_course
-from rnncheck.verdict.rows import Pass, Rows, grouped, place_of, speed, timed, yardstick
+from rnncheck.verdict.rows import Pass, Rows, curve_of, grouped, place_of, speed, timed, yardstick
 
 Shown = dict[str, Callable[[Row], str]]
 """By a column's name, what it shows of a row."""
@@ -284,8 +284,7 @@ def _curve_columns(lines: list[Row], curve: str) -> Shown:
     """Error and bias in three windows. `curve` is the prefix of a row's fields."""
 
     def point(field: str, end: int, row: Row) -> str:
-        ends, values = (getattr(row, f"{curve}_{name}") for name in ("steps", field))
-        return number(dict(zip(ends, values, strict=True)).get(end))
+        return number(curve_of(row, curve, field).get(end))
 
     all_ends = [getattr(row, f"{curve}_steps") for row in lines]
     picked = sorted({ends[max(0, len(ends) - back)] for ends in all_ends if ends for back in (7, 4, 1)})

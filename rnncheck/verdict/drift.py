@@ -12,7 +12,7 @@ from rnncheck.schema.figures import ObservedRounding, Trend
 from rnncheck.schema.labels import product_name
 from rnncheck.schema.row import Row
 from rnncheck.text import listing
-from rnncheck.verdict.rows import Claim, Rows, grouped, has_weights, place_of
+from rnncheck.verdict.rows import Claim, Rows, curve_of, grouped, has_weights, place_of
 from rnncheck.verdict.snippets import class_name
 
 LARGE_ERROR = 2e-2
@@ -179,12 +179,10 @@ class Course(NamedTuple):
     times: float | None = None
 
 
-def _course(
-    steps: list[int], errors: list[float | None], trend: Trend | None, levels_off_at: int | None
-) -> Course | None:
-    if not steps:
+def _course(curve: dict[int, float | None], trend: Trend | None, levels_off_at: int | None) -> Course | None:
+    if not curve:
         return None
-    points = [(step, error) for step, error in zip(steps, errors, strict=True) if error and step >= _SETTLED]
+    points = [(step, error) for step, error in curve.items() if error and step >= _SETTLED]
     rises = [(step, after / before) for (step, before), (_, after) in pairwise(points)]
     for step, rise in rises:
         if rise > _JUMPS:
@@ -193,7 +191,7 @@ def _course(
             break  # A steep climb, of which no one window is a jump.
     if trend is None:
         return Course("too short")
-    if levels_off_at and levels_off_at < steps[-1]:
+    if levels_off_at and levels_off_at < max(curve):
         return Course("levels off", levels_off_at)
     if points and (trend == "growing" or levels_off_at):
         for step, error in (points[0], min(points, key=lambda point: point[1])):  # It may dip at first.
@@ -204,11 +202,11 @@ def _course(
 
 def course(row: Row) -> Course | None:
     """The course within the workload's own episodes. None if the row has no such curve."""
-    return _course(row.age_steps, row.age_rel_error, row.trend, row.levels_off_at)
+    return _course(curve_of(row, "age"), row.trend, row.levels_off_at)
 
 
 def long_course(row: Row) -> Course | None:
-    return _course(row.long_curve_steps, row.long_curve_rel_error, row.long_trend, row.long_levels_off_at)
+    return _course(curve_of(row, "long_curve"), row.long_trend, row.long_levels_off_at)
 
 
 class _Episode(NamedTuple):

@@ -1,6 +1,6 @@
 """The rules on what to set, which is the fastest row that is accurate enough, and on what to run next."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 
 from rnncheck import catalog
 from rnncheck.config.model import Gate
@@ -29,6 +29,7 @@ from rnncheck.verdict.soundness import exceeds
 
 # Rounded weights alone make the long episode's error grow by up to 5 times. A 16-bit state does far more.
 _DRIFTS, _HARMLESS = 5, 1e-3
+_FIGURES = ": {pace}, with an error of {error}."
 
 
 def error_budget(gate: Gate) -> float | None:
@@ -39,10 +40,8 @@ def error_budget(gate: Gate) -> float | None:
     return min(limits, default=None)
 
 
-def _trusted(rows: Rows, suits: Callable[[Row], bool]) -> list[Row]:
-    gate = rows.report.gate
-    failed = {finding.key for finding in gate.findings if finding.status == "fail"} if gate else set()
-    return [row for row in rows.stable if row.rel_error is not None and row.key not in failed and suits(row)]
+def _trusted(rows: Rows) -> list[Row]:
+    return [row for row in rows.stable if row.rel_error is not None and row.key not in rows.failed]
 
 
 def _fastest(fit: list[Row], which: Pass) -> list[Row]:
@@ -56,40 +55,29 @@ def _picks(fit: list[Row]) -> list[Row]:
     return list({place_of(row): row for row in (*_fastest(fit, "forward"), *_fastest(fit, "train"))}.values())
 
 
-def _use(rows: Rows, group: list[Row]) -> str:
-    """How advice on rows of one setting begins. It names their cells unless it holds for every one."""
-    if set(map(place_of, group)) == set(map(place_of, rows.named)):
-        return "use {rows}"
-    return "for {places}, use {setting}" + " (emulated)" * group[0].emulated
-
-
-def _places(rows: Rows, group: list[Row]) -> list[str]:
-    return [rows.labels.place(*place_of(row)) for row in group]
-
-
-def _advice(rows: Rows, kind: Kind, picks: list[Row], lead: str, **values: object) -> Iterator[Claim]:
-    """A claim for each setting among `picks`, with its speed and its code. `lead` has a place for USE."""
+def _advice(
+    rows: Rows, kind: Kind, picks: list[Row], words: str, when: str = "", **values: object
+) -> Iterator[Claim]:
+    """A claim for each setting among `picks`: `when`, "use it", `words`, and the lines that select it."""
     by_place = grouped(rows.named, place_of)
-    for group in grouped(picks, setting).values():
+    for name, group in grouped(picks, setting).items():
         which: Pass = "train" if all(step_time(row, "train") for row in group) else "forward"
         overs = [yardstick(by_place[place_of(row)]) or row for row in group]
         speeds = [speed(row, over, which) for row, over in zip(group, overs, strict=True)]
         is_compared = overs != group and None not in speeds
-        opening = lead.replace("USE", _use(rows, group))
+        pace = "{speed:factor} times as fast as {over}" if is_compared else "{ms:decimal} ms"
+        text = when + ("use {setting}" if len(group) == len(by_place) else "for {places}, use {setting}")
+        text += " (emulated)" * group[0].emulated + words.replace("{pace}", f"{pace} ({PASS_WORDS[which]})")
         yield Claim(
             kind,
             group,
-            opening[0].upper()
-            + opening[1:]
-            + (": {speed:factor} times as fast as {over}" if is_compared else ": {ms:decimal} ms")
-            + " ({timed}), with an error of {error}.",
+            text[0].upper() + text[1:],
             snippets.for_torch(rows.report, group),
-            setting=setting(group[0]),
-            places=_places(rows, group),
-            speed=speeds if is_compared else None,
+            setting=name,
+            places=rows.places(group),
+            speed=speeds,
             over=list(map(setting, overs)),
             ms=[getattr(row, f"{which}_ms") for row in group],
-            timed=PASS_WORDS[which],
             error=[row.rel_error for row in group],
             **values,
         )
@@ -97,12 +85,10 @@ def _advice(rows: Rows, kind: Kind, picks: list[Row], lead: str, **values: objec
 
 def _fastest_of(rows: Rows, fit: list[Row], quality: str, **values: object) -> Iterator[Claim]:
     picks = _picks(fit)
-    among = " that was measured" * any(row.emulated for row in rows.stable)
-    yield from _advice(rows, "recommendation", picks, f"USE, the fastest {quality}{among}", **values)
-    forward_only = [
-        row for row in _fastest(fit, "forward") if not step_time(row, "train") and row not in picks
-    ]
-    yield from _advice(rows, "alternative", forward_only, "If you need no gradients, USE")
+    words = f", the fastest {'measured ' * any(row.emulated for row in rows.stable)}{quality}{_FIGURES}"
+    yield from _advice(rows, "recommendation", picks, words, "", **values)
+    faster = [row for row in _fastest(fit, "forward") if not step_time(row, "train") and row not in picks]
+    yield from _advice(rows, "alternative", faster, _FIGURES, "if you need no gradients, ")
 
 
 def _in_torchrl(rows: Rows, picks: list[Row], fit: list[Row]) -> Iterator[Claim]:
@@ -125,7 +111,7 @@ def _left_out(rows: Rows, picks: list[Row], why: str, **values: object) -> Itera
     picked = set(map(place_of, picks))
     if others := [row for row in rows.stable if place_of(row) not in picked]:
         text = f"No recommendation{' for {places}' * bool(picks)}: {why}."
-        yield Claim("no_recommendation", others, text, (), places=_places(rows, others), **values)
+        yield Claim("no_recommendation", others, text, (), places=rows.places(others), **values)
 
 
 def within_budget(rows: Rows) -> Iterator[Claim]:
@@ -134,12 +120,10 @@ def within_budget(rows: Rows) -> Iterator[Claim]:
         return
     if not timed(rows.stable):
         if gate.error_budget is not None:
-            text = (
-                "No recommendation: it takes measured, timed rows of a stable workload, and there are none."
-            )
+            text = "No recommendation: it takes measured, timed rows of a stable workload."
             yield Claim("no_recommendation", (), text)
         return
-    fit = _trusted(rows, lambda row: (row.rel_error or 0) <= budget)
+    fit = [row for row in _trusted(rows) if (row.rel_error or 0) <= budget]
     yield from _fastest_of(rows, fit, "within an error of {budget}", budget=budget)
     yield from _in_torchrl(rows, _picks(fit), fit)
     why = "no measured, timed row passes the gate within an error of {budget}"
@@ -171,24 +155,22 @@ def without_bias(rows: Rows) -> Iterator[Claim]:
     has_choice = any(sum(row.status != "unsupported" for row in peers) > 1 for peers in by_place)
     if error_budget(rows.report.config.gate) is not None or not has_choice:
         return
-    fit = _trusted(rows, lambda row: _is_flawless(rows, row))
+    fit = [row for row in _trusted(rows) if _is_flawless(rows, row)]
     picks = _picks(fit)
     if picks and any(len(timed(rows.distinct(peers))) > 1 for peers in by_place):
         yield from _fastest_of(rows, fit, "with no bias")
         coarse = {place_of(row) for row in picks if (row.rel_error or 0) > FP32_GRADE}
         exact = [row for row in fit if place_of(row) in coarse and (row.rel_error or 0) <= FP32_GRADE]
-        yield from _advice(rows, "alternative", _picks(exact), "If you need fp32's accuracy, USE")
+        yield from _advice(rows, "alternative", _picks(exact), _FIGURES, "if you need fp32's accuracy, ")
     else:
         picks = _most_accurate(rows, fit)
-        for name, group in grouped(picks, setting).items():
-            text = _use(rows, group).capitalize() + ", which has no bias and an error of {error}."
-            if picks[-1] in group and any(row.emulated for row in fit):
-                text += " A run on a GPU finds the fastest."
-            values = {"setting": name, "places": _places(rows, group), "error": [r.rel_error for r in group]}
-            yield Claim("recommendation", group, text, snippets.for_torch(rows.report, group), **values)
+        words = ", which has no bias and an error of {error}."
+        yield from _advice(rows, "recommendation", picks, words)
+        if any(row.emulated for row in fit):
+            yield Claim("next_step", (), "Emulated rows are not timed: a run on a GPU finds the fastest.")
     yield from _in_torchrl(rows, picks, fit)
     if any(row.rel_error is not None for row in rows.stable):
-        yield from _left_out(rows, picks, "each row that could be chosen is biased, drifts or fails the gate")
+        yield from _left_out(rows, picks, "each row is biased, errs too much or fails the gate")
 
 
 def next_step(rows: Rows) -> Iterator[Claim]:
@@ -204,7 +186,8 @@ def next_step(rows: Rows) -> Iterator[Claim]:
         explainable = [row for row in explainable if row.state_dtype not in (None, "fp32")]
     candidates = [row for row in explainable if rows.worst_error(row) > FP32_GRADE]
     if not candidates:
-        yield from [Claim("next_step", (), text.strip())] * bool(text)
+        if text:
+            yield Claim("next_step", (), text.strip())
         return
     row = max(candidates, key=lambda row: (is_biased(rows, row), rows.worst_error(row)))
     if command := snippets.explain_command(rows.report, row):

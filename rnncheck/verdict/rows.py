@@ -86,6 +86,11 @@ def place_of(row: Row) -> tuple[str, str]:
     return row.workload, row.cell
 
 
+def curve_of(row: Row, curve: str, figure: str = "rel_error") -> dict[int, float | None]:
+    """A figure by the step at which its window ends. `curve` is `age` or `long_curve`."""
+    return dict(zip(getattr(row, f"{curve}_steps"), getattr(row, f"{curve}_{figure}"), strict=True))
+
+
 def has_weights(workload: Workload) -> bool:
     """Whether the cell has weights. One with heads has none: its gates and keys are inputs."""
     return "heads" not in workload.sizes
@@ -119,6 +124,9 @@ class Rows:
         """Those whose one-step figures stand."""
         self.stable = [row for row in self.sound if dynamics(report, row) != "chaotic"]
         """Those whose rollout figures stand too."""
+        findings = report.gate.findings if report.gate else ()
+        self.failed = {finding.key for finding in findings if finding.status == "fail"}
+        """The keys of those that fail the gate."""
         self.labels = Labels(report, self.named)
         self._aliases = grouped(self.named, lambda row: self.originals[row.key].key)
 
@@ -133,6 +141,10 @@ class Rows:
     def worst_error(self, row: Row) -> float:
         """The larger of the rollout's error and the long episode's."""
         return max(row.rel_error or 0.0, (self.long_episode_counts(row) and row.long_rel_error) or 0.0)
+
+    def places(self, rows: Iterable[Row]) -> list[str]:
+        """The names of their workloads and cells."""
+        return [self.labels.place(*place_of(row)) for row in rows]
 
     def distinct(self, rows: Iterable[Row]) -> list[Row]:
         """One row for each computation."""

@@ -13,7 +13,7 @@ from rnncheck.schema.row import Row
 from rnncheck.text import count, listing, number, span
 from rnncheck.verdict.drift import products_that
 from rnncheck.verdict.recommend import error_budget
-from rnncheck.verdict.rows import Claim, Rows, grouped, place_of
+from rnncheck.verdict.rows import Claim, Rows, curve_of, grouped, place_of
 
 # The state's dtype
 
@@ -31,12 +31,7 @@ def added_errors(row: Row, base: Row | None) -> list[tuple[int, float]]:
     """
     added = []
     for curve in ("age", "long_curve"):
-        own, others = (
-            dict(zip(getattr(of, f"{curve}_steps"), getattr(of, f"{curve}_rel_error"), strict=True))
-            if of
-            else {}
-            for of in (row, base)
-        )
+        own, others = curve_of(row, curve), curve_of(base, curve) if base else {}
         # The first windows are empty where a recorded prompt is not judged.
         for end, error in dropwhile(lambda window: window[1] is None, own.items()):
             rest = others.get(end) or 0.0
@@ -73,9 +68,8 @@ def _states(rows: Rows) -> Iterator[_States]:
     stored = [row for row in steady if row.state_dtype]
     for key, group in grouped(stored, lambda row: row.key._replace(state_dtype=None)).items():
         by_dtype = {str(row.state_dtype): row for row in group}
-        prefills = (
-            row for row in steady if (*place_of(row), row.mode, row.state_dtype) == (*key[:2], key.mode, None)
-        )
+        peers = (row for row in steady if place_of(row) == key[:2] and row.mode == key.mode)
+        prefills = (row for row in peers if row.state_dtype is None)
         yield _States(by_dtype, by_dtype.get("fp32") or min(prefills, key=rows.worst_error, default=None))
 
 
@@ -88,7 +82,8 @@ def _bytes(rows: Rows, row: Row) -> float:
 
 def _lasting(rows: Rows, states: _States, budget: float) -> Row | None:
     """The best state that stays within `budget`: the fewest bytes, and then the least error."""
-    fit = (row for row in states.by_dtype.values() if holds_for(row, budget, states.base)[1])
+    passing = (row for row in states.by_dtype.values() if row.key not in rows.failed)
+    fit = (row for row in passing if holds_for(row, budget, states.base)[1])
     return min(fit, key=lambda row: (_bytes(rows, row), states.added(row)), default=None)
 
 
@@ -112,8 +107,9 @@ def narrowest_state(rows: Rows) -> Iterator[Claim]:
         if len(answers) > 1:
             text = "In {where}, store the state in {dtype}."
         if n == 0:
-            text += " It is the smallest that adds an error of at most {budget} in all {steps:steps} steps"
-            text += " that were run" + " (set your own limit with --error-budget)" * (given is None) + "."
+            text += " It is the smallest that" + " passes the gate and" * bool(rows.failed)
+            text += " adds an error of at most {budget} in all {steps:steps} steps that were run"
+            text += " (set your own limit with --error-budget)" * (given is None) + "."
         yield Claim(
             "recommendation",
             [row for row, _ in chosen],
@@ -125,12 +121,11 @@ def narrowest_state(rows: Rows) -> Iterator[Claim]:
             added=[states.added(row) for row, states in chosen],
         )
     if unanswered := [row for states in answers.get(None, ()) for row in states.by_dtype.values()]:
-        text = "Try a wider state. In {rows}, the state adds an error of more than {budget}."
+        text = "No state will do in {rows}: each adds an error of more than {budget}"
+        text += " or fails the gate." if rows.failed else ". Try a wider one."
         yield Claim("no_recommendation", unanswered, text, budget=budget)
     if failing:
-        lives = listing(
-            f"{span(steps, '{:,}'.format)} steps in {dtype}" for dtype, steps in lifetimes.items()
-        )
+        lives = listing(f"{span(steps, str)} steps in {dtype}" for dtype, steps in lifetimes.items())
         yield Claim("state", failing, "The state stays within that error for only {lives}.", lives=lives)
 
 
@@ -242,9 +237,8 @@ def uneven_heads(rows: Rows) -> Iterator[Claim]:
     if uneven := list(filter(is_uneven, _linear(rows))):
         row = max(uneven, key=lambda row: row.worst_head_error or 0)
         text = "In {rows}, head {head} is off by {error}, against {usual} for all heads."
-        yield Claim(
-            "serving", row, text, head=row.worst_head, error=row.worst_head_error, usual=row.rel_error
-        )
+        errors = {"error": row.worst_head_error, "usual": row.rel_error}
+        yield Claim("serving", row, text, (), head=row.worst_head, **errors)
 
 
 # Deployed models
@@ -258,9 +252,8 @@ _STREAM_TRENDS = {
 
 def streaming(rows: Rows) -> Iterator[Claim]:
     for row in rows.stable:
-        if (
-            row.stream_rel_error and row.rel_error and row.stream_gap
-        ):  # With no gap, it takes one step a call.
+        # A row with no gap takes one step a call already.
+        if row.stream_rel_error and row.rel_error and row.stream_gap:
             text = (
                 "Fed frame by frame, {rows} {has/have} an error of {streamed}, against {error} in calls of "
                 "up to {call}. The two differ by {gap}, because the inputs of a call share one scale."
@@ -280,13 +273,10 @@ def ranking(rows: Rows) -> Iterator[Claim]:
     def module(row: Row) -> str:
         return rows.report.workload_of(row).module or ""
 
-    for of_file in grouped(
-        rows.named, lambda row: module(row) and rows.report.workload_of(row).weights
-    ).values():
+    by_file = grouped(filter(module, rows.named), lambda row: rows.report.workload_of(row).weights)
+    for of_file in by_file.values():
         judged = [row for row in of_file if row.rel_error is not None and row in rows.stable]
-        comparable = [
-            group for group in grouped(judged, setting).values() if len(set(map(module, group))) > 1
-        ]
+        comparable = [each for each in grouped(judged, setting).values() if len(set(map(module, each))) > 1]
         if not comparable:
             continue
         layers = sorted(max(comparable, key=lambda group: max(map(_harm, group))), key=_harm, reverse=True)

@@ -69,7 +69,7 @@ def test_emulated_rows_are_never_called_fastest():
     rows = row("scan", **timed(9)), row("triton", "tf32", 1e-3, emulated=True, **TRUNCATING)
     recommendation = pick(report(*rows, row("cudnn", emulated=True)))
     assert recommendation.text.startswith("Use cudnn ieee (emulated), which has no bias")
-    assert "speed" not in recommendation.values
+    assert "fast" not in recommendation.text
 
 
 def test_a_sweep_has_one_recommendation_with_each_workloads_setting_and_code():

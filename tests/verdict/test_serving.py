@@ -82,6 +82,12 @@ def test_a_state_that_overflows_is_not_advised(fields):
     assert advised(stored("fp32", 1e-7), stored("fp16", 1e-4, **fields)).values["dtype"] == "fp32"
 
 
+def test_a_state_that_fails_the_gate_is_not_advised():
+    rows = stored("fp32", 1e-7, excess=1.0), stored("fp16", 1e-3, excess=9e3)
+    assert advised(*rows).values["dtype"] == "fp16"
+    assert advised(*rows, max_excess=10).values["dtype"] == "fp32"
+
+
 def test_backends_that_need_different_states_share_one_recommendation():
     rows = stored("fp32", 1e-7), stored("bf16", 1e-3)
     others = stored("fp32", 1e-7, backend="mine"), stored("bf16", 5e-2, backend="mine")
