@@ -49,7 +49,7 @@ def test_the_gpu_gates_limits_depend_on_the_mode():
 def test_the_smoke_config_passes(cli):
     result = cli("compare --config", ROOT / "configs/cpu-smoke.toml")
     assert result.exit_code == 0, result.output
-    assert "PASS: 16 checks" in result.stdout
+    assert "PASS: 16 comparisons" in result.stdout
 
 
 @pytest.mark.slow

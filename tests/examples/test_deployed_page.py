@@ -11,7 +11,7 @@ import pytest
 from rnncheck.loaders.checkpoint import load_network
 from rnncheck.loaders.inputs import load_feed
 from rnncheck.loaders.inventory import inventory
-from rnncheck.verdict.runtimes import RUNTIME_SETTINGS
+from rnncheck.verdict.snippets import RUNTIME_SETTINGS
 from tests.deployed import saturates, silero_file
 from tests.examples.manual import code_blocks, section
 from tests.support import python
