@@ -14,9 +14,11 @@ import rnncheck
 from rnncheck.cli.audits import compare, explain
 from rnncheck.cli.output import BROKEN_PIPE, drop_what_cannot_be_written, guarded, leave, open_closed_streams
 from rnncheck.cli.reports import diff, gate, report
+from rnncheck.cli.run import run
 from rnncheck.cli.setup import device_info, init, inspect
 
 COMMANDS: dict[str, Callable[..., None]] = {
+    "run": run,
     "compare": compare,
     "explain": explain,
     "gate": gate,
@@ -59,7 +61,8 @@ def _root(
 
 
 for _name, _command in COMMANDS.items():
-    app.command(_name)(guarded(_command))
+    # What follows the name of the script to run is the script's, even with no `--` before it.
+    app.command(_name, context_settings={"allow_interspersed_args": _command is not run})(guarded(_command))
 
 
 def _run() -> None:

@@ -69,7 +69,7 @@ OWN_WORKLOAD: dict[str, Option] = {
     "time_major": (bool, None, "Short for --layout time-major."),
 }
 POLICY: dict[str, Option] = {
-    "head": (str, "NAME", "The policy's last linear layer in the checkpoint, for KL and more."),
+    "head": (str, "NAME", "The policy's head: package.module:function, or its one linear layer."),
     "collect": (str, '"BACKEND MODE"', "What collects the rollouts, a step at a time. fp32 unless told."),
 }
 DEVICE: dict[str, Option] = {"device": (str, "NAME", "auto (the default), cpu, cuda or cuda:N.")}

@@ -184,10 +184,12 @@ def progress() -> Iterator[Callable[[int, int, str], None]]:
 
     def update(done: int, total: int, label: str) -> None:
         bar.update(task, completed=done, total=total, description=printable(label), refresh=True)
+        if sys.stderr.isatty():  # Not sooner: a script that `run` records has the terminal until now.
+            bar.start()
 
-    if sys.stderr.isatty():
-        with bar, redirect_stdout(sys.stderr):
-            yield update
-    else:
+    try:
         with redirect_stdout(sys.stderr):
             yield update
+    finally:
+        if bar.live.is_started:
+            bar.stop()
