@@ -12,7 +12,7 @@ from torch.distributions import Categorical, Distribution, Normal, kl_divergence
 from rnncheck.audit.blackbox import BlackBox, ratio
 from rnncheck.audit.case import Case
 from rnncheck.audit.finished import RowContext
-from rnncheck.audit.policy_head import Policy
+from rnncheck.audit.policy_head import Policy, valid_steps
 from rnncheck.audit.reference import ReferenceSegment
 from rnncheck.backends.runner import Result
 from rnncheck.cells.inputs import LayerInputs, State, Stored
@@ -67,7 +67,8 @@ class SteppingGap:
         self.outputs, self.values = _RelativeError(), _RelativeError()
         self.kl = self.variance = self.worst = 0.0
         self.changed: int | None = None
-        self.steps = 0
+        self.steps = self.decisions = 0
+        """`decisions` counts the steps at which the policy acted."""
 
     @classmethod
     def of(cls, box: BlackBox, case: Case) -> "SteppingGap":
@@ -75,22 +76,25 @@ class SteppingGap:
 
     def add(self, segment: ReferenceSegment, result: Result) -> None:
         if segment.stepped is not None:
-            self.add_outputs(result.y, segment.stepped, segment.feed.valid)
+            self.add_outputs(result.y, segment.stepped, segment.feed.valid, segment.start)
 
-    def add_outputs(self, found: Tensor, stepped: Tensor, valid: Tensor | None) -> None:
-        found, stepped = (y.flatten(0, 1) if valid is None else y[valid] for y in (found, stepped))
-        found, stepped = found.float().to(stepped.device), stepped.float()
-        self.outputs.add(found, stepped)
-        self.steps += len(found)
-        if self.policy is None or not len(found) or not math.isfinite(self.outputs.error):
+    def add_outputs(self, found: Tensor, stepped: Tensor, valid: Tensor | None, start: int = 0) -> None:
+        found = found.to(stepped.device)
+        found_steps, stepped_steps = valid_steps(found, valid), valid_steps(stepped, valid)
+        self.outputs.add(found_steps, stepped_steps)
+        self.steps += len(found_steps)
+        if self.policy is None or not len(found_steps) or not math.isfinite(self.outputs.error):
             return
         if self.policy.values is not None:
-            self.values.add(self.policy.values(found), self.policy.values(stepped))
-        if self.policy.actions is not None:
-            self._add_actions(self.policy.actions(stepped), self.policy.actions(found))
+            self.values.add(self.policy.values(found_steps), self.policy.values(stepped_steps))
+        old, new = (self.policy.distribution(y, valid, start) for y in (stepped, found))
+        if old is not None and new is not None:
+            self._add_actions(old, new)
 
     def _add_actions(self, old: Distribution, new: Distribution) -> None:
-        self.kl += float(kl_divergence(old, new).double().sum())
+        divergences = kl_divergence(old, new).double()
+        self.kl += float(divergences.sum())
+        self.decisions += len(divergences)
         if math.isnan(self.kl):
             return
         self.variance += float(_ratio_variance(old, new).sum())
@@ -108,15 +112,15 @@ class SteppingGap:
         figures.policy_part = self.policy.part
         if self.policy.values is not None:
             figures.value_error = self.values.value
-        if self.policy.actions is None:
+        if not self.policy.has_actions:
             figures.reasons = _NO_ACTIONS
-        elif not math.isnan(self.kl):
-            figures.policy_kl = max(self.kl / self.steps, 0.0)
-            figures.ratio_spread = math.sqrt(self.variance / self.steps)
+        elif self.decisions and not math.isnan(self.kl):
+            figures.policy_kl = max(self.kl / self.decisions, 0.0)
+            figures.ratio_spread = math.sqrt(self.variance / self.decisions)
             if not math.isfinite(self.variance):
                 figures.reasons = {"ratio_spread": "the ratio is so far from 1 that its spread overflows"}
             figures.ratio_worst = self.worst
-            figures.changed_actions = None if self.changed is None else self.changed / self.steps
+            figures.changed_actions = None if self.changed is None else self.changed / self.decisions
         return figures
 
 
@@ -150,7 +154,7 @@ def _jittered_feeds(feed: LayerInputs, bits: int, draws: torch.Generator) -> Ite
 
 def _policies(case: Case, run: _Run, bits: int) -> Iterator[list[Distribution]]:
     """The policy on every jitter, for each call's worth of steps. Every `run` meets the same jitters."""
-    assert case.policy is not None and case.policy.actions is not None
+    assert case.policy is not None
     inputs, draws = case.draws[0].inputs, torch.Generator().manual_seed(0)
     networks = list(_jittered_networks(case.network, bits, draws))
     states: list[State | None] = [None] * len(networks)
@@ -159,9 +163,8 @@ def _policies(case: Case, run: _Run, bits: int) -> Iterator[list[Distribution]]:
         for n, feed in enumerate(_jittered_feeds(inputs.window(start, start + case.call_steps), bits, draws)):
             result = run(networks[n], feed.starting_from(states[n]))
             states[n] = tuple(part.clone() for part in result.state)
-            y = result.y.flatten(0, 1) if feed.valid is None else result.y[feed.valid.to(result.y.device)]
-            if len(y):
-                policies.append(case.policy.actions(y.float()))
+            if (policy := case.policy.distribution(result.y, feed.valid, start)) is not None:
+                policies.append(policy)
         if policies:
             yield policies
 

@@ -11,10 +11,12 @@ from torch import Tensor
 from torch.distributions import Bernoulli, Categorical, Distribution, Normal, kl_divergence
 from torch.nn.functional import pad
 
+from rnncheck import catalog
 from rnncheck.cells.custom.cell import DISCRETE, IMPOSSIBLE, CustomCell, family_of, output_values, unwrapped
 from rnncheck.cells.network import LinearHead, Network
 from rnncheck.errors import InputError, summary
 from rnncheck.formats.flags import pinned
+from rnncheck.policy.graph import HeadGraph
 from rnncheck.policy.names import is_value_head
 from rnncheck.schema.figures import PolicyPart
 
@@ -29,6 +31,24 @@ class Policy:
     part: PolicyPart
     actions: Callable[[Tensor], Distribution] | None = None
     values: Callable[[Tensor], Tensor] | None = None
+    recorded: HeadGraph | None = None
+    """In place of `actions`. What else flows into it differs from step to step."""
+
+    @property
+    def has_actions(self) -> bool:
+        return self.actions is not None or self.recorded is not None
+
+    def distribution(self, y: Tensor, valid: Tensor | None, start: int) -> Distribution | None:
+        """The policy, a step to a row, on outputs [B, T, H] from step `start`. None if it takes no step."""
+        if self.recorded is not None:
+            return self.recorded.distribution(y, start)
+        steps = valid_steps(y, valid)
+        return self.actions(steps) if self.actions is not None and len(steps) else None
+
+
+def valid_steps(y: Tensor, valid: Tensor | None) -> Tensor:
+    """Outputs [B, T, H] as [N, H] in fp32, without padding."""
+    return (y.flatten(0, 1) if valid is None else y[valid.to(y.device)]).float()
 
 
 def _in_float64(found: Tensor | Distribution) -> Distribution:
@@ -53,7 +73,7 @@ def _of_linear(head: LinearHead, width: int, part: PolicyPart) -> Policy:
     if head.weight.shape[1] != width:
         raise InputError(
             f"the head {head.name!r} takes {head.weight.shape[1]} features, but the RNN gives {width}. "
-            "If layers lie between them, pass a function as head= in Python."
+            "If layers lie between them, give --head package.module:function."
         )
 
     def linear(y: Tensor) -> Tensor:
@@ -169,21 +189,27 @@ def _of_cell(cell: CustomCell, *, asked: bool) -> Policy | None:
 
 
 def policy_of(
-    head: LinearHead | Callable[..., Any] | str | None, network: Network, model: Any
+    head: LinearHead | HeadGraph | Callable[..., Any] | str | None, network: Network, model: Any
 ) -> Policy | None:
     """The policy that `head` makes of `network`'s outputs.
 
     `model` is what the weights came from: a plain function is called on that module's device.
-    Only a user's cell takes a name as its `head`, or can be a policy without one.
+    Only a user's cell takes `output` as its `head`, or can be a policy without one.
     """
     cell = network.recurrence if isinstance(network.recurrence, CustomCell) else None
     if head is None:
         return None if cell is None else _of_cell(cell, asked=False)
+    if isinstance(head, HeadGraph):
+        return Policy("rnn", recorded=head)
+    if isinstance(head, str) and catalog.names_code(head):
+        head = catalog.load_users(head, "head")
+        if not callable(head):
+            raise InputError(f"the head must be a function or a module, not {type(head).__name__}.")
     if isinstance(head, str):
         if cell is None or head != OUTPUT:
             raise InputError(
                 f"--head {head} needs --weights. If your cell's output is the policy, say --head {OUTPUT}. "
-                "If a head follows it, pass a function as head= in Python."
+                "If a head follows it, give --head package.module:function."
             )
         return _of_cell(cell, asked=True)
     if network.bidirectional:

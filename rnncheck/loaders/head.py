@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from torch import Tensor
 
 from rnncheck.cells.network import LinearHead
+from rnncheck.errors import InputError
 from rnncheck.loaders import recording
 from rnncheck.loaders.containers import Source, read
 from rnncheck.loaders.contents import (
@@ -21,7 +22,8 @@ from rnncheck.loaders.contents import (
     unwrapped,
     value_of,
 )
-from rnncheck.policy.names import is_value_head
+from rnncheck.policy.graph import HeadGraph
+from rnncheck.policy.names import is_value_head, role_of
 
 _KEY = re.compile(
     r"(?:(?P<name>.*)[./])?(?P<kind>weight|bias)(?P<suffix>_(?:g|v|u|orig|mask)|\.original\d?)?", re.DOTALL
@@ -36,7 +38,10 @@ _NOISE = re.compile(
 _Q_VALUES = re.compile(r"(^|[._])q($|[._])", re.IGNORECASE)
 # Stable-Baselines3's layers between the LSTM and each of its heads.
 _SB3_HIDDEN = {"action_net": "mlp_extractor.policy_net.", "value_net": "mlp_extractor.value_net."}
-_USE_A_CALLABLE = "Pass the whole head as a callable: rnncheck.compare(..., head=function)."
+_INPUT_WEIGHT = re.compile(r"w(eight)?_?ih(_l?0)?([._].*)?$", re.IGNORECASE)
+_GIVE_THE_WHOLE = (
+    "Record the real head with `rnncheck run`, or give it as a callable: --head package.module:function."
+)
 
 
 @dataclass(frozen=True)
@@ -50,17 +55,23 @@ class Linear:
     bias: Parts = field(repr=False)
 
 
-def load_head(source: Source, name: str) -> LinearHead:
-    """The linear layer called `name`, with the `log_std` that belongs to it if there is one."""
-    contents = recording.weights(read(source))
+def load_head(source: Source, name: str, rnn: str | None = None) -> LinearHead:
+    """The linear layer called `name`, with any `log_std`. It must be the whole head of the RNN `rnn`."""
+    whole = read(source)
+    contents = recording.weights(whole)
     layers = {layer.name: layer for layer in find_linears(contents)}
     if not layers:
         raise contents.error(f"it holds no linear layer, so there is no head called {name!r}.")
     layer = layers[contents.choose("linear layer", layers, name)]
+    seen = {other: recording.layers(whole, other).get(layer.name) for other in recording.feeds(whole)}
     try:
-        log_std = log_std_of(contents, layer)
+        if seen.get(rnn or "") is False:
+            raise Unusable("the recorded program has other operations between the RNN and its actions")
+        if rnn in seen and seen[rnn] is None and (reads := [other for other in seen if seen[other]]):
+            raise Unusable(f"it reads the output of {label(reads[0])}")
+        log_std = log_std_of(contents, layer, was_seen=bool(seen.get(rnn or "")))
     except Unusable as reason:
-        raise contents.error(f"{label(layer.name)} cannot be the head: {reason}. {_USE_A_CALLABLE}") from None
+        raise contents.error(f"{label(layer.name)} cannot be the head: {reason}. {_GIVE_THE_WHOLE}") from None
     spread: Tensor | None = None
     if log_std is not None:
         spread = contents.values(log_std).flatten().expand(layer.outputs).contiguous()
@@ -85,13 +96,64 @@ def find_linears(contents: Contents) -> list[Linear]:
     return layers
 
 
-def log_std_of(contents: Contents, layer: Linear) -> str | None:
-    """The key of the layer's log standard deviation. Raises `Unusable` if the layer is not a whole head."""
+def _reached(sizes: set[int], steps: list[tuple[int, int]]) -> set[int]:
+    """The widths that chains of layers lead to from `sizes`. Each step goes from one width to another."""
+    more = sizes | {end for start, end in steps if start in sizes}
+    return sizes if more == sizes else _reached(more, steps)
+
+
+def _neighbours(contents: Contents, layer: Linear) -> list[Linear]:
+    """The layers that could lie between the RNN and the actions, besides `layer`. A norm counts as one."""
+    keys = list(contents.tensors)
+    first_rnn = next((n for n, key in enumerate(keys) if _INPUT_WEIGHT.search(key)), 0)
+    earlier = set() if keys == sorted(keys) else set(keys[:first_rnn])
+    norms = [
+        Linear(key.removesuffix(".weight"), layer.inputs, layer.inputs, {"": key}, {})
+        for key, tensor in contents.tensors.items()
+        if key.endswith(".weight") and shape(tensor) == [layer.inputs]
+    ]
+    role = role_of(layer.name, layer.outputs) or "actor"
+    others = [
+        other
+        for other in find_linears(contents) + norms
+        if other.name != layer.name and role_of(other.name, other.outputs) in (None, role)
+    ]
+    # An encoder leads to the RNN's input. It was defined before the RNN, or cannot take the RNN's output.
+    rnn_inputs = {
+        size for key in keys if _INPUT_WEIGHT.search(key) for size in shape(contents.tensors[key])[1:]
+    }
+    leading_in = _reached(rnn_inputs, [(other.outputs, other.inputs) for other in others])
+    others = [o for o in others if o.outputs not in leading_in or earlier.isdisjoint(o.weight.values())]
+    after_rnn = _reached({layer.inputs}, [(other.inputs, other.outputs) for other in others])
+    return [other for other in others if other.inputs in after_rnn or other.outputs not in leading_in]
+
+
+def _check_alone(contents: Contents, layer: Linear) -> None:
+    """Raises `Unusable` unless the names and shapes leave no room for another layer before or after it."""
     parent, _, leaf = layer.name.rpartition(".")
     if leaf in _SB3_HIDDEN:
         hidden = join(parent, _SB3_HIDDEN[leaf])
         if any(key.startswith(hidden) for key in contents.tensors):
             raise Unusable(f"{hidden.rstrip('.')} lies between the RNN and it")
+    inside = [key for key in contents.tensors if key.startswith(join(parent, ""))]
+    if leaf.isdigit() and not any(map(_INPUT_WEIGHT.search, inside)):
+        places = {key.removeprefix(join(parent, "")).partition(".")[0] for key in inside}
+        if leaf != "0" or sum(map(str.isdigit, places)) > 1:
+            raise Unusable(f"it is only one of the layers in {label(parent)}")
+    for other in _neighbours(contents, layer):
+        if other.outputs == layer.inputs:
+            raise Unusable(f"{other.name} may lie between the RNN and it")
+        if other.inputs == layer.outputs:
+            raise Unusable(f"{other.name} may follow it")
+
+
+def log_std_of(contents: Contents, layer: Linear, was_seen: bool = False) -> str | None:
+    """The key of the layer's log standard deviation. Raises `Unusable` if the layer is not a whole head.
+
+    `was_seen` says that the program was seen to have no other layer before or after it.
+    """
+    if not was_seen:
+        _check_alone(contents, layer)
     if is_value_head(layer.name, layer.outputs) or _Q_VALUES.search(layer.name):
         return None
     near: dict[int, list[str]] = defaultdict(list)
@@ -129,3 +191,15 @@ def is_hidden(layer: Linear) -> bool:
 
 def describes_noise(key: str) -> bool:
     return _NOISE.fullmatch(key) is not None
+
+
+def is_part_of(whole: Contents, name: str, graph: HeadGraph) -> bool:
+    """Whether `name` is a linear layer within the recorded head `graph`."""
+    contents = recording.weights(whole)
+    layers = {layer.name: layer for layer in find_linears(contents)}
+    try:
+        layer = layers[contents.choose("linear layer", layers, name)]
+    except InputError:
+        return False
+    weight = value_of(contents, layer.weight)
+    return any(constant.equal(weight) for constant in graph.constants.values())

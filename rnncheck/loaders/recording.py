@@ -1,4 +1,4 @@
-"""The recording and its file format, which the manual specifies.
+"""The recording and its file format, which docs/reference.md specifies.
 
 Every version that was ever written must stay readable. tests/samples keeps a sample of each.
 """
@@ -7,19 +7,27 @@ import json
 import os
 from collections.abc import Callable
 from dataclasses import asdict
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
 
 from rnncheck.atomic import replacing
-from rnncheck.loaders.contents import Contents
+from rnncheck.loaders.contents import Contents, label, listing
 from rnncheck.loaders.live import Traits
+from rnncheck.policy.graph import Action, HeadGraph, Node
+from rnncheck.schema.program import Program
 
-VERSION = 1
+VERSION = 2
 MARKER = "rnncheck_recording"
 WEIGHTS = "weights/"
 FEEDS = "feeds/"
 TRAITS = "traits/"
+PROGRAMS = "programs/"
+LAYERS = "layers/"
+HEADS = "heads/"
+
+_Read = TypeVar("_Read")
 
 
 class Recording:
@@ -27,6 +35,19 @@ class Recording:
 
     def __init__(self, collect: Callable[[], dict[str, np.ndarray]]) -> None:
         self._collect = collect
+
+    @classmethod
+    def load(cls, path: str | os.PathLike[str]) -> "Recording":
+        """A recording that this release has just saved, read whole."""
+        with np.load(path) as archive:
+            arrays = dict(archive)
+        return cls(lambda: arrays)
+
+    def device(self) -> str:
+        """The GPU that the program ran an RNN on, or else `cpu`."""
+        saved = (array for key, array in self._collect().items() if key.startswith(PROGRAMS))
+        settings = filter(None, (Program.model_validate_json(array.tobytes()).own for array in saved))
+        return next((setting.device for setting in settings if setting.device.startswith("cuda")), "cpu")
 
     def _arrays(self) -> dict[str, np.ndarray]:
         return {MARKER: np.array(VERSION), **self._collect()}
@@ -66,19 +87,82 @@ def weights(contents: Contents) -> Contents:
     return _under(contents, WEIGHTS) if is_recorded(contents) else contents
 
 
+def _as_json(value: Any) -> np.ndarray:
+    return np.frombuffer(json.dumps(value, separators=(",", ":")).encode(), np.uint8)
+
+
+def _from_json(contents: Contents, key: str, build: Callable[[Any], _Read]) -> _Read | None:
+    """What `build` makes of the JSON under `key`, if this is a recording that has it."""
+    if not is_recorded(contents) or key not in contents.tensors:
+        return None
+    try:
+        return build(json.loads(contents.values(key, torch.uint8).numpy().tobytes()))
+    except (ValueError, KeyError, TypeError, AttributeError) as error:
+        raise contents.error(f"the recording is damaged: {key} cannot be read.") from error
+
+
 def traits_array(traits: Traits) -> np.ndarray:
-    return np.frombuffer(json.dumps(asdict(traits)).encode(), np.uint8)
+    return _as_json(asdict(traits))
 
 
 def traits(contents: Contents, name: str) -> Traits | None:
-    """The traits of the RNN called `name`, if this is a recording that has them."""
-    if not is_recorded(contents) or TRAITS + name not in contents.tensors:
-        return None
-    try:
-        saved = json.loads(contents.values(TRAITS + name, torch.uint8).numpy().tobytes())
-        return Traits(saved["cell"], saved["mode"], bool(saved["dropout"]))
-    except (ValueError, KeyError, TypeError) as error:
-        raise contents.error(f"the recording is damaged: {TRAITS}{name} cannot be read.") from error
+    """The traits of the RNN called `name`."""
+    return _from_json(contents, TRAITS + name, lambda t: Traits(t["cell"], t["mode"], bool(t["dropout"])))
+
+
+def program_arrays(name: str, program: Program) -> dict[str, np.ndarray]:
+    return {PROGRAMS + name: _as_json(program.model_dump(exclude_defaults=True))}
+
+
+def program(contents: Contents, name: str) -> Program | None:
+    """How the program ran the RNN called `name`. Version 1 does not say."""
+    return _from_json(contents, PROGRAMS + name, Program.model_validate)
+
+
+def head_arrays(name: str, graph: HeadGraph | None, layers: dict[str, bool]) -> dict[str, np.ndarray]:
+    arrays = {LAYERS + name: _as_json(layers)} if layers else {}
+    if graph is not None:
+        tensors = {f"constant{number}": value for number, value in graph.constants.items()}
+        tensors |= {f"varying{number}": value for number, value in graph.varying.items()}
+        for key, value in (tensors | {"places": graph.places}).items():
+            arrays[f"{HEADS}{name}/{key}"] = (value.float() if value.is_floating_point() else value).numpy()
+        arrays[f"{HEADS}{name}/graph"] = _as_json([graph.shape, graph.nodes, graph.actions])
+    return arrays
+
+
+def head(contents: Contents, name: str) -> HeadGraph | None:
+    """What the program computed between the RNN called `name` and its distribution over actions."""
+    own = _under(contents, f"{HEADS}{name}/").tensors
+
+    def numbered(kind: str) -> dict[int, torch.Tensor]:
+        return {int(key.removeprefix(kind)): value for key, value in own.items() if key.startswith(kind)}
+
+    def build(saved: Any) -> HeadGraph:
+        shape, nodes, actions = saved
+        nodes, actions = [Node(*node) for node in nodes], [Action(*action) for action in actions]
+        return HeadGraph(shape, nodes, actions, numbered("constant"), numbered("varying"), own["places"])
+
+    return _from_json(contents, f"{HEADS}{name}/graph", build)
+
+
+def layers(contents: Contents, name: str) -> dict[str, bool]:
+    """The linear layers that this RNN's output was seen to reach, and whether each was the only one."""
+    return _from_json(contents, LAYERS + name, dict) or {}
+
+
+def name_for(contents: Contents, name: str) -> str:
+    """The recorded name of an RNN, to which a checkpoint may have given a longer or shorter prefix."""
+    names = list(feeds(contents))
+
+    def shared_tail(other: str) -> int:
+        pairs = zip(reversed(name.split(".")), reversed(other.split(".")), strict=False)
+        return [*(mine == theirs for mine, theirs in pairs), False].index(False)
+
+    best = max(map(shared_tail, names), default=0)
+    matches = [name] if name in names else [other for other in names if shared_tail(other) == best]
+    if len(matches) != 1:
+        raise contents.error(f"it has inputs for {listing(names) or 'no RNN'}, but none for {label(name)}.")
+    return matches[0]
 
 
 def feeds(contents: Contents) -> dict[str, Contents]:

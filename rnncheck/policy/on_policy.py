@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from rnncheck.errors import InputError, summary
+from rnncheck.formats.modes import BF16, FLOAT_MODES, MODES, float_mode_name
 
 Kind = Literal["rounding", "unclear", "bug"]
 
@@ -19,6 +20,7 @@ _FP32_GAP, _LONE_GAP = 1e-5, 5e-2
 _IN_DOUBT = 0.1
 _BF16_STEP = 2.0**-7
 _USUAL_BUGS = "swapped batch and time axes, a stale state, missed resets, dropout, or weights already updated"
+_RUN = "`rnncheck run` says which it is."
 _SETTLE = "To be sure, collect and train once in fp32 with TF32 off: rounding then falls below 1e-4."
 
 
@@ -37,13 +39,15 @@ class OnPolicy:
         return f"ratio spread {self.ratio_spread:.1e}, worst {self.ratio_worst:.1e}: {self.reason}"
 
 
-def on_policy(collected: Tensor, recomputed: Tensor) -> OnPolicy:
+def on_policy(collected: Tensor, recomputed: Tensor, mode: str | None = None) -> OnPolicy:
     """Compare the log-probs of the same actions, from collection and from training before any update.
 
     Both have one value for each step, in any one shape. Keep the time axis, as in [T, B] or [B, T], and a
     stale state is recognised even where it is as small as rounding. The judgement rests on the size and the
     pattern of the gap, so a bug that is as small and as even as bf16's rounding passes for rounding.
+    To rule that out, give as `mode` the coarsest arithmetic of either side, such as "fp32" or "tf32".
     """
+    limit = _ROUNDING_SPREAD if mode is None else _rounding_spread(mode)
     old, new = _log_probs(collected, "collected"), _log_probs(recomputed, "recomputed")
     if old.shape != new.shape:
         raise InputError(
@@ -56,7 +60,16 @@ def on_policy(collected: Tensor, recomputed: Tensor) -> OnPolicy:
             return OnPolicy(math.nan, math.nan, "bug", reason)
     distance = (new - old).expm1().abs()
     spread, worst = _rms(distance), float(distance.max())
-    return OnPolicy(spread, worst, *_judge(old, new, spread, worst))
+    return OnPolicy(spread, worst, *_judge(old, new, spread, worst, limit))
+
+
+def _rounding_spread(mode: str) -> float:
+    """The largest spread that rounding in this mode accounts for."""
+    name = float_mode_name(mode)
+    if name not in MODES:
+        raise InputError(f"{name!r} is a preset. Give the mode that ran: {', '.join(FLOAT_MODES)}.")
+    _, bits = MODES[name].kernel.seen_as
+    return max(_ROUNDING_SPREAD * 2.0 ** (BF16.bits - bits), _FP32_SPREAD)
 
 
 def _log_probs(given: Any, name: str) -> Tensor:
@@ -71,9 +84,11 @@ def _log_probs(given: Any, name: str) -> Tensor:
     return values.double()
 
 
-def _judge(old: Tensor, new: Tensor, spread: float, worst: float) -> tuple[Kind, str]:
-    def within(limit: float) -> bool:
-        return spread <= limit and worst <= _WORST_OVER_SPREAD * limit
+def _judge(old: Tensor, new: Tensor, spread: float, worst: float, limit: float) -> tuple[Kind, str]:
+    """`limit` is the spread that the arithmetic's rounding accounts for."""
+
+    def within(most: float) -> bool:
+        return spread <= most and worst <= _WORST_OVER_SPREAD * most
 
     if within(_FP32_SPREAD):
         return "rounding", "this looks like rounding. Collection and training agree closely."
@@ -89,6 +104,12 @@ def _judge(old: Tensor, new: Tensor, spread: float, worst: float) -> tuple[Kind,
             "this looks like a bug. The gap is a large part of how much the log-probs vary at all. "
             f"Look for {_USUAL_BUGS}."
         )
+    narrow_error = _narrow_gaussian_error(old) * limit / _ROUNDING_SPREAD
+    if limit < _ROUNDING_SPREAD and not within(max(limit, storage, narrow_error)):
+        return "bug", (
+            "this is too large for rounding in that mode. The RNN's inputs may have changed since "
+            f"collection, as under a running normaliser. If not, look for {_USUAL_BUGS}. {_RUN}"
+        )
     if worst > _LONE_GAP and not storage and within(_ROUNDING_SPREAD) and _mostly_agree(old, new):
         return "unclear", (
             "this may be a bug. Most steps agree to fp32's accuracy and a few are far off, as after a missed "
@@ -97,7 +118,8 @@ def _judge(old: Tensor, new: Tensor, spread: float, worst: float) -> tuple[Kind,
     if within(max(_ROUNDING_SPREAD, storage)):
         return "rounding", (
             "this looks like rounding in TF32 or 16 bits. If both sides run in plain fp32, it is too large "
-            "for that. Rounding can still cost reward if it is biased: see bias_spread in an audit."
+            "for that, and the RNN's inputs may have changed, as under a running normaliser: give `mode`. "
+            "Rounding can still cost reward if it is biased: see bias_spread in an audit."
         )
     if within(_narrow_gaussian_error(old)):
         return "unclear", (

@@ -1,4 +1,4 @@
-"""Where a `bias_spread` stands against the reward study. A test holds these to its results."""
+"""Where a `bias_spread` stands against the study in benchmarks/reward. A test holds these to its results."""
 
 from typing import Literal, NamedTuple
 

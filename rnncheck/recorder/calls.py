@@ -4,7 +4,7 @@ Everything is copied to numpy at once, where autograd, autocast and inference mo
 """
 
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -33,12 +33,24 @@ class Call:
     """[B]. Later steps are padding."""
     final: np.ndarray | None = None
     """One state for each row, after its last step."""
+    y: np.ndarray | None = None
+    """[B, T, H]: the outputs."""
 
     def first(self, steps: int) -> "Call":
         """The first steps alone, of a call that runs in one direction."""
         kept = self.begins.nonzero()[1] < steps
         x = self.x[:, :steps].copy()
         return Call(x, self.begins[:, :steps], self.entries[kept], np.minimum(self.lengths, steps))
+
+
+class Returned(NamedTuple):
+    """The tensors that a call gave to the program."""
+
+    y: Tensor
+    state: tuple[Tensor, ...] = ()
+    time_major: bool = False
+    torchrl: Any = None
+    """TorchRL's module, if that was what the program called."""
 
 
 def array(tensor: Tensor) -> np.ndarray:
@@ -71,7 +83,7 @@ def _whole_rows(x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     return begins, np.full(len(x), x.shape[1])
 
 
-def module_call(rnn: Recurrent, args: tuple[Any, ...], kwargs: dict[str, Any], output: Any) -> Call:
+def module_call(rnn: Recurrent, args: tuple, kwargs: dict[str, Any], output: Any) -> tuple[Call, Returned]:
     """A finished call of torch's modules or cells, TorchRL's plain ones, or `rnncheck.nn`'s."""
     given = dict(zip(("input", "hx", "mask"), args, strict=False)) | kwargs
     if given.get("mask") is not None:
@@ -86,20 +98,24 @@ def module_call(rnn: Recurrent, args: tuple[Any, ...], kwargs: dict[str, Any], o
             return values[None]
         return values if rnn.batch_first else values.swapaxes(0, 1)
 
+    state = from_torch(output if cell else output[1])
+    outputs: Any = state[0] if cell else output[0]
     if isinstance(sequence, PackedSequence):
         with torch.no_grad():
             padded, sizes = pad_packed_sequence(sequence, batch_first=True)
-        x = array(padded)
+            x, y = array(padded), array(pad_packed_sequence(outputs, batch_first=True)[0])
+        returned = Returned(outputs.data, state)
         begins, lengths = _whole_rows(x)[0], sizes.numpy()
     else:
-        x = batch_first(array(sequence))
+        x, y = batch_first(array(sequence)), batch_first(array(outputs))
+        returned = Returned(outputs, state, time_major=not cell and not rnn.batch_first)
         begins, lengths = _whole_rows(x)
     if not x.size:
         raise NotRecorded("their batch is empty")
-    final = _rows(rnn, output if cell else output[1])
+    final = _rows(rnn, state)
     start = np.zeros_like(final) if given.get("hx") is None else _rows(rnn, given["hx"])
     if given.get("resets") is None:
-        return Call(x, begins, start, lengths, final)
+        return Call(x, begins, start, lengths, final, y), returned
 
     resets = batch_first(array(given["resets"])[..., None])[..., 0] != 0
     begins |= resets
@@ -110,7 +126,7 @@ def module_call(rnn: Recurrent, args: tuple[Any, ...], kwargs: dict[str, Any], o
     entries[first, ::stride] = start[rows[first], ::stride]
     if stride == 2:
         entries[last, 1::2] = start[:, 1::2]
-    return Call(x, begins, entries, lengths, final)
+    return Call(x, begins, entries, lengths, final, y), returned
 
 
 def torchrl_inner(module: torch.nn.Module) -> torch.nn.RNNBase | None:
@@ -144,10 +160,12 @@ def torchrl_call(module: Any, rnn: torch.nn.RNNBase, data: Any) -> Call:
     return Call(x, begins, entries, lengths)
 
 
-def torchrl_finished(module: Any, rnn: torch.nn.RNNBase, call: Call, data: Any) -> Call:
+def torchrl_finished(module: Any, rnn: torch.nn.RNNBase, call: Call, data: Any) -> tuple[Call, Returned]:
     shape = (*call.begins.shape, _depth(rnn), -1)
     parts = [array(data.get(key).detach().reshape(shape)[:, -1]) for key in _state_outputs(module, rnn)]
-    return replace(call, final=np.concatenate(parts, -1))
+    outputs = data.get(module.out_keys_source[0])
+    y = array(outputs).reshape(*call.begins.shape, -1)
+    return replace(call, final=np.concatenate(parts, -1), y=y), Returned(outputs, torchrl=module)
 
 
 def _state_outputs(module: Any, rnn: torch.nn.RNNBase) -> list[Any]:

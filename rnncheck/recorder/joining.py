@@ -5,10 +5,11 @@ rollouts stay whole. Chains of one batch size follow each other in time, with a 
 Other batch sizes take further rows, padded to the longest.
 """
 
+import copy
 from bisect import bisect_right
 from collections import deque
 from dataclasses import dataclass, field
-from itertools import accumulate
+from itertools import accumulate, takewhile
 
 import numpy as np
 
@@ -21,6 +22,8 @@ _OPEN_CHAINS = 64
 class _Piece:
     """A call, without the states that are zero or that the replay arrives at by itself."""
 
+    number: int
+    """How many calls were joined before it."""
     x: np.ndarray
     resets: np.ndarray
     lengths: np.ndarray
@@ -63,22 +66,23 @@ class CallJoiner:
         """Whether any call started from a state other than zeros."""
         self._groups: dict[int, _Group] = {}
 
-    def add(self, call: Call) -> bool:
-        """Keep as many of the call's steps as fit under the cap, and say whether that was all."""
+    def add(self, call: Call, spent: int = 0) -> bool:
+        """Keep as many of the call's steps as fit beside `spent` bytes, and say whether that was all."""
         batch, steps = call.begins.shape
         group = self._groups.get(batch, _Group())
         place, continued = self._continuation(group, call)
-        piece = _piece(call, continued)
+        piece = _piece(self.calls, call, continued)
         restored = len(piece.rows)
         if not (group.chains or self.bidirectional):
             restored = int(np.count_nonzero(piece.begins))  # The others are the initial state.
         stores = bool(self.restored or restored)
-        room = bisect_right(range(1, steps + 1), self.max_bytes, key=lambda n: self._size(call, n, stores))
+        limit = self.max_bytes - spent
+        room = bisect_right(range(1, steps + 1), limit, key=lambda n: self._size(call, n, stores))
         if room < steps:
             if room == 0 or self.bidirectional:
                 return False
             call = call.first(room)
-            piece = _piece(call, continued)
+            piece = _piece(self.calls, call, continued)
         if place is None:
             chain: list[_Piece] = []
             group.chains.append(chain)
@@ -121,16 +125,34 @@ class CallJoiner:
             size += state * int(call.begins.sum() + sum(piece.resets.sum() for piece in pieces))
         return size
 
-    def arrays(self) -> dict[str, np.ndarray]:
-        """The arrays of a batch-first inputs file."""
-        placed = []
-        top = 0
+    def only(self, numbers: set[int]) -> "CallJoiner":
+        """These calls alone. A chain ends before its first call that is not among them."""
+        kept = copy.copy(self)
+        kept._groups = {}
+        for batch, group in self._groups.items():
+            starts = (list(takewhile(lambda piece: piece.number in numbers, chain)) for chain in group.chains)
+            if chains := [chain for chain in starts if chain]:
+                kept._groups[batch] = _Group(chains, sum(p.x.shape[1] for chain in chains for p in chain))
+        return kept if kept._groups else self
+
+    def _placed(self) -> list[tuple[_Piece, int, int]]:
+        """Each call with its first row and its first step in the joined batch."""
+        placed, top = [], 0
         for batch, group in self._groups.items():
             offset = 0
             for piece in (piece for chain in group.chains for piece in chain):
                 placed.append((piece, top, offset))
                 offset += piece.x.shape[1]
             top += batch
+        return placed
+
+    def places(self, batch: int) -> dict[int, tuple[int, int]]:
+        """The row and the step of each single step that has this batch size, by its number."""
+        return {p.number: (top, step) for p, top, step in self._placed() if p.resets.shape == (batch, 1)}
+
+    def arrays(self) -> dict[str, np.ndarray]:
+        """The arrays of a batch-first inputs file."""
+        placed, top = self._placed(), sum(self._groups)
         size = (top, max(group.steps for group in self._groups.values()))
         state = placed[0][0].entries.shape[1:]
         x = np.zeros((*size, placed[0][0].x.shape[2]), np.float32)
@@ -174,11 +196,12 @@ class CallJoiner:
         return arrays
 
 
-def _piece(call: Call, continued: np.ndarray) -> _Piece:
+def _piece(number: int, call: Call, continued: np.ndarray) -> _Piece:
     rows, begins = call.begins.nonzero()
     last = np.append(rows[1:] != rows[:-1], True)
     ends = np.where(last, call.lengths[rows], np.roll(begins, -1))
     resets = call.begins.copy()
     resets[:, 0] = ~continued
     given = resets[rows, begins] & call.entries.any((1, 2))
-    return _Piece(call.x, resets, call.lengths, rows[given], begins[given], ends[given], call.entries[given])
+    episodes = rows[given], begins[given], ends[given], call.entries[given]
+    return _Piece(number, call.x, resets, call.lengths, *episodes)

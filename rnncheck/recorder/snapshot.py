@@ -50,7 +50,13 @@ def rnn_weights(rnn: Recurrent) -> dict[str, Tensor]:
     return {name: weight_of(rnn, name) for name in names}
 
 
-def heads(model: torch.nn.Module, max_bytes: int) -> dict[str, np.ndarray]:
+def checksum(weights: dict[str, Tensor]) -> list[int]:
+    """The sum of each weight's bits, which is quicker to take than a comparison with a copy."""
+    bits = (w.view(torch.int16 if w.itemsize == 2 else torch.int32) for w in weights.values())
+    return torch.stack([part.sum(dtype=torch.int32) for part in bits]).tolist()
+
+
+def linear_layers(model: torch.nn.Module, max_bytes: int) -> dict[str, np.ndarray]:
     """The linear layers that fit, with any `log_std`. Those that could take an RNN's output go first."""
     noise = {
         key: value

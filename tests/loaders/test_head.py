@@ -14,7 +14,7 @@ def test_linear_layers_and_pointwise_convolutions():
             "pi": nn.utils.parametrizations.weight_norm(nn.Linear(4, 3)),
             "final_conv": nn.Conv1d(4, 2, 1, bias=False),
             "wide_conv": nn.Conv1d(4, 2, 3),
-            "norm": nn.LayerNorm(4),
+            "norm": nn.LayerNorm(7),
         }
     )
     state, y = {"state_dict": model.state_dict()}, torch.randn(5, 4)

@@ -347,8 +347,8 @@ def test_a_version_1_recording_opens_forever(replay):
 
 
 def test_a_newer_recording_is_refused(tmp_path):
-    np.savez(tmp_path / "r.npz", **{**np.load(SAMPLE), "rnncheck_recording": 2})
+    np.savez(tmp_path / "r.npz", **{**np.load(SAMPLE), "rnncheck_recording": 3})
     assert is_recording(tmp_path / "r.npz")
     for read in (input_width, lambda path: load_network(path, None), lambda path: load_head(path, "mean")):
-        with pytest.raises(InputError, match=r"r\.npz: .*version 2.*Upgrade rnncheck"):
+        with pytest.raises(InputError, match=r"r\.npz: .*version 3.*Upgrade rnncheck"):
             read(tmp_path / "r.npz")

@@ -201,7 +201,7 @@ def test_a_limit_on_actions_cannot_pass_on_a_value_head():
 
 
 def test_the_whole_policy_in_the_docs():
-    page = (Path(__file__).parents[3] / "docs/policies.md").read_text(encoding="utf-8")
+    page = (Path(__file__).parents[3] / "docs/auditing.md").read_text(encoding="utf-8")
     names = {"rnncheck": rnncheck, "torch": torch, "nn": nn, "Categorical": Categorical}
     exec(re.search(r"```python\n(class Policy.*?)```", page, re.DOTALL)[1], names)
     assert "cover the whole policy" in " ".join(str(names["report"]).split())

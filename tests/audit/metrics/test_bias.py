@@ -50,6 +50,7 @@ def test_a_format_coarser_than_bf16_gets_a_wider_jitter(rounding, least, most):
 
 def test_a_rollout_in_several_calls_gives_the_figure_of_one_call(monkeypatch):
     whole = rows_of(modes="tf32")["tf32"]
+    monkeypatch.setattr("rnncheck.audit.preparation.fits_easily", lambda *_, **__: False)
     monkeypatch.setitem(SIZES["cpu"], "steps", 4)
     assert rows_of(modes="tf32")["tf32"].bias_spread == pytest.approx(whole.bias_spread, rel=0.03)
 

@@ -1,0 +1,111 @@
+"""What a recording adds to an audit: the program's head, its own row and its collector."""
+
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from rnncheck import catalog
+from rnncheck.audit.case import Case, find_collector
+from rnncheck.backends.protocol import Request
+from rnncheck.cells.network import Network
+from rnncheck.config.model import Matrix
+from rnncheck.errors import InputError
+from rnncheck.formats.modes import EXECUTIONS, MODES
+from rnncheck.loaders import recording
+from rnncheck.loaders.checkpoint import load_network
+from rnncheck.loaders.containers import read
+from rnncheck.loaders.contents import label
+from rnncheck.loaders.head import is_part_of, load_head
+from rnncheck.loaders.inputs import is_recording
+from rnncheck.schema.report import Workload
+
+RowSetting = tuple[str, str, str, str | None]
+"""A backend, a mode, an execution and a state dtype."""
+
+_OTHER_WEIGHTS = (
+    "These are not the weights that the recording was made with. Its inputs, states and head belong to the "
+    "earlier policy: record again to audit this one as it runs."
+)
+_PLAIN_FP32 = [("torch-cpu", "ieee", "eager"), ("loop", "ieee", "eager")]
+
+
+def default_modules(weights: Any, has_head: bool) -> list[str]:
+    """The RNNs to audit where `rnncheck run` recorded several: all, or those that a given head is for."""
+    if not is_recording(weights):
+        return []
+    contents = read(weights)
+    names = [
+        name for name in recording.feeds(contents) if (p := recording.program(contents, name)) and p.from_run
+    ]
+    wanted = [name for name in names if not has_head or recording.head(contents, name)]
+    return list(map(label, wanted)) if names[1:] else []
+
+
+def _has_recorded_weights(network: Network, weights: Any, inputs: Any) -> bool:
+    """Whether `network`, which comes from `weights`, is the one that the recording `inputs` ran."""
+    if weights is inputs or not network.weights():
+        return True
+    recorded = load_network(inputs, label(recording.name_for(read(inputs), network.name))).weights()
+    return len(recorded) == len(network.weights()) and all(map(torch.equal, recorded, network.weights()))
+
+
+def find_head(head: Any, network: Network, weights: Any, inputs: Any) -> Any:
+    """`head` as `policy_of` takes it. The recorded head stands in for none, and for a layer of itself."""
+    is_layer = isinstance(head, str) and not catalog.names_code(head)
+    if (
+        (head is None or is_layer)
+        and is_recording(inputs)
+        and _has_recorded_weights(network, weights, inputs)
+    ):
+        contents = read(inputs)
+        name = recording.name_for(contents, network.name)
+        graph = recording.head(contents, name)
+        if graph is not None and (head is None or is_part_of(contents, head, graph)):
+            return graph
+    return load_head(weights, head, network.name) if is_layer else head
+
+
+def with_program(case: Case, weights: Any, inputs: Any) -> Case:
+    """`case` with what its recording says of the program, if its inputs are a recording."""
+    if not is_recording(inputs):
+        return case
+    contents, notes = read(inputs), list(case.record.notes)
+    program = recording.program(contents, recording.name_for(contents, case.network.name))
+    if not _has_recorded_weights(case.network, weights, inputs):
+        notes.append(_OTHER_WEIGHTS)
+    for setting in filter(None, (program and (program.collection, program.training)) or ()):
+        if (
+            setting.backend not in catalog.BACKENDS
+            or setting.mode not in MODES
+            or setting.execution not in EXECUTIONS
+        ):
+            raise contents.error(f"this rnncheck does not know the recorded setting {setting.name!r}.")
+    replay = program and program.replay and program.replay.result
+    return replace(
+        case, record=case.record.model_copy(update={"program": program, "replay": replay, "notes": notes})
+    )
+
+
+def own_setting(workload: Workload, settings: list[RowSetting], given: Matrix) -> RowSetting | None:
+    """The program's own row. It joins `settings` after `rnncheck run`, or if the user has chosen no rows."""
+    program = workload.program
+    if program is None or program.own is None:
+        return None
+    own = (*program.own.row, None)
+    is_chosen = given.backends or given.modes or given.executions or given.state_dtypes or given.projection
+    return own if program.from_run or not is_chosen or (own in settings and not given.projection) else None
+
+
+def with_own_collector(case: Case, like: Request) -> Case:
+    """`case`, collected as its program collected before it trained."""
+    program = case.record.program
+    if not (program and program.collection and program.training) or case.network.bidirectional:
+        return case
+    if program.collection.row in _PLAIN_FP32 and not program.from_run:
+        return case
+    try:
+        return replace(case, collector=find_collector(program.collection.name, like, None, {}))
+    except InputError as error:
+        notes = [*case.record.notes, f"fp32 stands in for the program's collection, since {error}"]
+        return replace(case, record=case.record.model_copy(update={"notes": notes}))

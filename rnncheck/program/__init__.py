@@ -1,0 +1,1 @@
+"""Running a training script in a process of its own, and recording its RNNs."""

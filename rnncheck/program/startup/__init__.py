@@ -1,0 +1,1 @@
+"""The folder that goes first on the script's PYTHONPATH. Python imports `sitecustomize` from it."""

@@ -1,0 +1,222 @@
+"""The recorder inside the script's process. It decides when to begin, and when the recording is whole."""
+
+import atexit
+import gc
+import os
+import signal
+import sys
+import time
+import traceback
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from rnncheck.errors import InputError, summary
+from rnncheck.loaders.contents import join
+from rnncheck.loaders.live import Recurrent
+from rnncheck.loaders.recording import Recording
+from rnncheck.program import launch
+from rnncheck.recorder.calls import Call, NotRecorded, Returned
+from rnncheck.recorder.hooks import Recorder
+from rnncheck.recorder.track import CHANGED, Track
+from rnncheck.text import count
+
+MAX_BYTES, MAX_RNNS = 256 << 20, 8
+"""Each RNN may take `MAX_BYTES` for its rollout, and as much again for each of the two phases."""
+_PATIENCE = 1000
+"""A script that takes this many optimiser steps beyond `--after` and calls no RNN is taken to have none."""
+_MAX_RESTARTS = 16
+
+
+def _held_by_callers() -> Iterator[tuple[str, Any]]:
+    """The variables of the script's functions on the stack, and the attributes of their objects."""
+    for frame, _ in traceback.walk_stack(None):
+        if not frame.f_globals.get("__name__", "").startswith(("sitecustomize", "rnncheck.", "torch.")):
+            yield from list(frame.f_locals.items())
+            yield from list(getattr(frame.f_locals.get("self"), "__dict__", {}).items())
+
+
+def _find_owner(rnn: torch.nn.Module) -> tuple[str, torch.nn.Module, str]:
+    """The outermost module around `rnn`: the name that the script has for it, itself, and `rnn`'s path."""
+    found = [
+        ("" if name == "self" else name, value, path)
+        for name, value in _held_by_callers()
+        if issubclass(type(value), torch.nn.Module)
+        for path, module in value.named_modules()
+        if module is rnn
+    ]
+
+    def rank(candidate: tuple[str, torch.nn.Module, str]) -> tuple[int, bool]:
+        name, _, path = candidate
+        return path.count(".") + bool(path), name[:1].isalpha()
+
+    return max(reversed(found), key=rank, default=("rnn", rnn, ""))
+
+
+class Watcher(Recorder):
+    from_run = True
+
+    def __init__(
+        self, folder: str, after: int, keep_running: bool, launcher: int, script: int | None
+    ) -> None:
+        """`launcher` and `script` are process ids. The latter is None in the script's own children."""
+        super().__init__(MAX_BYTES)
+        self.folder, self.after, self.keep_running = Path(folder), after, keep_running
+        self.launcher, self.script = launcher, script
+        self.updates = 0
+        self.is_done = self.looked_for_optimizer = False
+        self.rnn_process: int | None = None
+        """This process's id, once it has called an RNN. A fork inherits its parent's."""
+        self.collects: bool | None = None
+        """Whether the script has a collection phase. Its first round shows that, whatever `after` is."""
+        self.restart()
+        atexit.register(self.at_exit)
+
+    def restart(self) -> None:
+        self.tracer.close()
+        self.tracks, self.linear_layers = {}, {}
+        self.owners: dict[int, tuple[str, torch.nn.Module, Recurrent]] = {}
+        """By each RNN's id, the name and the module that hold it, and the RNN, which keeps that id taken."""
+        self.began, self.restarts = self.updates, 0
+        self.is_on = self.collects is None or self.updates >= self.after
+        self.was_updated = False
+        """Whether an update has followed a training pass."""
+
+    @property
+    def is_worker(self) -> bool:
+        return os.getpid() != self.script
+
+    def room(self) -> int:
+        return MAX_BYTES
+
+    def owner(self, track: Track, rnn: Recurrent) -> tuple[str, torch.nn.Module]:
+        return self.owners[id(rnn)][:2]
+
+    def track(self, rnn: Any) -> Track | None:
+        if self.is_worker and self.rnn_process != os.getpid():
+            self.write(launch.ELSEWHERE)
+        self.rnn_process = os.getpid()
+        if self.is_worker or self.is_done or not self.is_on:
+            return None
+        if id(rnn) not in self.tracks and len(self.tracks) < MAX_RNNS:
+            with self.lock, torch._C.DisableTorchFunction():
+                prefix, model, path = _find_owner(rnn)
+                while join(prefix, path).rstrip(".") in (track.name for track in self.tracks.values()):
+                    prefix += "_"
+                self.owners[id(rnn)] = prefix, model, rnn
+                self.tracks[id(rnn)] = Track(join(prefix, path).rstrip("."), rnn)
+        return self.tracks.get(id(rnn))
+
+    def keep(self, track: Track, rnn: Recurrent, call: Call, returned: Returned) -> None:
+        is_collecting = call.x.shape[1] == 1 and not torch.is_grad_enabled()
+        if self.was_updated and is_collecting:
+            return self.end_round()
+        try:
+            super().keep(track, rnn, call, returned)
+        except NotRecorded as reason:
+            if str(reason) != CHANGED:
+                raise
+            if track.phases.training():
+                if torch.is_grad_enabled() or is_collecting:  # Otherwise it may be a target network.
+                    self.after_training()
+            elif is_collecting and (self.updates > self.began or self.restarts > _MAX_RESTARTS):
+                self.end_round()  # It was trained where we cannot see.
+            elif call.x.shape[1] == 1 or torch.is_grad_enabled():  # As when a checkpoint is loaded.
+                self.restarts += 1
+                self.tracer.follow(track.heads)
+                self.tracks[id(rnn)] = Track(track.name, rnn)
+                super().keep(self.tracks[id(rnn)], rnn, call, returned)
+        if track.phases.is_full(with_grad=False) and not self.looked_for_optimizer:
+            self.looked_for_optimizer = True
+            if not any(issubclass(type(each), torch.optim.Optimizer) for each in gc.get_objects()):
+                self.finish()  # No training is to come, and it may serve for ever.
+
+    def before_update(self, *_: Any) -> None:
+        with self.lock, torch._C.DisableTorchFunction():
+            if self.is_worker:
+                if self.rnn_process == os.getpid():
+                    self.refuse(launch.IN_ANOTHER_PROCESS)
+            elif not self.is_done:
+                self.updates += 1
+                tracks = self.distinct_tracks()
+                if any(track.phases.training() for track in tracks):
+                    self.after_training()
+                elif tracks and all(track.refused for track in tracks):
+                    self.finish()
+                elif not self.rnn_process and self.updates > self.after + _PATIENCE:
+                    hint = (
+                        f" If it starts to later than {count(_PATIENCE, 'optimiser step')} in, give --after."
+                    )
+                    self.refuse(launch.NO_RNN + hint)
+                elif self.updates == self.after:
+                    self.restart()
+
+    def after_training(self) -> None:
+        """An update ends the round, unless an RNN that collected still waits for its training pass."""
+        self.was_updated = True
+        collectors = [track for track in self.distinct_tracks() if track.phases.collection()]
+        if all(track.phases.training() for track in collectors) or self.updates == self.after:
+            self.end_round()
+
+    def end_round(self) -> None:
+        has_collection = any(track.phases.collection() for track in self.distinct_tracks())
+        if not has_collection and (self.folder / launch.ELSEWHERE).exists():
+            self.refuse(launch.IN_ANOTHER_PROCESS)
+        elif self.began >= self.after and (has_collection or not self.collects):
+            self.finish()
+        else:
+            self.collects = bool(self.collects) or has_collection
+            self.restart()
+
+    def at_exit(self) -> None:
+        if self.is_worker or self.is_done:
+            return
+        self.keep_running = True
+        has_collection = any(track.phases.collection() for track in self.distinct_tracks())
+        if self.began < self.after or (self.collects and not has_collection):
+            taken = count(self.updates, "optimiser step")
+            self.refuse(f"the script ended after {taken}, and no collection began after {self.after}.")
+        elif self.tracks:
+            self.finish()
+
+    def finish(self) -> None:
+        group = torch.distributed
+        if group.is_available() and group.is_initialized() and group.get_world_size() > 1:
+            return self.refuse(launch.DISTRIBUTED)
+        try:
+            arrays, notes = Recording(self.arrays)._arrays(), self.notes()
+            np.savez(self.folder / launch.RECORDING, **arrays)  # type: ignore[arg-type]
+        except Exception as error:
+            reason = str(error) if isinstance(error, InputError) else f"recording failed: {summary(error)}"
+            return self.refuse(reason)
+        self.write(launch.NOTES, "\n".join(notes).replace("max_bytes", f"{MAX_BYTES >> 20} MiB"))
+        self.end()
+
+    def refuse(self, reason: str) -> None:
+        self.write(launch.REFUSAL, reason)
+        self.end()
+
+    def write(self, name: str, text: str = "") -> None:
+        with suppress(OSError):  # A worker may outlive the folder.
+            (self.folder / name).write_text(text, encoding="utf-8")
+
+    def end(self) -> None:
+        """Lets go of everything. Unless the script is to go on, it never returns: the launcher kills it."""
+        self.is_done = True
+        self.restart()
+        if self.keep_running:
+            return
+        try:
+            for stream in (sys.stdout, sys.stderr, sys.__stdout__, sys.__stderr__):
+                with suppress(Exception):
+                    stream.flush()  # type: ignore[union-attr]
+            self.write(launch.STOP)
+            while self.folder.exists():
+                os.kill(self.launcher, 0)
+                time.sleep(0.05)
+        finally:
+            os.killpg(0, signal.SIGKILL)

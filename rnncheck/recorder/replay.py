@@ -1,0 +1,243 @@
+"""Whether the first training pass reproduced collection, and if not, where and why.
+
+Each step of training is matched with the collected step that had the same input, so the order, the batching
+and the padding do not matter. A fault needs two kinds of evidence: the output differs by more than rounding,
+and the step's start state, reset or predecessor is not the one that it had in collection.
+"""
+
+from dataclasses import dataclass, fields
+
+import numpy as np
+
+from rnncheck.recorder.phases import Logged
+from rnncheck.schema.program import Cause, Replay, Setting
+from rnncheck.text import number, percent
+
+_FP32, _TF32, _BF16 = 1e-4, 4e-3, 3e-2
+"""The relative distances that rounding can account for, in an input or an output."""
+_OTHER_STATE = 2e-2
+"""A start state that is closer than this to the collected one may only have been stored in 16 bits."""
+_MAX_PAIRS, _PAIRS_AT_ONCE, _MAX_WIDTH = 1 << 27, 1 << 20, 24
+
+
+def tolerance(*settings: Setting) -> float:
+    """For the coarsest of these settings. The layers before the RNN may follow any of the flags."""
+    if any(setting.mode == "bf16" or "bfloat16" in (setting.dtype, setting.autocast) for setting in settings):
+        return _BF16
+    exact = (
+        setting.mode in ("ieee", "tf32x3", "fp16x3")
+        and not setting.autocast
+        and (setting.device == "cpu" or not (setting.matmul_tf32 or setting.cudnn_tf32))
+        for setting in settings
+    )
+    return _FP32 if all(exact) else _TF32
+
+
+@dataclass(frozen=True)
+class _Steps:
+    """Every step of a phase, along the first axis."""
+
+    x: np.ndarray
+    y: np.ndarray
+    state: np.ndarray
+    """A sketch of the state before the step, where the call was given one."""
+    starts: np.ndarray
+    """Whether the state is zero or a stored one, and not the one that the previous step left."""
+    previous: np.ndarray
+    """The index of the step before, in the same row. -1 where there is none."""
+    row: np.ndarray
+    time: np.ndarray
+    used: np.ndarray
+
+    @classmethod
+    def of(cls, calls: list[Logged]) -> "_Steps":
+        parts, count = [], 0
+        ends: dict[int, tuple[np.ndarray, int]] = {}
+        """By batch size, the last step of each row so far, and the time after it."""
+        has_gradients = any(call.used is not None and call.used.any() for call in calls)
+        for call in calls:
+            batch, steps = call.begins.shape
+            index = count + np.arange(batch * steps).reshape(batch, steps)
+            goes_on = batch in ends and (call.is_step or call.carried.any())
+            before, began = ends[batch] if goes_on else (np.full(batch, -1), 0)
+            state = np.zeros((batch, steps, call.sketches.shape[1]), np.float32)
+            state[call.begins] = call.sketches
+            starts = call.begins.copy()
+            starts[:, 0] = ~(call.carried & goes_on)
+            row, time = np.indices((batch, steps))
+            used = time < call.lengths[:, None]
+            if has_gradients and call.used is not None:
+                used &= call.used.cpu().numpy()
+            elif steps > 1:  # With no gradients to go by, padding is the last input, repeated.
+                used &= np.flip(
+                    np.logical_or.accumulate(np.flip((call.x != call.x[:, -1:]).any(-1), 1), 1), 1
+                )
+            previous = np.column_stack([before, index[:, :-1]])
+            parts.append((call.x, call.y, state, starts, previous, row, began + time, used))
+            ends[batch], count = (index[:, -1], began + steps), count + batch * steps
+        columns = zip(*parts, strict=True)
+        return cls(*(np.concatenate([a.reshape(-1, *a.shape[2:]) for a in column]) for column in columns))
+
+    def first(self, count: int) -> "_Steps":
+        return _Steps(*(getattr(self, field.name)[:count] for field in fields(self)))
+
+    @property
+    def from_zero(self) -> np.ndarray:
+        return self.starts & ~self.state.any(1)
+
+
+def _size(values: np.ndarray) -> float:
+    """The typical length of a step's vector."""
+    return float(np.sqrt(np.square(values, dtype=np.float64).sum(1).mean())) or 1.0
+
+
+def _distances(found: np.ndarray, known: np.ndarray, among: np.ndarray) -> np.ndarray:
+    return np.linalg.norm(found.astype(np.float64) - known, axis=1) / _size(among)
+
+
+def _narrowed(found: np.ndarray, known: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Both in few dimensions and in units of `known`'s size, with distances about kept."""
+    width = known.shape[1]
+    projection = np.eye(width)
+    if width > _MAX_WIDTH:
+        projection = np.random.default_rng(0).standard_normal((width, _MAX_WIDTH)) / np.sqrt(_MAX_WIDTH)
+    projection /= _size(known)
+    return found @ projection, known @ projection
+
+
+def _all_distances(found: np.ndarray, known: np.ndarray) -> np.ndarray:
+    squares = np.square(found).sum(1)[:, None] + np.square(known).sum(1) - 2 * found @ known.T
+    return np.sqrt(squares.clip(0))
+
+
+def _match(trained: _Steps, collected: _Steps, rounding: float) -> tuple[np.ndarray, np.ndarray]:
+    """Each training step's collected step, and whether no other input comes near it.
+
+    Where inputs repeat, as discrete observations do, the step with the nearest output is taken.
+    """
+    (x, known_x), (y, known_y) = _narrowed(trained.x, collected.x), _narrowed(trained.y, collected.y)
+    matches, clear, chunk = [], [], max(_PAIRS_AT_ONCE // len(known_x), 1)
+    for start in range(0, len(x), chunk):
+        apart = _all_distances(x[start : start + chunk], known_x)
+        nearest = apart.min(1, keepdims=True)
+        ties = apart <= np.minimum(nearest + rounding, 4 * nearest + _FP32)
+        outputs_apart = _all_distances(y[start : start + chunk], known_y)
+        matches.append(np.where(ties, outputs_apart, np.inf).argmin(1))
+        clear.append(nearest[:, 0] < 0.3 * np.where(ties, np.inf, apart).min(1))
+    return np.concatenate(matches), np.concatenate(clear)
+
+
+class _Comparison:
+    """A training pass beside its collection. The arrays here have one entry for each step of training."""
+
+    def __init__(self, trained: _Steps, collected: _Steps, rounding: float) -> None:
+        self.trained, self.collected, self.rounding = trained, collected, rounding
+        self.match, self.clear = _match(trained, collected, rounding)
+        self.input_gap = _distances(trained.x, collected.x[self.match], collected.x)
+        self.gap = _distances(trained.y, collected.y[self.match], collected.y)
+        self.state_gap = _distances(trained.state, collected.state[self.match], collected.state)
+
+    def fault(self, known: np.ndarray, at_least: float) -> tuple[Cause, int, str] | None:
+        """The cause, its first step and its words. `known` are the steps whose match is certain."""
+        trained, collected, match = self.trained, self.collected, self.match
+        differs = trained.used & known & (self.gap > self.rounding)
+        continues = differs & ~trained.starts
+        came_after, comes_after = collected.previous[match], match[trained.previous]
+        other_predecessor = _distances(collected.x[comes_after], collected.x[came_after], collected.x) > _FP32
+        missed_reset = continues & collected.from_zero[match]
+        disordered = (
+            continues & ~missed_reset & known[trained.previous] & (other_predecessor | (came_after < 0))
+        )
+        other_state = differs & trained.starts & (self.state_gap > _OTHER_STATE)
+        faulty = np.flatnonzero(missed_reset | disordered | other_state)
+        if len(faulty) <= at_least:
+            return None
+        if disordered.sum() > 0.25 * (trained.used & ~trained.starts).sum():
+            moves = np.column_stack(
+                [each[match] - each[comes_after] for each in (collected.time, collected.row)]
+            )
+            _, counts = np.unique(moves[disordered], axis=0, return_counts=True)
+            first = int(disordered.argmax())
+            came = f"row {collected.row[comes_after[first]]}, step {collected.time[comes_after[first]]}"
+            if counts.max() > 0.4 * counts.sum():
+                return "swapped_axes", first, (
+                    f"batch and time are swapped. Training feeds this step right after {came}. "
+                    "Check each reshape between the buffer and the RNN"
+                )  # fmt: skip
+        first = int(faulty[collected.time[match[faulty]].argmin()])
+        cause, words = self._cause(first, missed_reset[first], disordered[first])
+        return cause, first, words
+
+    def _cause(self, step: int, missed_reset: bool, disordered: bool) -> tuple[Cause, str]:
+        trained, collected = self.trained, self.collected
+        follows = collected.previous == self.match[step]
+        if missed_reset and (trained.starts & follows[self.match]).any():
+            return "reset", "training resets the state one step late. Reset before an episode's first step"
+        if missed_reset:
+            return "reset", "collection reset the state here, and training carries it on"
+        if disordered:
+            return "order", "training feeds it after another step than the one that it followed"
+        if not trained.from_zero[step]:
+            return "stale_state", (
+                "training starts from a stale state, not the one that collection had here. "
+                "Store a copy of the state before the step"
+            )  # fmt: skip
+        if trained.previous[step] >= 0 and (collected.from_zero & follows).any():
+            return "reset", "training resets the state one step early. Reset before an episode's first step"
+        return "zero_state", (
+            "training starts from a zero state, where collection had a state. Start from the stored one"
+        )  # fmt: skip
+
+    def sudden(self) -> np.ndarray:
+        """The steps whose output differs, although their input and all that came before agree closely."""
+        before = np.where(self.trained.starts, self.state_gap, self.gap[self.trained.previous])
+        agrees = np.maximum(before, self.input_gap) < self.rounding / 100
+        return np.flatnonzero(self.trained.used & agrees & (self.gap > 10 * self.rounding))
+
+    def different(self, cause: Cause, step: int, words: str) -> Replay:
+        row, time = (int(each[self.match[step]]) for each in (self.collected.row, self.collected.time))
+        text = f"At step {time} of row {row} the output is off by {percent(self.gap[step])}: {words}."
+        return self.result("different", self.trained.used, cause=cause, text=text, step=time, row=row)
+
+    def result(self, result: str, among: np.ndarray, **details: object) -> Replay:
+        gap = float(np.sqrt(np.square(self.gap[among]).mean())) if among.any() else None
+        return Replay.model_validate({"result": result, "steps": int(among.sum()), "gap": gap, **details})
+
+
+def compare_phases(collection: list[Logged], training: list[Logged], is_whole: bool) -> Replay | None:
+    """`is_whole` says that no collected step was left out, so that every step of training needs a match."""
+    collected = _Steps.of(collection)
+    trained = _Steps.of(training).first(max(_MAX_PAIRS // len(collected.x), 1))
+    values = (collected.x, collected.y, collected.state, trained.x, trained.y, trained.state)
+    if not (trained.used.any() and all(np.isfinite(each).all() for each in values)):
+        return None
+    rounding = tolerance(collection[-1].setting, training[0].setting)
+    found, used = _Comparison(trained, collected, rounding), trained.used
+    same_input = found.input_gap <= rounding
+    inputs_agree = same_input[used].mean() > 0.4 or (not is_whole and same_input[used].any())
+    can_follow = inputs_agree or found.clear[used].mean() > 0.9
+    if inputs_agree:
+        fault = found.fault(same_input, 0)
+    else:  # A few matches may then be wrong, so most sequences must show the fault.
+        fault = found.fault(found.clear, (used & trained.starts).sum() / 2) if can_follow else None
+    if fault:
+        return found.different(*fault)
+    if inputs_agree and len(sudden := found.sudden()):
+        words = "the input and the state are the same. Look for dropout between the RNN's layers"
+        return found.different("outputs", int(sudden[0]), words)
+
+    if not inputs_agree or (is_whole and same_input[used].mean() < 0.98):
+        changed = used & ~same_input
+        size = f", by {number(float(np.median(found.input_gap[changed])))}" if can_follow else ""
+        text = (
+            f"The RNN's inputs changed in {percent(changed.sum() / used.sum())} of the steps{size}, as under "
+            "a running normaliser, dropout or augmentation."
+        )
+        text += "" if can_follow else " They are too far apart to check the states and the resets."
+        return found.result(
+            "different", used, cause="inputs", text=text, **{} if can_follow else {"gap": None}
+        )
+    among, blind = used & same_input, None
+    if not (trained.starts & collected.state[found.match].any(1))[among].any():
+        blind = "Every sequence began from zeros, so a lost start state cannot show: try --after 1."
+    return found.result("rounding" if found.gap[among].any() else "same", among, text=blind)

@@ -1,0 +1,133 @@
+"""All that is recorded of one RNN: its weights, its calls, its head and how the program ran it."""
+
+from collections import Counter
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from rnncheck.cells.matrix import MatrixState
+from rnncheck.loaders import recording
+from rnncheck.loaders.contents import join, label
+from rnncheck.loaders.live import Recurrent, Traits, cell_of
+from rnncheck.recorder import calls, replay, scans, snapshot
+from rnncheck.recorder.calls import Call, NotRecorded
+from rnncheck.recorder.joining import CallJoiner
+from rnncheck.recorder.phases import Logged, Phases, main_batch, usual_setting
+from rnncheck.recorder.tracing import Heads
+from rnncheck.schema.program import Program, Setting
+
+FULL = "they did not fit whole under max_bytes"
+CHANGED = "the weights had changed since the first call"
+_MANY_CALLS = 3
+_FRAME_STEPS = 4
+"""Calls that are no longer than this look like the frames of a stream, not like whole sequences."""
+_PROGRAM_BYTES = 128
+
+
+class Track:
+    def __init__(self, name: str, layer: torch.nn.Module) -> None:
+        self.name = name
+        self.refused = snapshot.refusal(layer) if isinstance(layer, Recurrent) else None
+        self.linear: MatrixState | None = None
+        """The recurrence of one of transformers' layers, once a call has shown its sizes."""
+        self.joiner: CallJoiner | None = None
+        self.phases, self.heads = Phases(0), Heads(0)
+        self.traits = np.empty(0, np.uint8)
+        self.weights: dict[str, np.ndarray] = {}
+        self.checksums: dict[int, list[int]] = {}
+        """Those of the weights, by the id of each module whose calls go here."""
+        self.layer_names: dict[int, str] = {}
+        """The model's linear layers, by the ids of their weights."""
+        self.left_out: Counter[str] = Counter()
+        self.has_gradients = False
+
+    def begin(self, rnn: Recurrent, weights: dict[str, Tensor], max_bytes: int) -> None:
+        self.traits = recording.traits_array(Traits.of(rnn, cell_of(rnn)))
+        room = max_bytes - self.traits.nbytes - _PROGRAM_BYTES - sum(4 * w.numel() for w in weights.values())
+        if room <= 0:
+            raise NotRecorded(FULL)
+        self.weights = {name: calls.array(weight) for name, weight in weights.items()}
+        self.joiner = CallJoiner(calls.state_widths(rnn), calls.directions(rnn) == 2, room)
+        self.phases, self.heads = Phases(room), Heads(room // 4)
+
+    def steps_without_gradients(self) -> int:
+        return sum(call.is_step and not call.with_grad for call in self.phases.calls)
+
+    def adopt(self, weights: dict[str, Tensor]) -> bool:
+        """Whether these are the same weights in another module, or those that were cast to give them."""
+        dtype = getattr(torch, self.phases.calls[0].setting.dtype)
+        pairs = list(zip(self.weights, weights.values(), strict=False))
+        if len(weights) != len(self.weights) or not all(
+            np.array_equal(self.weights[name], calls.array(weight.to(dtype))) for name, weight in pairs
+        ):
+            return False
+        self.weights = {name: calls.array(weight) for name, weight in pairs}
+        return True
+
+    def add(self, call: Call, setting: Setting, with_grad: bool) -> Logged | None:
+        """Keeps a call, as far as there is room."""
+        joiner = self.joiner
+        assert joiner is not None
+        number = -1 if self.left_out[FULL] else joiner.calls
+        if self.left_out[FULL] or not joiner.add(call, self.heads.bytes):
+            # A training pass is only compared, so it need not fit beside its collection.
+            self.left_out[FULL] += not (with_grad and self.steps_without_gradients())
+        return self.phases.add(number if number < joiner.calls else -1, call, setting, with_grad)
+
+    def notes(self) -> list[str]:
+        name, joiner = label(self.name), self.joiner
+        notes = [f"left out {count} call(s) of {name}: {why}." for why, count in (+self.left_out).items()]
+        if joiner is None:
+            return notes
+        are_frames = joiner.calls >= _MANY_CALLS and joiner.longest_call <= _FRAME_STEPS
+        if are_frames and not (joiner.has_state or joiner.bidirectional):
+            notes.append(
+                f"all {joiner.calls} calls of {name} start from zeros and last at most "
+                f"{joiner.longest_call} step(s), so the audit will not see error build up over time. "
+                "If the loop is meant to remember, pass each call the state that the last one returned."
+            )
+        if 2 * joiner.restored > joiner.steps and not (self.phases.training() and self.phases.collection()):
+            notes.append(
+                f"most steps of {name} start from a state that no recorded call ended in. Each is "
+                "replayed from that state, so the audit will not see error build up over time."
+            )
+        return notes
+
+    def arrays(self, from_run: bool) -> dict[str, np.ndarray]:
+        joiner, feeds = self.joiner, f"{recording.FEEDS}{self.name}/"
+        if joiner is None or not joiner.steps:
+            return {}
+        if self.linear:
+            named = scans.named_arrays(self.linear, joiner.arrays())
+            return {feeds + name: values for name, values in named.items()}
+
+        collection, training = self.phases.collection(), self.phases.training()
+        program = Program(training=usual_setting(training), from_run=from_run)
+        program.collection = usual_setting(collection or ([] if training else self.phases.calls))
+        if collection and training and not joiner.bidirectional:
+            is_whole = not self.phases.is_full(collection[-1].with_grad)
+            program.replay = replay.compare_phases(collection, training, is_whole)
+            batch = main_batch(collection)
+            joiner = joiner.only({call.number for call in collection if len(call.x) == batch})
+        arrays = self._head(joiner, program)
+        arrays |= {recording.WEIGHTS + join(self.name, name): w for name, w in self.weights.items()}
+        arrays |= {feeds + name: values for name, values in joiner.arrays().items()}
+        arrays[recording.TRAITS + self.name] = self.traits
+        return arrays | recording.program_arrays(self.name, program)
+
+    def _head(self, joiner: CallJoiner, program: Program) -> dict[str, np.ndarray]:
+        seen = self.heads.linear_layers
+        layers = {
+            self.layer_names[key]: is_whole for key, is_whole in seen.items() if key in self.layer_names
+        }
+        graph = None
+        if steps := self.phases.collection() or [call for call in self.phases.calls if call.is_step]:
+            batch, setting = main_batch(steps), steps[-1].setting
+            try:
+                graph = self.heads.graph(batch, joiner.places(batch), 10 * replay.tolerance(setting))
+            except ValueError as reason:
+                program.no_head = str(reason)
+            if graph is None and setting.compiled:
+                program.no_head = "it runs under torch.compile, where its operations cannot be followed"
+        return recording.head_arrays(self.name, graph, layers)

@@ -1,0 +1,164 @@
+"""The rules on a recorded program: what its own setting does, how it replays, and what to change."""
+
+from collections.abc import Iterator
+
+from rnncheck.policy.yardstick import HARM_BEGAN, HARMLESS_NOISE, band_of, place_of
+from rnncheck.schema.labels import setting
+from rnncheck.schema.program import Program, Setting
+from rnncheck.schema.row import Row
+from rnncheck.verdict import snippets
+from rnncheck.verdict.recommend import fit_for_use
+from rnncheck.verdict.rows import PASS_WORDS, Claim, Pass, Rows, speed
+
+_WORTH_IT = 1.5
+"""The speed-up for which a harmless setting is worth leaving."""
+_STUDY = {
+    "below": " That is harmless by rnncheck's PPO study, where harm began at a bias of {harm_began}.",
+    "noisy": " That is more noise than rnncheck's PPO study found harmless, though it has little bias.",
+    "near": " That is near the bias of {harm_began} at which rnncheck's PPO study began to lose reward.",
+    "harmful": " That can cost reward: at this bias, {harmed} of {cases} cases in rnncheck's PPO study did.",
+}
+
+
+def _words(used: Setting) -> str:
+    """`tf32 (cudnn)`, or `fp16 (cudnn, under bfloat16 autocast)`."""
+    details = [
+        used.backend,
+        used.autocast and f"under {used.autocast} autocast",
+        used.compiled and "compiled",
+    ]
+    return f"{used.mode.replace('ieee', 'fp32')} ({', '.join(filter(None, details))})"  # type: ignore[arg-type]
+
+
+def _own_rows(rows: Rows) -> list[tuple[Row, Program]]:
+    """The programs' own rows. Where some RNN leads to actions, those that do not are left out."""
+    own = [(row, rows.report.workload_of(row).program) for row in rows.report.rows if row.own]
+    acting = [(row, program) for row, program in own if row.policy_kl is not None]
+    return [(row, program) for row, program in acting or own if program is not None]
+
+
+def _is_exact(program: Program) -> bool:
+    return program.replay is not None and program.replay.result == "same"
+
+
+def _place(row: Row) -> str | None:
+    """Where the row stands in the study, as a key of `_STUDY`."""
+    if row.bias_spread is None:
+        return None
+    is_noisy = row.ratio_spread is None or row.ratio_spread > HARMLESS_NOISE
+    return "noisy" if is_noisy and place_of(row.bias_spread) == "below" else place_of(row.bias_spread)
+
+
+def _effect(rows: Rows, row: Row, program: Program) -> str:
+    """What the own row shows, as a template."""
+    if row.status != "ok" or row.wrong:
+        return " Its row has no figures to go by: {reason}."
+    if _is_exact(program):
+        return " That does not move your PPO ratio: the RNN gives the same bits in both."
+    if row.key not in {each.key for each in rows.stable} | {r.key for r in rows.report.rows if r.same_as}:
+        return " The rollout is chaotic, so no figure says what that does."
+    subject = "Rounding alone" if program.replay and program.replay.result == "different" else "That"
+    if not (program.collection and program.training):
+        subject = "Against fp32, that"
+    predicted = " (emulated)" * (row.emulated or "emulated" in (row.collected_by or ""))
+    if place := _place(row):
+        text = f" {subject} moves your PPO ratio by {{ratio_spread}}{predicted}"
+        return text + ", of which {bias_spread} is bias." + _STUDY[place]
+    text = f" {subject} moves the RNN's outputs by {{error}}{predicted}."
+    if program.no_head:
+        return text + " Its head was not recorded, since {no_head}: give --head package.module:function."
+    if rows.report.workload_of(row).head is None:
+        return text + " For a policy's figures, give --head package.module:function."
+    return text
+
+
+def own_setting(rows: Rows) -> Iterator[Claim]:
+    own = _own_rows(rows)
+    for row, program in own:
+        collection, training = (used and _words(used) for used in (program.collection, program.training))
+        text = "You train in {training}." if training else "You run in {collection}."
+        if collection and training:
+            text = "You collect in {collection} and train in {training}."
+        text = "{rnn}: " * (len(own) > 1) + text + _effect(rows, row, program)
+        if program.own and program.own.autocast and _place(row) and not _is_exact(program):
+            text += " The rounding of the layers around the RNN comes on top."
+        values = {
+            "rnn": rows.report.workload_of(row).module,
+            "collection": collection,
+            "training": training,
+            "reason": row.wrong or row.reason,
+            "ratio_spread": row.ratio_spread,
+            "bias_spread": row.bias_spread,
+            "error": row.rel_error if row.stepping_error is None else row.stepping_error,
+            "no_head": program.no_head,
+            "place": _place(row),
+            "harm_began": HARM_BEGAN,
+            **(band_of(row.bias_spread or 0)._asdict() if _place(row) == "harmful" else {}),
+        }
+        yield Claim("own_setting", row, text, (), **values)
+
+
+def replay(rows: Rows) -> Iterator[Claim]:
+    """Whether the training pass reproduced collection. RNNs with the same answer share a conclusion."""
+    for workload in rows.report.workloads:
+        if not (workload.program and (found := workload.program.replay)):
+            continue
+        own = [row for row in rows.report.rows if row.own and rows.report.workload_of(row) is workload]
+        text = {
+            "same": "Before any update, training reproduces collection to the bit",
+            "rounding": "Before any update, training reproduces collection up to rounding, of {gap}",
+            "different": "Your training pass does not reproduce collection",
+        }[found.result]
+        is_one_of_several = sum(bool(other.replay) for other in rows.report.workloads) > 1
+        text += " in {rnn}" * (is_one_of_several and found.is_fault) + "." + " {details}." * bool(found.text)
+        values = {"result": found.result, "cause": found.cause, "gap": found.gap, "details": found.text}
+        kind, rnn = ("wrong", workload.module) if found.is_fault else ("replay", None)
+        yield Claim(kind, own, text, (), rnn=rnn, **values)  # type: ignore[arg-type]
+
+
+def _lines(rows: Rows, row: Row, program: Program) -> list[str]:
+    """The lines that move an existing program to `row`'s setting."""
+    if row.backend == "triton":
+        return ["import rnncheck.nn", f'rnncheck.nn.swap(model, precision="{row.mode}")  # before training']
+    lines = snippets.for_torch(rows.report, [row])
+    if program.own and program.own.autocast and row.execution == "eager" and row.mode not in ("fp16", "bf16"):
+        device = program.own.device.partition(":")[0]
+        flags = [line for line in lines if not line.startswith("rnn = ") and device == "cuda"]
+        return [
+            *flags,
+            f'with torch.autocast("{device}", enabled=False):',
+            "    y, state = rnn(x.float(), state)",
+        ]
+    return lines
+
+
+def change(rows: Rows) -> Iterator[Claim]:
+    """The one change that is worth making to the program, for the RNN that needs it most."""
+    own = [(row, program) for row, program in _own_rows(rows) if row.status == "ok" and not row.wrong]
+    if not own:
+        return
+    if any(workload.program and workload.program.fault for workload in rows.report.workloads):
+        yield Claim("recommendation", [row for row, _ in own], "Mend the training pass before anything else.")
+        return
+    mine, program = max(own, key=lambda each: each[0].bias_spread or 0)
+    is_safe = (
+        _is_exact(program) or _place(mine) == "below" or (not _place(mine) and mine in fit_for_use(rows))
+    )
+    which: Pass = "train" if program.training and mine.train_ms else "forward"
+    peers = [row for row in fit_for_use(rows) if row.key[:2] == mine.key[:2] and not row.own]
+    peers = [row for row in peers if _place(row) in ("below", None)]
+    best = max(peers, key=lambda row: (speed(row, mine, which) or 0, -(row.rel_error or 0)), default=None)
+    gain = best and speed(best, mine, which)
+    if is_safe and (gain or 0) < _WORTH_IT:
+        text = "Change nothing" + (": no other setting here is both safe and much faster." if gain else ".")
+        yield Claim("recommendation", mine, text, setting=setting(mine))
+    elif best is not None:
+        text = "For speed, switch to {rows}" if is_safe else "Switch to {rows}"
+        text += ", whose bias is {bias_spread}" if _place(best) else ", whose error is {error}"
+        text += ". Its RNN is {speed:factor} times as fast as yours ({timed})." if gain else "."
+        values = {"bias_spread": best.bias_spread, "error": best.rel_error, "timed": PASS_WORDS[which]}
+        code = _lines(rows, best, program)
+        yield Claim("recommendation", best, text, code, setting=setting(best), speed=gain, **values)
+    elif program.collection and program.collection.mode != "ieee":
+        text = "Collect and train in fp32 or another finer mode: no row here is safe against {collection}."
+        yield Claim("recommendation", mine, text, collection=_words(program.collection))
