@@ -16,7 +16,7 @@ from matplotlib.ticker import FuncFormatter, NullFormatter
 
 from rnncheck.formats.modes import MODES
 from rnncheck.render.overview import cell_name, widths
-from rnncheck.render.tables import mark, mark_notes
+from rnncheck.render.tables import mark, mark_notes, remarks
 from rnncheck.schema.labels import setting
 from rnncheck.schema.row import Row
 from rnncheck.text import number, printable
@@ -51,7 +51,7 @@ def names(rows: Rows, row: Row) -> list[str]:
     for alias in rows.aliases(row):
         name = printable(setting(alias))
         name = "…" + name[1 - _LONGEST_NAME :] if len(name) > _LONGEST_NAME else name
-        found.append(name + mark(alias) + " (wrong)" * bool(alias.wrong))
+        found.append(name + mark(alias) + remarks(alias))
     return found
 
 

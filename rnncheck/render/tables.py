@@ -83,6 +83,10 @@ def mark(row: Row) -> str:
     return "*" * row.emulated + "†" * row.upper_bound
 
 
+def remarks(row: Row) -> str:
+    return " (yours)" * row.own + " (wrong)" * bool(row.wrong)
+
+
 def mark_notes(marked: Iterable[Row]) -> list[str]:
     marks = "".join(map(mark, marked))
     notes = ["* emulated: a prediction for an H100, not a measurement."] * ("*" in marks)
@@ -121,6 +125,8 @@ def _key_columns(rows: Rows, lines: Sequence[Row]) -> dict[str, list[str]]:
         keys["execution"] = [row.execution for row in lines]
     if any(row.state_dtype for row in lines):
         keys["state"] = [word(row.state_dtype) for row in lines]
+    if any(row.own for row in lines):
+        keys[""] = ["(yours)" * row.own for row in lines]
     return keys
 
 
@@ -213,7 +219,7 @@ def _times_and_speeds(column: list[Row | None], overs: list[Row | None], which: 
 def _throughput(lines: list[Row]) -> Table:
     """A line for each workload and setting, with the cells side by side."""
     measured = timed(lines)
-    by_line = grouped(measured, lambda row: (row.workload, setting(row) + " (wrong)" * bool(row.wrong)))
+    by_line = grouped(measured, lambda row: (row.workload, setting(row) + remarks(row)))
     by_place = grouped(measured, place_of)
     yardsticks = {
         place: over for place, peers in by_place.items() if peers[1:] and (over := yardstick(peers))

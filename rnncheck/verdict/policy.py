@@ -112,8 +112,9 @@ def scope(rows: Rows) -> Iterator[Claim]:
         is_drawn = any(rows.report.workload_of(row).inputs is None for row in acting)
         text = "The policy's figures cover {parts}," + " on drawn inputs," * is_drawn
         text += " with {collectors} collecting one step at a time."
-        if any(row.policy_kl is not None for row in acting):
-            text += " They do not judge your update's code: rnncheck.on_policy does."
+        is_replayed = any(workload.replay for workload in rows.report.workloads)
+        if any(row.policy_kl is not None for row in acting) and not is_replayed:
+            text += " They do not judge your update's code: rnncheck run does."
         parts = [_PARTS[row.policy_part or "rnn"] for row in acting]
         yield Claim(
             "remark", acting, text, parts=parts, collectors=[r.collected_by or "fp32" for r in acting]

@@ -140,6 +140,11 @@ def _is_flawless(rows: Rows, row: Row) -> bool:
     return not (any(flaws) or is_biased(rows, row))
 
 
+def fit_for_use(rows: Rows) -> list[Row]:
+    """The rows that pass the gate and have no flaw."""
+    return [row for row in _trusted(rows) if _is_flawless(rows, row)]
+
+
 def _most_accurate(rows: Rows, fit: list[Row]) -> list[Row]:
     """The pick where there are no times. Of rows with fp32's accuracy, it is what people already run."""
 
@@ -155,7 +160,7 @@ def without_bias(rows: Rows) -> Iterator[Claim]:
     has_choice = any(sum(row.status != "unsupported" for row in peers) > 1 for peers in by_place)
     if error_budget(rows.report.config.gate) is not None or not has_choice:
         return
-    fit = [row for row in _trusted(rows) if _is_flawless(rows, row)]
+    fit = fit_for_use(rows)
     picks = _picks(fit)
     if picks and any(len(timed(rows.distinct(peers))) > 1 for peers in by_place):
         yield from _fastest_of(rows, fit, "with no bias")

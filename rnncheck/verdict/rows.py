@@ -16,15 +16,15 @@ Kind = Literal[
     # What must be known before any advice is taken.
     "incomplete",
     "wrong",
+    "own_setting",
+    "replay",
     "crashed",
     "not_finite",
     "excess",
-    "replay",
     "chaos",
     "mismatch",
     "harmful",
     "large_error",
-    "own_setting",
     "accurate",
     # What to do.
     "recommendation",
@@ -97,7 +97,8 @@ def has_weights(workload: Workload) -> bool:
 
 
 def _is_copy(row: Row, earlier: Row) -> bool:
-    if (row.execution, row.state_dtype) != (earlier.execution, earlier.state_dtype):
+    """Whether `row` needs no line of its own. The user's own setting always has one."""
+    if row.own or (row.execution, row.state_dtype) != (earlier.execution, earlier.state_dtype):
         return False
     return row.same_as in (setting(earlier), f"{earlier.backend} {earlier.mode}")
 

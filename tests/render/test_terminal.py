@@ -70,6 +70,11 @@ def test_a_copy_in_another_backend_keeps_its_name_and_its_marks():
     assert "† an upper bound" in table.notes[-1]
 
 
+def test_the_programs_own_setting_is_marked_and_never_folded_away():
+    table = first_table(report(row("cudnn"), row("cudnn", "tf32x3", same_as="cudnn ieee", own=True)))
+    assert [line[2:4] for line in table.cells] == [["ieee", ""], ["tf32x3", "(yours)"]]
+
+
 def test_speed_is_against_cudnn_and_otherwise_against_the_first_row():
     def speeds(*rows):
         table = list(all_tables(report(*rows)).values())[1]

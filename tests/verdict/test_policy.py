@@ -64,7 +64,7 @@ def test_a_row_whose_figures_mean_nothing_is_not_placed(fields):
 def test_a_value_head_gets_its_error_and_no_word_on_reward():
     made = report(row(value_error=2e-3, policy_part="rnn"))
     assert [each.values for each in found(made, "policy")] == [{"value_error": 2e-3}]
-    assert "on_policy" not in found(made, "remark")[0].text
+    assert "update" not in found(made, "remark")[0].text
 
 
 def test_it_says_what_the_figures_cover():
