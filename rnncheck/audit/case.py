@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from rnncheck import catalog
 from rnncheck.audit.blackbox import BlackBox
 from rnncheck.audit.policy_head import Policy
 from rnncheck.backends.decoding import Storage, decode
@@ -55,7 +56,8 @@ def find_collector(
         raise refusal("a bidirectional network cannot take one step at a time")
     if request.execution.needs_16_bits and not request.mode.is_16_bit:
         raise refusal(f"{execution} needs the mode fp16 or bf16")
-    backend = find_backend(name, functions)
+    entry = catalog.BACKENDS.get(name)
+    backend = find_backend((entry and entry.collects_with) or name, functions)
     try:
         implementation = backend(request)
     except Exception as error:

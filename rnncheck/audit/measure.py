@@ -2,7 +2,9 @@
 
 import math
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cache
+from typing import NamedTuple
 
 import torch
 
@@ -12,8 +14,10 @@ from rnncheck.audit.checks.calls import CheckInputs
 from rnncheck.audit.checks.context import INCONCLUSIVE, Usage
 from rnncheck.audit.checks.suite import run_checks
 from rnncheck.audit.checks.tolerance import Tolerance
+from rnncheck.audit.expected import Expectations, StandIn
 from rnncheck.audit.finished import RowContext
-from rnncheck.audit.linear import LINEAR_STAGES
+from rnncheck.audit.linear import LINEAR_STAGES, overflow
+from rnncheck.audit.plain import Pass, can_stand_in, is_like
 from rnncheck.audit.plan import Entry
 from rnncheck.audit.policy import bias_figures
 from rnncheck.audit.probes import arithmetic
@@ -46,13 +50,15 @@ class _Shared:
     check_inputs: CheckInputs
     reference: Reference
     long_reference: Reference | None
+    expectations: Expectations
 
     @classmethod
     def of(cls, case: Case, config: Config, device: torch.device) -> "_Shared":
         long = case.long_episode
         reference = Reference(case, device, grad=config.run.grad, stepped=True)
         long_reference = Reference(long, device, grad=False, stepped=False) if long else None
-        return cls(case, config, CheckInputs(case, device), reference, long_reference)
+        passes = [Pass(each, is_long=each is long_reference) for each in (reference, long_reference) if each]
+        return cls(case, config, CheckInputs(case, device), reference, long_reference, Expectations(passes))
 
     @property
     def workload(self) -> Workload:
@@ -87,6 +93,14 @@ class _Computation:
         )
 
 
+class _Measured(NamedTuple):
+    """A computation's row without its expected errors, and what those need if it has any errors."""
+
+    row: Row
+    context: RowContext | None = None
+    tolerance: Tolerance | None = None
+
+
 def audit_case(
     case: Case,
     entries: Sequence[Entry],
@@ -119,18 +133,32 @@ def audit_case(
         lost = failure(RuntimeError(f"the float64 reference could not run ({summary(error)})"))
         planned = [lost if isinstance(plan, Implementation) else plan for plan in planned]
 
-    measured: dict[Hashable, Row] = {}
+    @cache
+    def measured(key: Hashable) -> _Measured:
+        computation = computations[key]
+        is_slow = computation.rollout.box.implementation.slow_start
+        say(computation.entry.label + " (compiles and tunes for minutes)" * is_slow)
+        if not streamed:
+            _roll_out([computation], shared, say)
+        return _measure(computation, shared)
+
+    def stand_in(plain: BlackBox) -> Row | None:
+        """The row that is this plain implementation, if there is one. It is measured ahead of its turn."""
+        for key, computation in computations.items():
+            box = computation.rollout.box
+            if is_like(box, plain) and can_stand_in(measured(key).row, box):
+                return measured(key).row
+        return None
+
+    @cache
+    def finished(key: Hashable) -> Row:
+        return _with_expected(measured(key), shared.expectations, stand_in)
+
     for entry, plan in zip(entries, planned, strict=True):
         if isinstance(plan, RowStatus):
             row = Row.of(entry.asked, plan)
         else:
-            if (key := entry.identity(plan)) not in measured:
-                say(entry.label + (" (compiles and tunes for minutes)" if plan.slow_start else ""))
-                computation = computations.pop(key)
-                if not streamed:
-                    _roll_out([computation], shared, say)
-                measured[key] = _measure(computation, shared)
-            row = _as_asked(measured[key], entry, plan, shared)
+            row = _as_asked(finished(entry.identity(plan)), entry, plan, shared)
         yield workload, row.model_copy(update={"dynamics": workload.dynamics})
 
 
@@ -148,7 +176,7 @@ def _roll_out(computations: Sequence[_Computation], shared: _Shared, say: Callab
                 computation.long_episode.take(segment)
 
 
-def _measure(computation: _Computation, shared: _Shared) -> Row:
+def _measure(computation: _Computation, shared: _Shared) -> _Measured:
     """The row of a computation that has been rolled out: its errors, its speed, and every experiment."""
     entry, rollout, case, config = computation.entry, computation.rollout, shared.case, shared.config
     try:
@@ -160,23 +188,39 @@ def _measure(computation: _Computation, shared: _Shared) -> Row:
         box = entry.untimed_box(case)
     except (Exception, SystemExit) as error:
         torch.cuda.empty_cache()
-        return Row.of(entry.asked, failure(error))
+        return _Measured(Row.of(entry.asked, failure(error)))
+    tolerance = _tolerance(box, rollout.output_dtype, shared.check_inputs)
     try:
-        for section in _probes_and_checks(box, rollout, shared):
+        for section in _checks_and_probes(tolerance, rollout, shared):
             sections.append(section)  # One by one, so that those before a failure are kept.
         sections.append(_status(rollout, entry.request, shared.reference))
-        row = Row.of(*sections)
         if computation.long_episode and shared.long_reference:
-            sections.append(_long_figures(row, computation.long_episode, shared.long_reference))
-        if row.status == "ok" and (opening := rollout.flagged.opening):
-            audited = config.matrix.backends or ()
-            context = RowContext(row, case, box, opening[0], shared.check_inputs, entry.backend, audited)
-            sections += filter(None, (stage(context) for stage in STAGES))
+            sections.append(_long_figures(Row.of(*sections), computation.long_episode, shared.long_reference))
+        row, opening = Row.of(*sections), rollout.flagged.opening
+        if opening is None or shared.reference.sensitivity.dynamics is None:
+            return _Measured(row)
+        audited = config.matrix.backends or ()
+        context = RowContext(row, case, box, opening[0], shared.check_inputs, entry.backend, audited)
+        stages = STAGES if row.status == "ok" else (overflow,)
+        sections += filter(None, (stage(context) for stage in stages))
     except (Exception, SystemExit) as error:
-        # Without its probes the row could hide a wrong computation or a changed rounding.
-        reason = f"the rollout ran but a probe did not ({failure(error).reason})"
-        sections.append(RowStatus(status="error", reason=reason))
-    return Row.of(*sections)
+        return _Measured(Row.of(*sections, _failed_probe(error)))
+    row = Row.of(*sections)
+    return _Measured(row, replace(context, row=row), tolerance)
+
+
+def _failed_probe(error: BaseException) -> RowStatus:
+    """An error, since without its probes the row could hide a wrong computation or a changed rounding."""
+    return RowStatus(status="error", reason=f"the rollout ran but a probe did not ({failure(error).reason})")
+
+
+def _with_expected(measured: _Measured, expectations: Expectations, stand_in: StandIn) -> Row:
+    if measured.context is None or measured.tolerance is None:
+        return measured.row
+    try:
+        return Row.of(measured.row, expectations.figures(measured.context, measured.tolerance, stand_in))
+    except (Exception, SystemExit) as error:
+        return Row.of(measured.row, _failed_probe(error))
 
 
 def _tolerance(box: BlackBox, output_dtype: str | None, check_inputs: CheckInputs) -> Tolerance:
@@ -192,12 +236,11 @@ def _tolerance(box: BlackBox, output_dtype: str | None, check_inputs: CheckInput
     return Tolerance(box, check_inputs, min(bits), dtypes)
 
 
-def _probes_and_checks(box: BlackBox, rollout: RowAccumulator, shared: _Shared) -> Iterator[Section]:
-    case, check_inputs, config = shared.case, shared.check_inputs, shared.config
+def _checks_and_probes(tolerance: Tolerance, rollout: RowAccumulator, shared: _Shared) -> Iterator[Section]:
+    box, case, check_inputs, config = tolerance.box, shared.case, shared.check_inputs, shared.config
     yield ArithmeticFigures(output_dtype=rollout.output_dtype)
     # The checks come first: they go on where a backend refuses a call, and the probes do not.
     no_gradients = box.implementation.no_gradients or (None if config.run.grad else "--no-grad was given")
-    tolerance = _tolerance(box, rollout.output_dtype, check_inputs)
     checks = run_checks(tolerance, Usage.of(case, box.implementation), rollout.flagged, no_gradients)
     yield checks
 

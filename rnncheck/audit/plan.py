@@ -91,6 +91,12 @@ def _entries(case: Case, matrix: Matrix, objects: Objects, device: torch.device)
     settings = matrix.settings(record.backends, record.modes)
     if matrix.state_dtypes and not any(state_dtype for *_, state_dtype in settings):
         raise InputError("--state-dtypes needs a backend that takes one step at a time, such as loop.")
+    if matrix.state_every and not matrix.state_dtypes:
+        raise InputError("--state-every needs --state-dtypes, which say how the state is stored.")
+    if (matrix.state_every or 1) > case.call_steps:
+        raise InputError(f"--state-every cannot exceed the {case.call_steps:,} steps of one call.")
+    for name in filter(catalog.names_code, matrix.state_dtypes or ()):
+        catalog.load_users(name, "state dtype")  # So that a wrong name is refused before anything runs.
     for backend, mode, execution, state_dtype in settings:
         asked = RowSpec(
             workload=record.name,
@@ -100,11 +106,13 @@ def _entries(case: Case, matrix: Matrix, objects: Objects, device: torch.device)
             execution=execution,
             projection=matrix.projection,
             state_dtype=state_dtype,
+            state_every=matrix.state_every if state_dtype else None,
         )
         modes = MODES[mode], MODES[matrix.projection or mode]
         request = Request(
             *modes, device, case.network, record.batch, case.has_resets, EXECUTIONS[execution], state_dtype
         )
+        request = replace(request, state_every=asked.state_every or 1)
         entries.append(Entry(asked, find_backend(backend, objects.backends), request))
     return entries
 

@@ -15,7 +15,6 @@ from rnncheck.audit.case import Case, Draw, Objects, take_fingerprint
 from rnncheck.audit.policy_head import policy_of
 from rnncheck.cells.custom.cell import CustomCell
 from rnncheck.cells.inputs import LayerInputs, along
-from rnncheck.cells.matrix import RULES, Rule
 from rnncheck.cells.network import Network, RandomInputs, draw_network
 from rnncheck.cells.protocol import CellFactory, Layer, Sizes
 from rnncheck.config.model import DRAWN, SIZES, Run, WorkloadConfig
@@ -27,7 +26,8 @@ from rnncheck.loaders.inputs import input_width, is_recording, load_feed
 from rnncheck.loaders.linear_inputs import linear_network
 from rnncheck.schema.report import Workload
 
-_SET_BY_WEIGHTS = ("input_size", "hidden", "layers", "regime", "bidirectional", "heads", "key_size")
+_CELL_SIZES = ("input_size", "heads", "key_size", "key_heads")
+_SET_BY_WEIGHTS = ("hidden", "layers", "regime", "bidirectional", *_CELL_SIZES)
 _SET_BY_INPUTS = ("input_size", "batch", "steps", "reset_prob")
 _DRAWS = 3
 _EVERY_MODULE = "all"
@@ -53,7 +53,7 @@ class Source:
             defaults |= {"draws": _DRAWS, **catalog.CELLS[self.cell].defaults.get(device.type, {})}
         else:
             defaults["draws"] = 1
-            unweighted = "--inputs" if self.cell in RULES else "your cell"
+            unweighted = "--inputs" if self.cell in catalog.CELLS else "your cell"
             deciders = dict.fromkeys(_SET_BY_WEIGHTS, unweighted if self.weights is None else "--weights")
         if self.inputs is not None:
             deciders = dict.fromkeys(_SET_BY_INPUTS, "--inputs") | deciders
@@ -117,15 +117,23 @@ def for_each_module(
     ]
 
 
-def _refuse_unused_sizes(config: WorkloadConfig, sources: list[Source]) -> None:
-    have_heads = [isinstance(source.network, Rule) for source in sources]
-    if not any(have_heads) and (config.heads or config.key_size):
-        raise InputError(f"--heads and --key-size are for the cells {', '.join(RULES)}: give --cells.")
-    if all(have_heads) and config.input_size:
-        raise InputError(f"{sources[0].cell} has no --input-size: set --heads, --key-size and --hidden.")
+def _refuse_unused_options(config: WorkloadConfig, sources: list[Source], options: Sequence[str]) -> None:
+    """Refuse each of these options that is set, and that none of the sources' cells takes."""
+    cells = [source.cell for source in sources]
+    for option in filter(lambda name: getattr(config, name), options):
+        takers = [name for name, entry in catalog.CELLS.items() if option in catalog.load(entry).options]
+        if not set(cells) & set(takers):
+            flag = f"--{option.replace('_', '-')}"
+            raise InputError(f"{cells[0]} has no {flag}, which is for the cells {', '.join(takers)}.")
 
 
 def find_sources(config: WorkloadConfig, cells: Sequence[str] | None, objects: Objects) -> list[Source]:
+    sources = _sources(config, cells, objects)
+    _refuse_unused_options(config, sources, ["min_log_decay"])
+    return sources
+
+
+def _sources(config: WorkloadConfig, cells: Sequence[str] | None, objects: Objects) -> list[Source]:
     weights, inputs = _weights_and_inputs(config, cells, objects)
     has_own_cell = _has_own_cell(cells)
     if inputs is None and config.layout is not None:
@@ -136,7 +144,8 @@ def find_sources(config: WorkloadConfig, cells: Sequence[str] | None, objects: O
         if inputs is not None and (linear := linear_network(read(inputs), None, cells)):
             return [Source(linear.recurrence.name, linear, None, inputs)]
         found = [Source(name, _cell(name, objects), None, inputs) for name in cells or catalog.DEFAULT_CELLS]
-        _refuse_unused_sizes(config, found)
+        if not has_own_cell:
+            _refuse_unused_options(config, found, _CELL_SIZES)
         return found
     if has_own_cell:
         raise InputError("--weights cannot be set, since your cell has its own. Load them before as_cell.")
@@ -260,15 +269,15 @@ class _Preparation:
     def network(self, regime: str, draw: int) -> Network:
         source, config = self.source, self.config
         if isinstance(source.network, Network):
-            return source.network
+            return source.network.bounded(config.min_log_decay)
         width = config.input_size or input_width(source.inputs)
-        sizes = Sizes(width, config.hidden, config.heads, config.key_size)
+        sizes = Sizes(width, config.hidden, config.heads, config.key_size, config.key_heads)
         # Before any weight is drawn. A file's own batch and length are checked once it has been read.
         footprint = Footprint.before_drawing(sizes, config.layers * (1 + config.bidirectional))
         self.call_steps(footprint, config.batch or 1, config.steps or 1, config.draws, grad=self.run.grad)
         return draw_network(
             source.network, sizes, config.layers, regime, config.seed, draw, config.bidirectional
-        )
+        ).bounded(config.min_log_decay)
 
     def drawn_inputs(self, network: Network, draw: int) -> RandomInputs:
         config, state = self.config, network.initial_state(self.config.batch)

@@ -34,7 +34,8 @@ class Tally(Protocol):
     def figures(self) -> Section: ...
 
 
-TALLIES: tuple[Callable[[BlackBox, Case], Tally], ...] = (SteppingGap.of, Streaming, HeadErrors)
+Tallies = tuple[Callable[[BlackBox, Case], Tally], ...]
+TALLIES: Tallies = (SteppingGap.of, Streaming, HeadErrors)
 
 
 def failure(error: BaseException) -> RowStatus:
@@ -71,7 +72,8 @@ def gradient_figures(found: Result, segment: ReferenceSegment) -> GradientFigure
 class DriftAccumulator:
     """A backend's errors, summed over a case's segments in their order."""
 
-    def __init__(self, box: BlackBox, case: Case) -> None:
+    def __init__(self, box: BlackBox, case: Case, tallies: Tallies = ()) -> None:
+        self.tallies = [make(box, case) for make in tallies]
         self.box, self.case, record = box, case, case.record
         self.drift = Drift(record.draws, record.batch, record.steps)
         self.gradients = GradientFigures()
@@ -97,22 +99,29 @@ class DriftAccumulator:
         feed, expected = segment.feed_after(self.carried), segment.expected
         found = self.box.run(segment.network, feed, self.cotangent(segment))
         self.carried = tuple(part.clone() for part in found.state)
-        errors = self.drift.add(segment.draw, segment.start, feed, found.y, expected.y)
+        judged = feed.decoded() if self.box.request.state_dtype else feed
+        errors = self.drift.add(segment.draw, segment.start, judged, found.y, expected.y)
         if segment.last:
             names = [part.name for part in segment.network.recurrence.state]
             self.drift.add_final(feed, *(dict(zip(names, r.state, strict=True)) for r in (found, expected)))
         if found.grads:
             self.gradients = gradient_figures(found, segment)
+        for tally in self.tallies:
+            tally.add(segment, found)
         return found, errors
+
+    def sections(self) -> Iterator[Section]:
+        yield self.drift.figures(self.case.record.interval_over)
+        yield self.gradients
+        yield from (tally.figures() for tally in self.tallies)
 
 
 class RowAccumulator(DriftAccumulator):
-    """A row's errors, with its repeats and reruns, its tallies, and the segments for the checks to replay."""
+    """A row's errors, with its repeats and reruns, and the segments for the checks to replay."""
 
     def __init__(self, box: BlackBox, case: Case) -> None:
-        super().__init__(box, case)
+        super().__init__(box, case, TALLIES)
         self.flagged = FlaggedSegments()
-        self.tallies = [make(box, case) for make in TALLIES]
         self.reruns: list[DriftAccumulator] = []
         self.output_dtype: str | None = None
         self.repeats: Repeats | None = None
@@ -125,8 +134,6 @@ class RowAccumulator(DriftAccumulator):
             self.gradients = GradientFigures(reasons={"grad_rel_error": why})
         found, errors = super().run(segment)
         self.flagged.watch(segment, found, errors)
-        for tally in self.tallies:
-            tally.add(segment, found)
         self.output_dtype = self.output_dtype or str(found.y.dtype).removeprefix("torch.")
         if self.repeats is not None:
             self.repeats.watch(segment, found)
@@ -142,9 +149,7 @@ class RowAccumulator(DriftAccumulator):
         if self.repeats is not None:
             yield self.repeats.noise
             yield self._rerun_figures()
-        yield self.drift.figures(self.case.record.interval_over)
-        yield self.gradients
-        yield from (tally.figures() for tally in self.tallies)
+        yield from super().sections()
 
     def _is_random(self, repeats: Repeats, errors: Tensor) -> bool:
         """`errors` are those of the first segment, at each place."""

@@ -8,8 +8,6 @@ import rnncheck
 from rnncheck.audit.explain.blame import explain
 from rnncheck.config.model import Config
 from rnncheck.errors import InputError
-from rnncheck.verdict.rules import verdict
-from rnncheck.verdict.runtimes import RUNTIME_SETTINGS
 from tests.deployed import error, quantised, saturates
 from tests.support import python
 
@@ -28,7 +26,7 @@ def seeded(kind, *sizes, **options):
 
 
 def words(report):
-    return " ".join(statement.text for statement in verdict(report))
+    return " ".join(conclusion.text for conclusion in report.verdict)
 
 
 @pytest.mark.parametrize(("backend", "bits"), [("torch-cpu", 7), ("onnxruntime", 8)])
@@ -134,16 +132,8 @@ def test_every_module_is_audited_and_the_most_fragile_is_first():
         layers["fragile"].weight_ih_l0[0, 0] = 8
     report = audit(weights=nn.ModuleDict(layers).state_dict(), module="all", batch=2, steps=16)
     assert [(workload.name, workload.module) for workload in report.workloads] == [(n, n) for n in layers]
-    (ranking,) = [statement for statement in verdict(report) if "loses most" in statement.text]
-    assert "fragile loses most" in ranking.text and ranking.table.cells[0][0] == "fragile"
-    assert len(ranking.table.cells) == 3
-
-
-def test_the_printed_settings_quantise_torchs_rnns():
-    pytest.importorskip("torch.ao.quantization")
-    scope = {"torch": torch, "model": nn.Sequential(seeded(nn.GRU, 8, 8), nn.Linear(8, 2))}
-    exec("\n".join(RUNTIME_SETTINGS["torch-cpu", "int8"]), scope)
-    assert ["quantized" in type(layer).__module__ for layer in scope["model"]] == [True, False]
+    (ranking,) = [conclusion for conclusion in report.verdict if conclusion.kind == "ranking"]
+    assert ranking.values["worst"] == ranking.rows[0].workload == "fragile" and len(ranking.rows) == 3
 
 
 def test_our_modules_refuse_int8():

@@ -1,0 +1,201 @@
+"""What a row's errors should be in its arithmetic, and by how many times it exceeds that."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+from itertools import product
+
+from rnncheck.audit.blackbox import BlackBox
+from rnncheck.audit.causes import Suspect
+from rnncheck.audit.checks.tolerance import Tolerance
+from rnncheck.audit.finished import RowContext
+from rnncheck.audit.linear import hard_corners
+from rnncheck.audit.plain import Errors, Pass, errors_of, largest, nudged, plain_boxes, plain_mode
+from rnncheck.audit.reference import FP32_UNIT
+from rnncheck.cells.custom.cell import CustomCell
+from rnncheck.errors import summary
+from rnncheck.formats.modes import Mode
+from rnncheck.metrics import DEFAULT_MAX_EXCESS
+from rnncheck.schema.figures import ExpectedFigures, Section
+from rnncheck.schema.row import Row
+
+StandIn = Callable[[BlackBox], Row | None]
+"""A function that gives the row which is a plain implementation, so that this need not run twice."""
+
+_IN_EXCESS = (
+    "rel_error",
+    "grad_rel_error",
+    "final_errors",
+    "worst_head_error",
+    "long_rel_error",
+    "decode_error",
+    "handover_error",
+    "second_prefill_error",
+)
+"""The metrics whose ratios make `excess`. Hard corners are left out: right forms differ widely there."""
+
+_TINY = 2 * FP32_UNIT
+"""No smaller error is expected of anything, since it is within fp32's last bit."""
+_MEANINGLESS = 0.25
+"""An expected error past which rounding has taken over, so that a ratio to it says nothing."""
+_NOTABLE = 2
+"""The excess from which its cause and its first step are looked for."""
+
+_FEW_VALUES, _SENSITIVE = 128, 10
+"""The values in a step and the amplification at which one run's error is largely chance."""
+_REDRAWS, _LUCKY, _BEYOND_CHANCE = 4, 2.5, 1000
+_JUMP_UNITS, _JUMP_SEEDS, _JUMP = 8, 3, 4
+
+
+@dataclass(frozen=True)
+class _Plain:
+    """The plain implementations of one arithmetic, with their figures on a case."""
+
+    boxes: list[BlackBox]
+    runs: Sequence[Sequence[Section]]
+    unit: float
+    """The arithmetic's largest relative error in one rounding."""
+    _nudged: dict[tuple[bool, int], Errors] = field(default_factory=dict)
+
+    @property
+    def errors(self) -> Errors:
+        return largest(errors_of(*run) for run in self.runs)
+
+    def curve(self, name: str) -> list[float]:
+        """The largest error in each window of steps, and 0 where there is none."""
+        curves = [curve for run in self.runs for section in run if (curve := getattr(section, name, None))]
+        return [
+            max(e if math.isfinite(e or math.nan) else 0.0 for e in each)
+            for each in zip(*curves, strict=True)
+        ]
+
+    def redrawn(self, along: Pass) -> Errors:
+        """The largest errors of runs in which every rounding falls anew."""
+        runs = product(self.boxes, range(_REDRAWS))
+        return self._kept(along, 1, [nudged(box, self.unit, seed) for box, seed in runs])
+
+    def pushed(self, along: Pass) -> Errors:
+        """The largest errors of runs that are pushed both ways, which takes a value near a kink across it."""
+        pushes = product((_JUMP_UNITS * self.unit, -_JUMP_UNITS * self.unit), range(_JUMP_SEEDS))
+        return self._kept(along, _JUMP_UNITS, [nudged(self.boxes[-1], *push) for push in pushes])
+
+    def _kept(self, along: Pass, units: int, boxes: list[BlackBox]) -> Errors:
+        if (key := (along.is_long, units)) not in self._nudged:
+            self._nudged[key] = along.largest_errors(boxes)
+        return self._nudged[key]
+
+
+class Expectations:
+    """The expected errors of a case. Each arithmetic is run once, when a row first needs it."""
+
+    def __init__(self, passes: Sequence[Pass]) -> None:
+        self.passes = passes
+        self._plain: dict[Mode, _Plain] = {}
+
+    def figures(self, context: RowContext, tolerance: Tolerance, stand_in: StandIn) -> ExpectedFigures:
+        row = context.row
+        try:
+            plain = self._plain_for(context, stand_in)
+            expected = self._allowing_for_chance(row, plain)
+            ratios = self._ratios(row, expected)
+        except Exception as error:  # Such as a user's cell with an operator that lacks the mode's dtype.
+            return ExpectedFigures(reasons={"excess": f"no plain implementation ran ({summary(error)})"})
+        shown = [name for name in _measured(row) if name in expected]
+        figures = ExpectedFigures(
+            expected_error=_or_null(expected["rel_error"]),
+            expected={name: _or_null(expected[name]) for name in shown},
+        )
+        if not ratios:
+            figures.reasons = {
+                "excess": "the workload is chaotic in this arithmetic, or an error is not finite"
+            }
+            return figures
+        figures.excess_figure = max(ratios, key=ratios.__getitem__)
+        figures.excess = ratios[figures.excess_figure]
+        if figures.excess > _NOTABLE:
+            figures.excess_from_step = _first_step(row, figures.excess_figure, figures.excess, plain)
+        if figures.excess > _NOTABLE and not row.wrong:
+            suspect = Suspect(context, tolerance, self.passes)
+            figures.unexplained = suspect.unexplained(ratios)
+            if not figures.unexplained:
+                figures.excess_cause = suspect.cause(figures.excess_figure, figures.excess)
+        return figures
+
+    def _plain_for(self, context: RowContext, stand_in: StandIn) -> _Plain:
+        request = context.box.request
+        if (mode := plain_mode(request, context.box.implementation)) not in self._plain:
+            boxes = plain_boxes(context.case, mode, request.device)
+            runs = [[row] if (row := stand_in(box)) else self._run(box, context) for box in boxes]
+            self._plain[mode] = _Plain(boxes, runs, 2.0 ** -(mode.library.format.bits + 1))
+        return self._plain[mode]
+
+    def _run(self, box: BlackBox, context: RowContext) -> list[Section]:
+        corners = hard_corners(replace(context, box=box))
+        return [section for along in self.passes for section in along.sections(box)] + [corners or Section()]
+
+    def _ratios(self, row: Row, expected: Errors) -> dict[str, float]:
+        """By figure, the row's error over the expected one, wherever that means something."""
+        stable = [along for along in self.passes if along.reference.sensitivity.dynamics == "stable"]
+        return {
+            name: error / max(expected[name], _TINY)
+            for name, error in _measured(row).items()
+            if name.partition(".")[0] in _IN_EXCESS
+            and any(along.gives(name) for along in stable)
+            and error is not None
+            and expected.get(name, math.nan) < _MEANINGLESS
+        }
+
+    def _allowing_for_chance(self, row: Row, plain: _Plain) -> Errors:
+        """The expected errors. Where `row` is far above one that may be small by luck, more runs decide."""
+        expected = plain.errors
+        # A part, such as a final state, has few values. It is not held to less than the outputs are.
+        parts = (name for name in expected if name.partition(".")[0] in _IN_EXCESS)
+        expected |= {name: expected["rel_error"] for name in parts if expected[name] < expected["rel_error"]}
+
+        def raise_to(others: Errors, names: Sequence[str], factor: float) -> None:
+            expected.update({n: others[n] for n in names if others[n] > factor * max(expected[n], _TINY)})
+
+        for along in () if row.wrong else self.passes:
+            ratios = {name: ratio for name, ratio in self._ratios(row, expected).items() if along.gives(name)}
+            high = [name for name, ratio in ratios.items() if ratio > DEFAULT_MAX_EXCESS / 2]
+            if any(ratios[name] < _BEYOND_CHANCE for name in high) and _is_down_to_chance(along):
+                raise_to(plain.redrawn(along), high, _LUCKY)
+            # A value that rounds to the other side of a kink, as of a ReLU, changes the gradient by a jump.
+            # In a user's cell, a discrete choice can do that to the outputs too.
+            is_own_cell = isinstance(along.reference.case.network.recurrence, CustomCell)
+            if jumpy := [name for name in high if is_own_cell or name == "grad_rel_error"]:
+                raise_to(plain.pushed(along), jumpy, _JUMP * _JUMP_UNITS)
+        return expected
+
+
+def _is_down_to_chance(along: Pass) -> bool:
+    reference, record = along.reference, along.reference.case.record
+    return record.batch * record.hidden < _FEW_VALUES or reference.sensitivity.amplification > _SENSITIVE
+
+
+def _measured(row: Row) -> dict[str, float | None]:
+    """The row's errors that have an expected one, and as None any figure that is not finite."""
+    errors = {
+        name: error
+        for name, error in row.flat().items()
+        if name.partition(".")[0] in (*_IN_EXCESS, "corner_errors") and error is not None
+    }
+    return errors | dict.fromkeys(row.not_finite)
+
+
+def _or_null(error: float) -> float | None:
+    return error if math.isfinite(error) else None
+
+
+def _first_step(row: Row, figure: str, excess: float, plain: _Plain) -> int | None:
+    """The first step of the window from which the row's outputs stay far above the plain ones."""
+    if figure.partition(".")[0] not in ("rel_error", "final_errors", "worst_head_error", "long_rel_error"):
+        return None
+    prefix = "long_" if figure == "long_rel_error" else ""
+    ends, errors = getattr(row, f"{prefix}curve_steps"), getattr(row, f"{prefix}curve_rel_error")
+    starts, first = [1, *(end + 1 for end in ends[:-1])], None
+    far = max(_NOTABLE, min(excess, DEFAULT_MAX_EXCESS) / 2)
+    for start, error, expected in zip(starts, errors, plain.curve(f"{prefix}curve_rel_error"), strict=True):
+        if error is not None:
+            first = (first or start) if error > far * max(expected, _TINY) else None
+    return first

@@ -1,0 +1,198 @@
+"""Plain, right implementations in a row's arithmetic, and the errors that they get on a case.
+
+A row's arithmetic is the format of its products' operands, rounded to nearest. In a 16-bit mode, everything
+else has that dtype too, as in torch's own modules, except what the cell keeps in fp32. How a library rounds,
+and a state dtype that was asked for, are no part of it: those are what a row can be worse for.
+"""
+
+import math
+from collections.abc import Iterable
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from rnncheck.audit.blackbox import BlackBox
+from rnncheck.audit.case import Case
+from rnncheck.audit.linear import HeadErrors
+from rnncheck.audit.probes.arithmetic import mismatch
+from rnncheck.audit.reference import Reference
+from rnncheck.audit.rollout import DriftAccumulator
+from rnncheck.backends.emulation import ArithmeticModel, QuantisedProducts, predicted
+from rnncheck.backends.protocol import Implementation, Request, Unsupported
+from rnncheck.backends.reference import perturbed_values, replayed
+from rnncheck.backends.user import find_backend
+from rnncheck.cells.gated import torch_operator
+from rnncheck.cells.inputs import LayerInputs, State, Tensors
+from rnncheck.cells.network import Network
+from rnncheck.cells.protocol import PLAIN, Layer, Products
+from rnncheck.cells.stack import loop, run_stack, unroll
+from rnncheck.formats.matmul import Product
+from rnncheck.formats.modes import EAGER, IEEE, MODES, Mode, Quantiser
+from rnncheck.metrics import held_figures
+from rnncheck.schema.figures import Section
+from rnncheck.schema.row import Row
+
+Errors = dict[str, float]
+"""Errors by the figure's name. NaN stands for one that is not finite."""
+
+_PLAIN_MODES = {"fp32": "ieee", "tf32": "tf32-rn", "fp16": "fp16", "bf16": "bf16", "int8": "int8"}
+"""By the operands' format, from the finest to the coarsest, the mode that rounds to nearest."""
+_PLAIN_INT8 = Quantiser(weight_levels=127, data_bits=7)
+"""As torch's dynamic quantisation, which is the coarser of the two runtimes'."""
+_USUAL_GRADIENT = 30
+"""A plain implementation's gradient error is seldom more than this many times its outputs'."""
+
+
+def plain_mode(request: Request, implementation: Implementation) -> Mode:
+    """The arithmetic that a row is held to: its mode's, or its projection's if that is coarser."""
+    modes = (request.mode, request.projection) if implementation.own_projection else (request.mode,)
+    coarsest = max((mode.library.format.name for mode in modes), key=list(_PLAIN_MODES).index)
+    return MODES[_PLAIN_MODES[coarsest]]
+
+
+def _replayed_loop(layer: Layer, feed: LayerInputs, products: Products = PLAIN) -> tuple[Tensor, State]:
+    """`loop` for a GPU, where launching a step's kernels takes several times as long as running them."""
+    if torch.is_grad_enabled() or feed.stored is not None:
+        return loop(layer, feed, products, look_ahead=True)
+    recurrence, params = layer.recurrence, layer.params
+    prepared = recurrence.prepare(params, feed.inputs, products)
+
+    def step(now: Tensors, state: State) -> tuple[Tensor, State]:
+        return recurrence.step(params, now, state, products)
+
+    def window(state: State, sequences: State) -> tuple[Tensor, State]:
+        batch_first = [sequence.transpose(0, 1) for sequence in sequences]
+        resets = None if feed.resets is None else batch_first.pop()
+        inputs = dict(zip(prepared, batch_first, strict=True))
+        y, final = unroll(step, inputs, LayerInputs(inputs, state, resets))
+        return y.transpose(0, 1), final
+
+    sequences = [*prepared.values(), *([] if feed.resets is None else [feed.resets])]
+    y, final = replayed(window, feed.state, tuple(sequence.transpose(0, 1) for sequence in sequences))
+    return y.transpose(0, 1), final
+
+
+def _in_int8(request: Request) -> Implementation:
+    recurrence, stored = request.recurrence, request.network.stored_int8
+
+    def form(layer: Layer, feed: LayerInputs) -> tuple[Tensor, State]:
+        names = recurrence.input_products + recurrence.step_products
+        return loop(layer, feed, QuantisedProducts(_PLAIN_INT8, stored, True, names))
+
+    return Implementation(partial(run_stack, form), no_gradients="int8 has no backward pass")
+
+
+def _implement(backend: str, request: Request) -> Implementation:
+    found, mode, recurrence = find_backend(backend)(request), request.mode, request.recurrence
+    can_replay = request.on_gpu and found.form is loop and torch_operator(recurrence)
+    form = _replayed_loop if can_replay else found.form
+    if mode.allows_tf32 and found.arithmetic and not recurrence.unseen_product:
+        # Also on a GPU, where cuBLAS skips TF32 at some shapes and a right kernel need not.
+        model = ArithmeticModel.of(dict.fromkeys(found.arithmetic, Product.all_in(mode.library)))
+        emulated = predicted(request, model, found.arithmetic, form=form)
+        return found if found.emulated and request.batch > 1 else emulated
+    return replace(found, rollout=partial(run_stack, _replayed_loop)) if can_replay else found
+
+
+def plain_boxes(case: Case, mode: Mode, device: torch.device) -> list[BlackBox]:
+    """The step loop in `mode`, and the chunked form too if the cell has one."""
+    request = Request(mode, mode, device, case.network, case.record.batch, case.has_resets, timed=False)
+    if mode.is_quantised:
+        return [case.box(_in_int8(request), replace(request, mode=IEEE, projection=IEEE))]
+    implementations = [_implement("loop", request)]
+    with suppress(Unsupported):
+        implementations.append(_implement("chunk", request))
+    return [case.box(implementation, request) for implementation in implementations]
+
+
+def is_like(box: BlackBox, plain: BlackBox) -> bool:
+    """Whether a row's backend is set to compute what this plain implementation does."""
+    ours, theirs, request = box.implementation, plain.implementation, box.request
+    if request.execution is not EAGER or request.state_dtype:
+        return False
+    if ours.same_as is not None and ours.same_as == theirs.same_as:
+        return True
+    is_step_loop = theirs.form in (loop, _replayed_loop)
+    return is_step_loop and box.is_our_step_loop and ours.arithmetic == theirs.arithmetic != {}
+
+
+def can_stand_in(row: Row, box: BlackBox) -> bool:
+    """Whether such a row was seen to run as it was set. One that may be at fault must not excuse itself."""
+    as_set = box.implementation.arithmetic
+    if mismatch(row.products, row.output_dtype, box.implementation, box.request):
+        return False
+    unseen = [name for name in as_set if name not in row.products or row.products[name].bits is None]
+    may_skip_tf32 = box.implementation.tf32 and unseen
+    usual_gradient = (row.grad_rel_error or 0.0) <= _USUAL_GRADIENT * (row.rel_error or 0.0)
+    return (
+        row.status == "ok" and not (row.wrong or "wrong" in row.reasons or may_skip_tf32) and usual_gradient
+    )
+
+
+def nudged(box: BlackBox, unit: float, seed: int) -> BlackBox:
+    """`box` with its weights and inputs moved by up to `unit` first. A negative one moves them oppositely."""
+
+    def rollout(network: Network, feed: LayerInputs) -> tuple[Tensor, State]:
+        generator, constants = torch.Generator(feed.x.device).manual_seed(seed), network.recurrence.constants
+
+        def moved(values: Tensor) -> Tensor:
+            return perturbed_values(values, unit, generator).to(values.dtype)
+
+        network = network.with_weights(lambda name, weight: weight if name in constants else moved(weight))
+        inputs = {name: moved(values) for name, values in feed.inputs.items()}
+        return box.implementation.rollout(network, replace(feed, inputs=inputs))
+
+    return replace(box, implementation=replace(box.implementation, rollout=rollout))
+
+
+@dataclass(frozen=True)
+class Pass:
+    """One of a case's two references, and the figures that a run along it gives."""
+
+    reference: Reference
+    is_long: bool
+
+    def sections(self, box: BlackBox) -> list[Section]:
+        """The figures of `box`, which must take calls with and without resets alike. Raises what it does."""
+        case = self.reference.case
+        run = DriftAccumulator(box, case, () if self.is_long else (HeadErrors,))
+        for segment in self.reference:
+            run.run(segment)
+        return [run.drift.of_long_episode()] if self.is_long else list(run.sections())
+
+    def largest_errors(self, boxes: Iterable[BlackBox]) -> Errors:
+        return largest(errors_of(*self.sections(box)) for box in boxes)
+
+    def gives(self, figure: str) -> bool:
+        return self.is_long == figure.startswith("long_")
+
+
+SERVING = ("decode_error", "handover_error", "second_prefill_error", "prefill_decode_gap")
+
+
+def errors_of(*sections: Section) -> Errors:
+    """The sizes of the figures in these sections, or in one row.
+
+    Those of `SERVING` are the error over the rollout's last half, since a plain implementation computes
+    the same in any calls.
+    """
+    errors = {name: abs(value or 0.0) for name, value in held_figures(*sections).items()}
+    for section in sections:
+        errors |= dict.fromkeys(getattr(section, "not_finite", ()), math.nan)
+        if curve := getattr(section, "curve_rel_error", None):
+            late = curve[-1] if math.isfinite(curve[-1] or math.nan) else errors["rel_error"]
+            errors |= dict.fromkeys(SERVING, late)
+    return {name: error if math.isfinite(error) else math.nan for name, error in errors.items()}
+
+
+def largest(several: Iterable[Errors]) -> Errors:
+    """By figure, the largest error. One that is not finite counts as the largest."""
+    found: Errors = {}
+    for errors in several:
+        for name, error in errors.items():
+            if not (math.isnan(found.get(name, 0.0)) or found.get(name, -1.0) >= error):
+                found[name] = error
+    return found
