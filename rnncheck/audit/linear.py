@@ -18,7 +18,7 @@ from rnncheck.audit.checks.calls import GROSS, CheckCall
 from rnncheck.audit.finished import RowContext
 from rnncheck.audit.probes import prerounding
 from rnncheck.audit.reference import ReferenceSegment
-from rnncheck.backends.decoding import decoding
+from rnncheck.backends.decoding import Storage, decoding
 from rnncheck.backends.emulation import ArithmeticModel, emulation
 from rnncheck.backends.protocol import Backend, Implementation, Unsupported
 from rnncheck.backends.reference import reference, run_plainly
@@ -29,6 +29,7 @@ from rnncheck.cells.linear import CHUNK, NEAR_ONE
 from rnncheck.cells.network import Network
 from rnncheck.cells.protocol import Recurrence
 from rnncheck.errors import summary
+from rnncheck.formats.codecs import StateCodec, codec_of
 from rnncheck.formats.matmul import Product
 from rnncheck.formats.modes import EXACT, MODES, TF32_NEAREST, Arithmetic
 from rnncheck.schema.figures import ArithmeticFigures, LinearFigures, ProductReading, Section
@@ -178,7 +179,7 @@ def server_of(name: str, backend: Backend, box: BlackBox, audited: Collection[st
     """The row's server. A backend with no partner prefills in one call, and decodes in a call a step."""
     if missing := box.implementation.no_initial_state or box.implementation.no_final_state:
         raise Unsupported(missing)
-    entry, request = catalog.BACKENDS.get(name), replace(box.request, state_dtype=None)
+    entry, request = catalog.BACKENDS.get(name), replace(box.request, state_dtype=None, state_every=1)
     if entry is None or entry.partner is None:
         if box.request.state_dtype:
             whole = replace(box, implementation=backend(request), request=request)
@@ -295,6 +296,22 @@ def prefill_and_decode(finished: RowContext) -> Section:
     return serving_figures(server, first.network, first.feed.window(0, _SERVED_STEPS), first.expected.y)
 
 
+@_measures("state_underflow", "when its state was stored")
+def state_range(finished: RowContext) -> Section | None:
+    """One round trip of the true state, in the row's format and in the same bits with fp32's range."""
+    codec, first = codec_of(finished.row.state_dtype or "fp32"), finished.first
+    if codec.with_full_range is None:
+        return None
+    state = tuple(part.float() for part in first.expected.state)
+
+    def squared_error(codec: StateCodec) -> float:
+        stored = Storage.on(state[0].device, codec)(first.network.recurrence.state, state)
+        return sum(float((a - b).double().square().sum()) for a, b in zip(stored, state, strict=True))
+
+    error, in_range = squared_error(codec), squared_error(codec.with_full_range)
+    return LinearFigures(state_underflow=1 - in_range / error if error > in_range else 0.0)
+
+
 @_measures("products", "on a probe's inputs")
 def chunk_products(finished: RowContext) -> Section | None:
     box, check_inputs, row = finished.box, finished.check_inputs, finished.row
@@ -314,4 +331,4 @@ def cure(finished: RowContext) -> Section:
     return LinearFigures(exact_products=finished.box.implementation.exact_products)
 
 
-LINEAR_STAGES = (hard_corners, rounded_inputs, prefill_and_decode, chunk_products, cure)
+LINEAR_STAGES = (hard_corners, rounded_inputs, prefill_and_decode, state_range, chunk_products, cure)

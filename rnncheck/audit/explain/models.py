@@ -19,7 +19,7 @@ from rnncheck.cells.inputs import LayerInputs, State
 from rnncheck.cells.network import Network
 from rnncheck.cells.protocol import Layer, Recurrence, TorchForm
 from rnncheck.cells.stack import loop, run_stack
-from rnncheck.formats.codecs import STATE_DTYPES
+from rnncheck.formats.codecs import codec_of
 from rnncheck.formats.matmul import Product
 from rnncheck.formats.modes import EXACT, EXECUTIONS, MODES, Arithmetic, Quantiser
 from rnncheck.schema.figures import INPUT_ROUNDINGS
@@ -202,14 +202,15 @@ class LinearModel(Model):
     """Each rounded input's name, with its rounding."""
     state: str
     output: torch.dtype
+    state_every: int
 
     def __call__(self, network: Network, feed: LayerInputs) -> tuple[Tensor, State]:
         inputs = feed.inputs
         for name, rounding in self.inputs:
             inputs = with_rounded(network.recurrence, inputs, name, rounding)
         rollout = emulation(self.products, self.form)
-        if (dtype := STATE_DTYPES[self.state]).is_narrow:
-            rollout = partial(decode, rollout, Storage.on(feed.x.device, dtype))
+        if (codec := codec_of(self.state)).is_narrow:
+            rollout = partial(decode, rollout, Storage.on(feed.x.device, codec, self.state_every))
         y, final = rollout(network, replace(feed, inputs=inputs))
         return y.to(self.output), final
 
@@ -271,7 +272,9 @@ def _linear_models(subject: Subject) -> list[Model]:
             if not (name in operands and INPUT_ROUNDINGS[rounding] in products.values())
         }
         model, inputs = linear.model_of(products, implementation), tuple((by_mode | seen).items())
-        models.append(LinearModel(subject, form, model, inputs, stored, subject.output_dtype))
+        models.append(
+            LinearModel(subject, form, model, inputs, stored, subject.output_dtype, row.state_every or 1)
+        )
     return models
 
 

@@ -22,7 +22,7 @@ from rnncheck.backends.runner import Cotangent
 from rnncheck.cells.gated import Gates, plain_cell
 from rnncheck.cells.inputs import LayerInputs
 from rnncheck.cells.network import BLOCK, Network
-from rnncheck.formats.codecs import STATE_DTYPES
+from rnncheck.formats.codecs import codec_of
 from rnncheck.formats.matmul import Product
 from rnncheck.formats.modes import BF16, EXACT, FP16, FP32, INT8, TF32, Arithmetic
 from rnncheck.schema.figures import ProductReading
@@ -98,7 +98,7 @@ def observe(box: BlackBox, check_inputs: CheckInputs) -> dict[str, ProductReadin
     """How each of the row's products rounds."""
     network, names, state_dtype = check_inputs.network, box.implementation.arithmetic, box.request.state_dtype
     known = _quantised_readings(box, network)
-    if state_dtype and STATE_DTYPES[state_dtype].is_narrow:
+    if state_dtype and codec_of(state_dtype).is_narrow:
         known = {name: _STATE_HIDES_IT for name in names if name in network.recurrence.step_products} | known
     if cell := plain_cell(network.recurrence):
         return {
