@@ -19,6 +19,7 @@ from rnncheck.loaders.contents import (
     Parts,
     Unusable,
     check_sizes,
+    join,
     label,
     listing,
     served_modes,
@@ -39,6 +40,7 @@ _KEY = re.compile(
     re.IGNORECASE | re.DOTALL,
 )
 _OPTIMIZER = re.compile(r"(.*\.)?param_groups\.")
+_EMBEDDING = re.compile(r"(^|[._/])(\w*embed\w*|embs?|lookup|wte)($|[._/\d])", re.IGNORECASE)
 _PROFILER_COUNTERS = ("total_ops", "total_params")
 """The buffers that the profiler thop leaves in every module."""
 _TANH_ASSUMED = (
@@ -101,7 +103,7 @@ def _required_rnns(source: Source, contents: Contents) -> dict[str, DiscoveredRN
 
 
 def nothing_found(contents: Contents) -> InputError:
-    no_node = "it has no LSTM, GRU or RNN node, and " if contents.backends else ""
+    no_node = "it has no LSTM, GRU or RNN node, and " if contents.graph else ""
     return contents.error(
         f"no GRU or LSTM found: {no_node}no entry is named like weight_ih_l0, weight_hh or w_hh. "
         f"{recording.weights(contents).overview()} For a cell of your own, use rnncheck.as_cell."
@@ -157,7 +159,7 @@ def find_rnns(contents: Contents, is_live: bool = False) -> list[DiscoveredRNN]:
             elif traits := recording.traits(contents, name):
                 rnn = replace(rnn, network=traits.given_to(network), assumes_tanh=False)
         except Unusable as reason:
-            no_node = "it is no ONNX node, and going by the names of its weights " if weights.backends else ""
+            no_node = "it is no ONNX node, and going by the names of its weights " if weights.graph else ""
             rnn = DiscoveredRNN(name, refused=f"{no_node}{reason}")
         except InputError as error:
             rnn = DiscoveredRNN(name, refused=contents.cause_of(error))
@@ -177,14 +179,26 @@ def _read_rnn(weights: Contents, name: str, group: _Group) -> tuple[DiscoveredRN
     parameters = [*PARAMETERS[: 4 if has_bias else 2], *(given & {"weight_hr"})]
     rows = [[(n, reverse, each) for each in parameters] for n in range(depth) for reverse in directions]
     cell = _cell_by_shapes(weights, slots, rows, len(directions))
+    is_relu = weights.integers.get(join(name, "is_relu"))
+    if cell is RNN and is_relu:
+        cell = RNN_RELU
 
     layers = tuple(cell.layer(*(value_of(weights, slots[slot]) for slot in row)) for row in rows)
     network = Network(layers, len(directions) == 2, name, notes=weights.notes)
-    if weights.backends:
-        network = replace(network, backends=weights.backends, modes=served_modes(cell, is_int8=False))
+    if weights.graph:
+        network = GraphNetwork(
+            layers,
+            network.bidirectional,
+            name,
+            notes=weights.notes,
+            modes=served_modes(cell, False),
+            graph=weights.graph,
+        )
     keys = tuple(_plain_key(slots[slot]) for row in rows for slot in row)
     dtype = weights.dtype(max(slots[rows[0][1]].values()))
-    return DiscoveredRNN(name, network, dtype, assumes_tanh=cell is RNN, keys=keys), network
+    return DiscoveredRNN(
+        name, network, dtype, assumes_tanh=cell is RNN and is_relu is None, keys=keys
+    ), network
 
 
 def _plain_key(parts: Parts) -> str:
@@ -247,7 +261,8 @@ def _check_neighbours(
     }
     unexplained, heads = list(inside), []
     # With no module of its own, the RNN shares its place with whatever else was saved.
-    if inside and not group.scope.endswith((".", "/")):
+    shares_its_place = not group.scope.endswith((".", "/"))
+    if inside and shares_its_place:
         optimizers = tuple({m[1] or "" for key in weights.others if (m := _OPTIMIZER.match(key))})
         layers, hidden = find_linears(Contents(weights.origin, inside)), network.recurrence.width
         # A layer that is as wide as the gates or the state could feed them.
@@ -261,11 +276,33 @@ def _check_neighbours(
             return is_integer or of_optimizer or of_head or key in of_rnns or has_a_role(key)
 
         unexplained = [key for key in inside if not is_explained(key)]
-    if unexplained:
+    apart = [
+        key
+        for key in unexplained
+        if _lies_apart(key.removeprefix(group.scope), inside[key].shape, network, shares_its_place)
+    ]
+    if unexplained := [key for key in unexplained if key not in apart]:
         raise Unusable(
             f"it also has {listing(unexplained)}, so its equations may not be torch's. Audit its code with "
             "rnncheck.as_cell, or remove what takes no part in the recurrence"
         )
-    if not heads:
-        return ()
-    return (f"{listing(head.name for head in heads)} was taken to follow the RNN, not to be part of it.",)
+    notes = {"follow the RNN": [head.name for head in heads], "come before or after the RNN": apart}
+    return tuple(
+        f"{listing(names)} was taken to {place}, not to be part of it."
+        for place, names in notes.items()
+        if names
+    )
+
+
+def _lies_apart(name: str, shape: torch.Size, network: Network, shares_its_place: bool) -> bool:
+    """Whether a tensor's name or shape shows that it feeds neither the RNN's gates nor its state."""
+    recurrence = network.recurrence
+    if len(shape) == 2 and _EMBEDDING.search(name):
+        return True
+    input_size, most_gates = recurrence.inputs[0].size, len(LSTM.gates)
+    fits_the_state = [size % recurrence.width == 0 or size == recurrence.output.size for size in shape]
+    # A tensor with as few values or rows as there are gates could hold a gain for each.
+    if not any(fits_the_state):
+        return input_size in shape or (shares_its_place and shape.numel() > most_gates)
+    is_table = len(shape) == 2 and shape[1] in (input_size, network.output_size)
+    return shares_its_place and is_table and shape[0] > most_gates and not fits_the_state[0]

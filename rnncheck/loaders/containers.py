@@ -1,11 +1,15 @@
 """Opens a source. A file's format is told by its first bytes, whatever its name ends in."""
 
 import io
+import json
 import math
+import mmap
 import os
 import re
 import zipfile
-from collections.abc import Collection, Mapping
+from collections import Counter
+from collections.abc import Mapping
+from contextlib import suppress
 from importlib import import_module
 from pathlib import Path
 from typing import IO
@@ -24,36 +28,64 @@ from rnncheck.loaders.torch_files import packed_entries, read_pickle, read_torch
 
 Source = str | os.PathLike[str] | Mapping | torch.nn.Module | torch.Tensor | np.ndarray | Recording
 
-_FORMATS = "a file from torch.save, TorchScript, ONNX, .safetensors, .npz, .npy or a Stable-Baselines3 .zip"
+_FORMATS = (
+    "a file from torch.save, TorchScript, ONNX, .safetensors, .npz, .npy, JSON or a Stable-Baselines3 .zip"
+)
 _SB3_POLICY = "policy.pth"
 _ONNX_START = re.compile(rb"\x08[\x03-\x3f][\x12\x1a\x22\x28\x32\x3a\x42]")
 """The field that holds an ONNX file's version, and then any later field. ONNX has no mark of its own."""
+_JSON_START = re.compile(rb"[\xef\xbb\xbf\xff\xfe\0\s]*[\[{]")
+_HDF5_START = b"\x89HDF\r\n\x1a\n"
 
 _CONVERT = "which is not read. Convert it to ONNX (pip install tf2onnx)"
 _TF2ONNX = "python -m tf2onnx.convert --{} MODEL --output model.onnx"
-_FROM_KERAS = (
-    f'{_CONVERT}: keras.models.load_model(PATH).export("model.onnx", format="onnx") in Keras 3, '
-    f"or {_TF2ONNX.format('keras')} in Keras 2"
+_KERAS_EXPORT = 'model(EXAMPLE_INPUT); model.export("model.onnx", format="onnx")'
+_KERAS_MODEL = (
+    f"a Keras model, {_CONVERT}: model = keras.models.load_model(PATH, compile=False); {_KERAS_EXPORT} "
+    f"in Keras 3, or {_TF2ONNX.format('keras')} in Keras 2"
+)
+_KERAS_WEIGHTS = (
+    "an HDF5 file with no model in it, as Keras's save_weights writes, so the model's code is needed. Build "
+    f"the model, and convert it to ONNX (pip install tf2onnx): model.load_weights(PATH); {_KERAS_EXPORT}"
 )
 _SAVED_MODEL = f"a TensorFlow SavedModel, {_CONVERT}: {_TF2ONNX.format('saved-model')}"
+_EXPORTED_PROGRAM = (
+    "a program from torch.export, which is not read, since loading one can run code. If you trust it, save "
+    'its weights: torch.save(torch.export.load(PATH).state_dict, "weights.pt")'
+)
+_ORT_FORMAT = "in ONNX Runtime's own format, which is not read. Give the .onnx file that it was made from"
 _UNREAD_BY_MARK = {
-    (0, b"\x89HDF\r\n\x1a\n"): f"an HDF5 file, as Keras saves, {_FROM_KERAS}",
     (4, b"TFL3"): f"a TFLite model, {_CONVERT}: {_TF2ONNX.format('tflite')}",
-    (
-        4,
-        b"ORTM",
-    ): "in ONNX Runtime's own format, which is not read. Give the .onnx file that it was made from",
+    (4, b"ORTM"): _ORT_FORMAT,
     (0, b"\x08\x01\x12"): _SAVED_MODEL,
     (0, b"version https://git-lfs"): "a Git LFS pointer. Fetch the file with `git lfs pull`",
 }
 """What a file is and what to do about it, by the offset and the bytes of its mark."""
-_UNREAD_BY_MEMBER = {"saved_model.pb": _SAVED_MODEL, "model.weights.h5": f"a Keras model, {_FROM_KERAS}"}
-"""The same for a folder or a zip archive, by a file in it."""
+_UNREAD_BY_MEMBER = {
+    "saved_model.pb": _SAVED_MODEL,
+    "model.weights.h5": _KERAS_MODEL,
+    **dict.fromkeys(("archive_format", "serialized_exported_program.json"), _EXPORTED_PROGRAM),
+}
+"""The same for a zip archive, by a file in it."""
 
 
 def read(source: Source) -> Contents:
     """The entries of a file or an object."""
     return with_packed_rnns(_read(source))
+
+
+def files_of(source: str | os.PathLike[str]) -> list[str]:
+    """Every file that reading the source at this path opens: itself, and an ONNX model's external data."""
+    files = [path := Path(os.path.expanduser(source))]
+    with suppress(Exception):  # Reading it will say what is wrong.
+        if path.is_file():
+            with path.open("rb") as file:
+                is_onnx = _ONNX_START.match(file.read(3))
+            if is_onnx and path.stat().st_size <= limits.FILE_BYTES:
+                from rnncheck.loaders.onnx.reader import external_files
+
+                files += sorted(external_files(path))
+    return list(map(str, files))
 
 
 def _read(source: Source) -> Contents:
@@ -77,8 +109,8 @@ def _read_path(origin: str) -> Contents:
     try:
         path = Path(origin).expanduser()
         size = path.stat().st_size
-        if path.is_dir():
-            _refuse_by_members(origin, os.listdir(path))
+        if (path / "saved_model.pb").is_file():
+            raise InputError(f"{origin}: it is {_SAVED_MODEL}.")
         if not path.is_file():
             raise InputError(f"{origin}: it is not a regular file. Give {_FORMATS}.")
         if size > limits.FILE_BYTES:
@@ -107,6 +139,12 @@ def _read_file(origin: str, path: Path, file: IO[bytes]) -> object:
     for (offset, mark), what in _UNREAD_BY_MARK.items():
         if start.startswith(mark, offset):
             raise InputError(f"{origin}: it is {what}.")
+    if start.startswith(_HDF5_START):
+        with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as whole:
+            has_model = whole.find(b"model_config") >= 0
+        raise InputError(f"{origin}: it is {_KERAS_MODEL if has_model else _KERAS_WEIGHTS}.")
+    if _JSON_START.match(start):
+        return _read_json(origin, file)
     if _ONNX_START.match(start):
         return _read_onnx(origin, path)
     if start.startswith(b"\x80"):
@@ -116,10 +154,15 @@ def _read_file(origin: str, path: Path, file: IO[bytes]) -> object:
     raise InputError(f"{origin}: {'its format is not known' if start else 'it is empty'}. Give {_FORMATS}.")
 
 
-def _refuse_by_members(origin: str, names: Collection[str]) -> None:
-    for member, what in _UNREAD_BY_MEMBER.items():
-        if member in names:
-            raise InputError(f"{origin}: it is {what}.")
+def _read_json(origin: str, file: IO[bytes]) -> Contents:
+    def without_repeats(pairs: list[tuple[str, object]]) -> dict[str, object]:
+        if repeated := [key for key, count in Counter(key for key, _ in pairs).items() if count > 1]:
+            raise InputError(f"{origin}: two entries are both called {repeated[0]}.")
+        return dict(pairs)
+
+    if len(text := file.read(limits.TEXT_BYTES + 1)) > limits.TEXT_BYTES:
+        raise InputError(f"{origin}: JSON is read up to {limits.TEXT_BYTES >> 20} MiB. Save it as an .npz.")
+    return flatten(origin, json.loads(text, object_pairs_hook=without_repeats), lists_are_arrays=True)
 
 
 def _read_onnx(origin: str, path: Path) -> Contents:
@@ -156,11 +199,13 @@ def _read_zip(origin: str, file: IO[bytes], *, inner: bool = False) -> object:
         if len(set(names)) < len(names):
             raise InputError(f"{origin}: the archive has two members of the same name.")
         leaves = [name.rpartition("/")[2] for name in names]
-        _refuse_by_members(origin, leaves)
+        for member_name, what in _UNREAD_BY_MEMBER.items():
+            if member_name in leaves:
+                raise InputError(f"{origin}: it is {what}.")
+        _check_archive(archive)
         if "constants.pkl" in leaves:
             return read_torchscript(origin, archive)
         if "data.pkl" in leaves:
-            _check_sums(archive)
             file.seek(0)
             return read_pickle(origin, file, zipped=True)
         if leaves.count(_SB3_POLICY) == 1 and not inner:
@@ -175,9 +220,11 @@ def _read_zip(origin: str, file: IO[bytes], *, inner: bool = False) -> object:
         return arrays
 
 
-def _check_sums(archive: zipfile.ZipFile) -> None:
-    """Verifies the checksums. torch does not, and would load a flipped bit as a weight."""
+def _check_archive(archive: zipfile.ZipFile) -> None:
+    """Raises on damage that torch, numpy and zipfile would read past, and so lose or change a weight."""
     for member in archive.infolist():
+        if b"PK\x01\x02" in member.extra + member.comment:
+            raise zipfile.BadZipFile("an entry of its directory runs into the next")
         if member.CRC:  # Zero when torch.save was told to compute none.
             with archive.open(member) as entry:
                 while entry.read(1 << 20):

@@ -1,7 +1,9 @@
 """What a file or an object holds, as one flat mapping from dotted names to tensors."""
 
+import math
 import re
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -24,6 +26,7 @@ CELL_BY_GATE_COUNT = {len(cell.gates): cell for cell in (GRU, LSTM, RNN)}
 _MAX_ENTRIES = 5_000_000
 """The most entries in a source. Each counts once for every level of its nesting."""
 _MAX_LISTED = 12
+_MAX_AXES = 8
 
 
 class Unusable(Exception):
@@ -56,12 +59,14 @@ class Contents:
     """The type of each entry that is not an array of numbers."""
     integers: dict[str, int | list[int]] = field(default_factory=dict)
     """The values of those entries that are Python's integers, or lists of them."""
+    texts: dict[str, str] = field(default_factory=dict)
+    """The values of those that are strings."""
     declared: tuple[DiscoveredRNN, ...] = ()
     """The RNNs that the format itself marks as such, as ONNX does. Their weights are not in `tensors`."""
     notes: tuple[str, ...] = ()
     """The notes for every RNN that is found among the tensors."""
-    backends: tuple[str, ...] = ()
-    """The backends that the format is made for."""
+    graph: Any = None
+    """The `Graph` of an ONNX file."""
 
     def error(self, cause: str) -> InputError:
         return InputError(f"{self.origin}: {cause}")
@@ -156,8 +161,11 @@ def over_limit(size: int) -> str:
     return f"which is {size:,} bytes; the limit is {limits.FILE_BYTES:,}."
 
 
-def flatten(origin: str, tree: object) -> Contents:
-    """The leaves of nested mappings and lists, each named by its path."""
+def flatten(origin: str, tree: object, lists_are_arrays: bool = False) -> Contents:
+    """The leaves of nested mappings and lists, each named by its path.
+
+    In a source with no arrays, such as JSON, the lists of numbers are its arrays.
+    """
     contents = Contents(origin)
     pending: list[tuple[str, object, tuple[object, ...]]] = [("", tree, ())]
     entries = 0
@@ -165,6 +173,8 @@ def flatten(origin: str, tree: object) -> Contents:
         name, node, above = pending.pop()
         if any(node is ancestor for ancestor in above):
             continue
+        if lists_are_arrays and isinstance(node, list | tuple):
+            node = _as_array(node)
         if children := _children(node):
             entries += len(children) * (1 + len(above))
             if entries > _MAX_ENTRIES:
@@ -173,13 +183,31 @@ def flatten(origin: str, tree: object) -> Contents:
             pending += [(join(name, str(key)), child, path) for key, child in reversed(children)]
         elif (tensor := _tensor(node)) is None:
             contents.others[name] = _kind(node)
-            if isinstance(node, int):
+            if isinstance(node, str) or (
+                isinstance(node, np.ndarray) and node.dtype.kind == "U" and node.size == 1
+            ):
+                contents.texts[name] = node if isinstance(node, str) else node.item()
+            elif isinstance(node, int):
                 contents.integers[name] = node
             elif isinstance(node, list | tuple) and all(isinstance(item, int) for item in node):
                 contents.integers[name] = list(node)
         elif contents.tensors.setdefault(name, tensor) is not tensor:
             raise contents.error(f"two entries are both called {name}.")
-    return contents
+    return contents if contents.tensors or lists_are_arrays else flatten(origin, tree, lists_are_arrays=True)
+
+
+def _as_array(items: Sequence[object]) -> object:
+    """Nested lists as an array, if they hold only numbers and have a shape. Or else as they are."""
+    first: Any = items
+    sizes: list[int] = []
+    while isinstance(first, list | tuple) and first and len(sizes) < _MAX_AXES:
+        sizes.append(len(first))
+        first = first[0]
+    if isinstance(first, int | float) and 8 * math.prod(sizes) <= limits.FILE_BYTES:
+        with suppress(ValueError):
+            if (array := np.array(items)).dtype.kind in "biuf":
+                return array.astype(np.float64, copy=False)  # Many writers spell 1.0 as 1.
+    return items
 
 
 def _children(node: object) -> list[tuple[object, object]]:

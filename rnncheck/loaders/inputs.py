@@ -11,7 +11,7 @@ from rnncheck.cells.protocol import Part
 from rnncheck.errors import unknown_name
 from rnncheck.loaders import recording
 from rnncheck.loaders.containers import Source, read
-from rnncheck.loaders.contents import Contents, label, listing
+from rnncheck.loaders.contents import Contents
 from rnncheck.loaders.onnx.network import GraphNetwork
 from rnncheck.loaders.sequences import FeedReader, input_values, roles_of
 
@@ -60,24 +60,8 @@ def feed_of(contents: Contents, network: Network, layout: str | None) -> LayerIn
     if recording.is_recorded(contents):
         if layout == "time-major":
             raise contents.error("a recording is always batch-first. Leave the layout option out.")
-        contents, layout = _recorded(contents, network.name), "batch-first"
+        contents = recording.feeds(contents)[recording.name_for(contents, network.name)]
+        layout = "batch-first"
     if isinstance(network, GraphNetwork):
         return network.feed(contents, layout)
     return FeedReader(contents, network, layout).feed()
-
-
-def _recorded(contents: Contents, name: str) -> Contents:
-    """The feed of the RNN called `name`, which a checkpoint may have given a longer or shorter prefix."""
-    feeds = recording.feeds(contents)
-    if name in feeds:
-        return feeds[name]
-
-    def shared_tail(other: str) -> int:
-        pairs = zip(reversed(name.split(".")), reversed(other.split(".")), strict=False)
-        return [*(mine == theirs for mine, theirs in pairs), False].index(False)
-
-    best = max(map(shared_tail, feeds), default=0)
-    matches = [other for other in feeds if shared_tail(other) == best]
-    if len(matches) != 1:
-        raise contents.error(f"it has inputs for {listing(feeds) or 'no RNN'}, but none for {label(name)}.")
-    return feeds[matches[0]]

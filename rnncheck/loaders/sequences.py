@@ -10,7 +10,6 @@ from torch import Tensor
 
 from rnncheck import limits
 from rnncheck.cells.inputs import LayerInputs, State, Stored, Tensors, is_continuous
-from rnncheck.cells.matrix import MatrixState
 from rnncheck.cells.network import Network
 from rnncheck.cells.protocol import Part
 from rnncheck.errors import InputError
@@ -20,8 +19,12 @@ from rnncheck.loaders.linear_inputs import check_gates
 _SOLE_INPUT = ("inputs", "input", "x")
 _MARKS = {
     "starts": ("resets", "reset", "is_init", "is_first", "episode_start", "episode_starts"),
-    "ends": ("done", "dones", "terminated", "truncated", "next.done", "next.terminated", "next.truncated"),
+    "ends": (
+        *("done", "dones", "terminated", "truncated", "next.done", "next.terminated", "next.truncated"),
+        *("is_last", "is_terminal", "terminals", "terminations", "truncations", "timeouts"),
+    ),
     "valid": ("valid",),
+    "prefill": ("prefill",),
     "lengths": (
         *("lengths", "length", "lens", "input_lengths", "seq_len", "seq_lens", "seq_length", "seq_lengths"),
         *("sequence_lens", "sequence_length", "sequence_lengths"),
@@ -33,6 +36,7 @@ _RISKY_NAME = re.compile(
     r"reset|init|start|first|done|termin|trunc|mask|valid|length|lens|pad|state|hidden|stored|carry"
     r"|(^|[._])len|len$|(^|\.)[hc]_?[0xn]?($|\.)"
 )
+_DATA_NAME = re.compile(r"action|reward|label|target|(^|[._])(acts?|rews?|y)$", re.IGNORECASE)
 _COUNTS_STEPS = re.compile(r"len|size|frames|steps|duration", re.IGNORECASE)
 
 _Role = tuple[str, int]
@@ -49,6 +53,7 @@ class Roles:
     starts: list[str]
     ends: list[str]
     valid: list[str]
+    prefill: list[str]
     lengths: list[str]
     skipped: list[str]
 
@@ -111,7 +116,7 @@ def roles_of(contents: Contents, inputs: Sequence[Part], state: Sequence[str], w
     has_boundaries = found["starts", 0] or found["ends", 0]
     for key in unknown:
         tensor = contents.tensors[key]
-        could_be_boundaries = tensor.dtype == torch.bool and tensor.ndim > 1 and not has_boundaries
+        could_be_boundaries = not has_boundaries and _looks_like_flags(key, tensor)
         if could_be_boundaries or (tensor.ndim and _RISKY_NAME.search(key.lower())):
             raise _risky_name_error(contents, key, state)
     for (kind, _), keys in found.items():
@@ -132,6 +137,21 @@ def roles_of(contents: Contents, inputs: Sequence[Part], state: Sequence[str], w
         skipped=unknown,
         **{kind: found[kind, 0] for kind in _MARKS},
     )
+
+
+def _looks_like_flags(key: str, tensor: Tensor) -> bool:
+    """Whether an array is bool, or has a 0 or a 1 for each step and a name that does not explain that."""
+    if tensor.dtype == torch.bool:
+        return tensor.ndim > 1
+    if (
+        tensor.ndim < 2
+        or tensor.shape[2:].numel() != 1
+        or tensor.is_sparse
+        or tensor.is_meta
+        or _DATA_NAME.search(key)
+    ):
+        return False
+    return bool(((tensor == 0) | (tensor == 1)).all() and (tensor == 0).any() and (tensor == 1).any())
 
 
 def _usual_initial(part: str) -> str:
@@ -243,12 +263,17 @@ class FeedReader:
         inputs = {first.name: self.batch_first(self.first)}
         for key, part in zip(self.roles.inputs[1:], others, strict=True):
             inputs[part.name] = self.per_step(key, list(part.shape), dtype=part.dtype)
-        if isinstance(self.network.recurrence, MatrixState):
-            check_gates(self.contents, self.network.recurrence, inputs)
+        check_gates(self.contents, self.network.recurrence, inputs)
         feed = self.with_states(inputs)
         for key in self.roles.valid:
             valid = self.flags(key)
             feed = replace(feed, valid=None if valid.all() else valid)
+        for key in self.roles.prefill:
+            feed = replace(feed, prefill=self.flags(key))
+            if not feed.decoded().judged(torch.ones(self.batch, self.steps)).any():
+                raise self.contents.error(
+                    f"{key} marks every step as a prompt's, so none is decoded. Remove it."
+                )
         for key in self.roles.lengths:
             feed = ended_at(feed, self.lengths(key), self.network.bidirectional)
         if feed.valid is not None and not feed.valid.any():
@@ -271,7 +296,7 @@ class FeedReader:
 
     def is_stored_by_reset(self) -> bool:
         """Whether the file holds a state for each reset. A matrix state is too large for every step."""
-        if not (self.roles.stored and isinstance(self.network.recurrence, MatrixState)):
+        if not (self.roles.stored and self.network.recurrence.has_matrix_state):
             return False
         given = self.contents.tensors.get(self.roles.stored[0])
         return given is not None and given.ndim == 1 + len(self.network.recurrence.state[0].shape)

@@ -52,6 +52,9 @@ _USUAL = _NUMPY_ARRAYS | {
 _CODE = re.compile(
     r"(os|posix|nt|sys|subprocess|shutil|runpy|importlib|_?io)\.|builtins\.(eval|exec|compile|open|__import__)$"
 )
+_SCRIPTED_ELMAN = re.compile(r"(?P<file>__torch__\.torch\..*modules\.rnn\b.*)\.(?P<name>RNN|RNNCell)")
+_CLASS = "__class__"
+"""The entry that is added to such a module, for the name of its class."""
 
 
 class _Inert(Mapping[str, object]):
@@ -135,6 +138,8 @@ def _decoded(node: object, done: dict[int, object]) -> object:
         mapping: dict[object, object] = {}
         done[id(node)] = mapping
         mapping.update((key, _decoded(value, done)) for key, value in node.items())
+        if _SCRIPTED_ELMAN.fullmatch(type(node).__name__):
+            mapping[_CLASS] = type(node).__name__
     elif isinstance(node, list | tuple):
         items: list[object] = []
         done[id(node)] = items
@@ -283,6 +288,18 @@ def _frozen_rnns(origin: str, archive: zipfile.ZipFile) -> Iterator[DiscoveredRN
             yield DiscoveredRNN(name, refused=str(reason))
 
 
+def _relu_settings(archive: zipfile.ZipFile, contents: Contents) -> Iterator[tuple[str, bool]]:
+    """An entry `is_relu` for each of torch's Elman modules. Only the text of its class's code tells."""
+    for key, text in contents.texts.items():
+        if not (key.endswith(_CLASS) and (kind := _SCRIPTED_ELMAN.fullmatch(text))):
+            continue
+        file = f"/code/{kind['file'].replace('.', '/')}.py"
+        code = "".join(archive.read(name).decode() for name in archive.namelist() if name.endswith(file))
+        body = code.partition(f"class {kind['name']}(")[2].partition("\nclass ")[0]
+        if len(called := set(re.findall(r"(?:torch\.|rnn_)(relu|tanh)", body))) == 1:
+            yield f"{key.removesuffix(_CLASS)}is_relu", called == {"relu"}
+
+
 def read_torchscript(origin: str, archive: zipfile.ZipFile) -> Contents:
     contents, frozen = _pickled(origin, archive, "data"), tuple(_frozen_rnns(origin, archive))
     if not (contents.tensors or frozen) and any("/constants/" in name for name in archive.namelist()):
@@ -291,7 +308,8 @@ def read_torchscript(origin: str, archive: zipfile.ZipFile) -> Contents:
             "Give the model as it was before torch.jit.freeze."
         )
     tensors = {key: tensor for key, tensor in contents.tensors.items() if not _SECOND_LIST.search(key)}
-    return replace(contents, tensors=tensors, declared=frozen, notes=(_UNCHECKED,))
+    integers = contents.integers | dict(_relu_settings(archive, contents))
+    return replace(contents, tensors=tensors, integers=integers, declared=frozen, notes=(_UNCHECKED,))
 
 
 # Quantised modules

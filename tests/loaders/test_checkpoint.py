@@ -5,6 +5,7 @@ import dataclasses
 import datetime
 import enum
 import functools
+import json
 import pathlib
 import random
 
@@ -253,6 +254,59 @@ def test_what_lies_beside_an_rnn_is_not_inside_it():
     assert load_network({"rnn": rnn.state_dict(), "rnn_norm": nn.LayerNorm(4).state_dict()}).notes == ()
     with_head = load_network(rnn.state_dict() | {"pi": head.state_dict(), "log_std": torch.zeros(2)})
     assert "pi was taken to follow the RNN" in with_head.notes[0]
+
+
+@pytest.mark.parametrize(
+    ("prefix", "width", "beside"),
+    [
+        ("enc_", 6, {"enc_emb": (29, 6)}),
+        ("enc_", 8, {"enc_emb": (256, 8), "fc_w": (74, 8)}),
+        ("", 8, {"table": (29, 8), "fc_w": (74, 8), "fc_b": (74,)}),
+        ("", 6, {"mean": (6,), "front.weight": (6, 30), "conv.weight": (5, 1, 3)}),
+        ("enc.", 8, {"enc.embedding.weight": (16, 8)}),
+    ],
+)
+def test_what_comes_before_or_after_an_rnn_gets_a_note(prefix, width, beside):
+    rnn = nn.GRU(width, 8)
+    state = {prefix + key: value for key, value in rnn.state_dict().items()}
+    network = load_network(state | {key: torch.randn(shape) for key, shape in beside.items()})
+    assert_computes_like(network, rnn)
+    assert next(iter(beside)) in network.notes[0] and "not to be part of it" in network.notes[0]
+
+
+@pytest.mark.parametrize("shape", [(8,), (3, 8), (4,), (32, 6), (8, 8), (6, 32), ()])
+def test_what_could_feed_the_gates_is_still_refused(shape):
+    with pytest.raises(InputError, match="also has enc_extra, so"):
+        load_network(
+            {f"enc_{key}": value for key, value in nn.LSTMCell(6, 8).state_dict().items()}
+            | {"enc_emb": torch.ones(29, 6), "enc_extra": torch.ones(shape)}
+        )
+
+
+@pytest.mark.parametrize("encoding", [None, "utf-8", "utf-8-sig", "utf-16"])
+def test_a_state_dict_of_lists(tmp_path, encoding):
+    rnn = nn.LSTM(1, 4)
+    nn.init.zeros_(rnn.bias_hh_l0)
+    lists = {f"rec.{key}": value.tolist() for key, value in rnn.state_dict().items()}
+    source = {"model_data": {"unit_type": "LSTM"}, "state_dict": lists | {"rec.bias_hh_l0": [0] * 16}}
+    if encoding:
+        (tmp_path / "model.json").write_text("\r\n" + json.dumps(source, indent=1), encoding)
+    assert_computes_like(load_network(tmp_path / "model.json" if encoding else source), rnn)
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ('{"w_ih": [[1]], "w_hh": [[1]], "w_hh": [[2]]}', "both called w_hh"),
+        ('{"w_ih": [[1]], "w_hh": [[NaN]]}', "w_hh holds NaN"),
+        ('{"w_ih": [[1], [1, 2]], "w_hh": [[1]]}', r"w_ih\.0"),
+        ('{"w_ih": [[1]], "w_hh": [[1', "damaged or incomplete.*line 1"),
+    ],
+)
+def test_bad_json_names_its_cause(tmp_path, text, message):
+    (tmp_path / "model.json").write_text(text)
+    with pytest.raises(InputError, match=message):
+        load_network(tmp_path / "model.json")
 
 
 @pytest.mark.parametrize(

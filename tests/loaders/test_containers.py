@@ -1,7 +1,10 @@
+import contextlib
 import io
+import itertools
 import os
 import pickle
 import random
+import re
 import zipfile
 
 import numpy as np
@@ -103,6 +106,18 @@ def test_a_flipped_bit_is_refused_or_harmless(tmp_path, save):
         except InputError:
             refused += 1
     assert refused > 100
+
+
+def test_no_flipped_bit_in_an_archives_directory_loses_an_array(tmp_path):
+    path, state = tmp_path / "w.npz", nn.GRU(1, 2).state_dict()
+    np.savez(path, **state)
+    whole = path.read_bytes()
+    # The second entry of the directory, after which a lost rest would leave an RNN without biases.
+    _, start, stop, _ = (match.start() for match in re.finditer(b"PK\x01\x02", whole))
+    for place, bit in itertools.product([*range(start, stop), *range(len(whole) - 22, len(whole))], range(8)):
+        path.write_bytes(whole[:place] + bytes([whole[place] ^ 1 << bit]) + whole[place + 1 :])
+        with contextlib.suppress(InputError):
+            assert_close(load_network(path).weights(), list(state.values()), rtol=0, atol=0)
 
 
 def test_what_the_caller_has_allowed_changes_nothing(tmp_path):

@@ -1,5 +1,6 @@
 """TorchScript archives and torch's quantised modules, against torch running them."""
 
+import re
 import zipfile
 
 import pytest
@@ -49,6 +50,37 @@ def test_a_torchscript_archive(tmp_path, module, how):
     feed = feed_for(network)
     assert error(reference(network, feed, CPU).y, outputs_of(module, feed)) < 1e-6
     assert "equations cannot be checked" in network.notes[0]
+
+
+@pytest.mark.parametrize("how", ["script", "trace"])
+@pytest.mark.parametrize("kind", [nn.RNN, nn.RNNCell])
+def test_an_archive_tells_each_elman_rnns_nonlinearity(tmp_path, kind, how):
+    class Both(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.relu, self.tanh = kind(3, 4, nonlinearity="relu"), kind(3, 4)
+
+        def forward(self, x):
+            return self.relu(x), self.tanh(x)
+
+    scripted = torch.jit.script(Both()) if how == "script" else torch.jit.trace(Both(), torch.ones(2, 3))
+    scripted.save(path := tmp_path / "model.pt")
+    networks = [load_network(path, name) for name in ("relu", "tanh")]
+    assert [network.recurrence.name for network in networks] == ["rnn-relu", "rnn"]
+    assert not any("audited with tanh" in note for network in networks for note in network.notes)
+
+
+def test_the_advice_for_an_exported_program_gives_its_weights(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    rnn = nn.GRU(3, 4)
+    torch.export.save(torch.export.export(rnn, (torch.ones(2, 1, 3),)), "model.pt2")
+    with pytest.raises(InputError, match=r"torch\.export") as refusal:
+        load_network("model.pt2")
+    exec(
+        str(refusal.value).partition("its weights: ")[2].removesuffix("."),
+        {"torch": torch, "PATH": "model.pt2"},
+    )
+    assert all(map(torch.equal, load_network("weights.pt").weights(), rnn.parameters()))
 
 
 def test_an_archives_code_is_not_read(tmp_path):
@@ -134,13 +166,30 @@ def test_a_quantised_elman_cells_nonlinearity():
 
 
 def test_keras_and_tensorflow_files_say_how_to_convert_them(tmp_path):
-    (tmp_path / "model.h5").write_bytes(b"\x89HDF\r\n\x1a\n" + bytes(64))
+    (tmp_path / "model.h5").write_bytes(b"\x89HDF\r\n\x1a\n" + bytes(64) + b"model_config")
+    (tmp_path / "weights.h5").write_bytes(b"\x89HDF\r\n\x1a\n" + bytes(64))
     (tmp_path / "model.tflite").write_bytes(b"\x1c\0\0\0TFL3" + bytes(64))
     (tmp_path / "saved_model.pb").write_bytes(b"\x08\x01\x12" + bytes(64))
     with zipfile.ZipFile(tmp_path / "model.keras", "w") as archive:
         archive.writestr("config.json", "{}")
         archive.writestr("model.weights.h5", b"")
     kinds = {"model.h5": "Keras", "model.keras": "Keras", "model.tflite": "TFLite", "": "SavedModel"}
-    for name, kind in (kinds | {"saved_model.pb": "SavedModel"}).items():
+    for name, kind in (kinds | {"saved_model.pb": "SavedModel", "weights.h5": "code is needed"}).items():
         with pytest.raises(InputError, match=f"{kind}.*tf2onnx"):
             load_network(tmp_path / name)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["model.keras", "model.h5", "model.weights.h5"])
+def test_the_keras_advice_runs(tmp_path, monkeypatch, name):
+    monkeypatch.setenv("KERAS_BACKEND", "torch")
+    monkeypatch.chdir(tmp_path)
+    keras = pytest.importorskip("keras")
+    model = keras.Sequential([keras.Input((5, 3)), keras.layers.LSTM(4)])
+    (model.save_weights if "weights" in name else model.save)(name)
+    with pytest.raises(InputError) as refusal:
+        load_network(name)
+    code = re.search(r'tf2onnx\): (.*format="onnx"\))', str(refusal.value))[1]
+    built = {"model": model} if "weights" in name else {}
+    exec(code, {"keras": keras, "PATH": name, "EXAMPLE_INPUT": torch.ones(1, 5, 3), **built})
+    assert (tmp_path / "model.onnx").stat().st_size

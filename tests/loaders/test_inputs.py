@@ -1,3 +1,5 @@
+import json
+
 import numpy as np
 import pytest
 import torch
@@ -70,6 +72,7 @@ def test_the_callers_arrays_are_not_shared(lstm, x):
         {"is_init": flags((0, 3), (2, 6)), "done": flags(), "next.done": flags((0, 2))},
         {"episode_start": flags((0, 3), (2, 6))},
         {"done": flags((0, 2), (2, 5), (1, 6))},
+        {"is_last": flags((0, 2), (2, 5))},
         {"terminated": flags((0, 2)), "truncated": flags((2, 5))},
     ],
     ids="+".join,
@@ -137,6 +140,8 @@ STATE = torch.zeros(1, B, H)
         ({"resets": flags((0, 3)), "done": flags((0, 3))}, "resets and done disagree"),
         ({"reset_flags": flags().float()}, "reset_flags looks like flags"),
         ({"new_episode": flags()}, "new_episode looks like flags"),
+        ({"boundary": flags((0, 2)).float()}, "boundary looks like flags"),
+        ({"cont": (~flags((0, 2))).long()[..., None]}, "cont looks like flags"),
         ({"obs_len": [1, 2, 3]}, "obs_len looks like"),
         ({"n": torch.tensor([T, 2, 3])}, "n looks like the lengths"),
         ({"num_frames": [4, 2, 3]}, "num_frames looks like the lengths"),
@@ -154,6 +159,17 @@ def test_refusals_name_the_file_and_the_cause(tmp_path, lstm, x, more, message):
     torch.save({"inputs": x} | more, tmp_path / "x.pt")
     with pytest.raises(InputError, match=rf"x\.pt: .*{message}"):
         load_feed(tmp_path / "x.pt", lstm, None)
+
+
+def test_binary_actions_and_rewards_are_not_flags(lstm, x):
+    binary = flags((0, 2)).float()
+    assert load_feed({"inputs": x, "actions": binary.long(), "reward": binary}, lstm).resets is None
+
+
+def test_inputs_in_json(tmp_path, lstm, x):
+    (tmp_path / "x.json").write_text(json.dumps({"inputs": x.tolist(), "done": flags((0, 2)).tolist()}))
+    feed = load_feed(tmp_path / "x.json", lstm)
+    assert torch.equal(feed.x, x) and torch.equal(feed.resets, flags((0, 3)))
 
 
 def test_a_stated_layout_settles_what_only_looks_odd(lstm, x):

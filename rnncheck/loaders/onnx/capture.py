@@ -1,6 +1,5 @@
 """Running a graph on an inputs file, to record what reaches its RNNs."""
 
-import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -13,11 +12,12 @@ from rnncheck import limits
 from rnncheck.cells.network import Network
 from rnncheck.errors import InputError, summary
 from rnncheck.loaders.contents import Contents, flatten, listing, over_limit
-from rnncheck.loaders.onnx.session import RNNS_OWN, Place, Site, open_session
+from rnncheck.loaders.onnx.session import CARRY, RNNS_OWN, Graph, Place, Site, open_session
+from rnncheck.loaders.onnx.states import fits
 
 Arrays = dict[str, np.ndarray]
 
-_SIDE_WORDS = re.compile(r"^(new|next|prev|past|present|initial|final|in|out|input|output)$")
+_NAME_IT = f'For a state, name the output that is its next value, in an entry {CARRY}="INPUT=OUTPUT, ...".'
 _OR_ITS_OWN = f"Or give what the RNN itself is fed, as an array called {RNNS_OWN}."
 _SAME_STATE = 1e-4
 """The tolerance within which two states are one. The user's may come from another runtime."""
@@ -27,37 +27,20 @@ def subgraphs_of(node: NodeProto) -> dict[str, GraphProto]:
     return {attribute.name: attribute.g for attribute in node.attribute if attribute.HasField("g")}
 
 
-def _stem(name: str) -> str:
-    """What both names of a state share: `state` and `stateN`, `h0` and `hn`, `cache` and `cache_out`."""
-    words = [word for word in re.split(r"[\W_]+", name.lower()) if not _SIDE_WORDS.match(word)]
-    return re.sub(r"[0n]$", "", "".join(words))
-
-
-def _successors(model: ModelProto) -> dict[str, str]:
-    """By input, the output that is its next value."""
-    pairs = {}
-    for value in model.graph.input:
-        stem = _stem(value.name)
-        outputs = [output.name for output in model.graph.output if stem and _stem(output.name) == stem]
-        if len(outputs) == 1:
-            pairs[value.name] = outputs[0]
-    return pairs
-
-
 def _dtype(value: ValueInfoProto) -> np.dtype:
     return helper.tensor_dtype_to_np_dtype(value.type.tensor_type.elem_type)
 
 
-def described_inputs(model: ModelProto) -> list[dict[str, Any]]:
-    stored, successors = {tensor.name for tensor in model.graph.initializer}, _successors(model)
+def described_inputs(graph: Graph) -> list[dict[str, Any]]:
+    stored = {tensor.name for tensor in graph.model.graph.initializer}
     return [
         {
             "name": value.name,
             "shape": [dim.dim_value or dim.dim_param or "?" for dim in value.type.tensor_type.shape.dim],
             "dtype": _dtype(value).name if value.type.tensor_type.elem_type else None,
-            "carried_from": successors.get(value.name),
+            "carried_from": graph.carried_from.get(value.name),
         }
-        for value in model.graph.input
+        for value in graph.model.graph.input
         if value.name not in stored
     ]
 
@@ -77,6 +60,27 @@ def _has_call_axis(array: np.ndarray, value: ValueInfoProto) -> bool:
     return declared.HasField("shape") and array.ndim == len(declared.shape.dim) + 1
 
 
+def _named_pairs(model: ModelProto, contents: Contents) -> dict[str, str]:
+    """The outputs that the user has named as inputs' next values. `INPUT=` says that one has none."""
+    inputs, outputs = (
+        {value.name: value for value in side} for side in (model.graph.input, model.graph.output)
+    )
+    if CARRY in contents.names() and CARRY not in (*inputs, *contents.texts):
+        raise contents.error(f"{CARRY} must be one string. {_NAME_IT}")
+    pairs = {}
+    for pair in filter(str.strip, contents.texts.get(CARRY, "").split(",")):
+        name, equals, output = map(str.strip, pair.partition("="))
+        if not equals or name not in inputs or (output and output not in outputs):
+            raise contents.error(
+                f"{CARRY} has {pair.strip()!r}, which is not INPUT=OUTPUT. "
+                f"The graph takes {listing(inputs)}, and gives {listing(outputs)}."
+            )
+        if output and not fits(outputs[output], inputs[name]):
+            raise contents.error(f"{name} cannot be carried from {output}, which has another shape or dtype.")
+        pairs[name] = output
+    return pairs
+
+
 class Calls:
     """The calls of a graph that an inputs file describes.
 
@@ -84,12 +88,12 @@ class Calls:
     them, unless an output is their next value.
     """
 
-    def __init__(self, model: ModelProto, contents: Contents) -> None:
-        self.contents = contents
+    def __init__(self, graph: Graph, contents: Contents) -> None:
+        self.contents, model = contents, graph.model
         stored = {tensor.name for tensor in model.graph.initializer}
         declared = {value.name: value for value in model.graph.input}
         needed = [name for name in declared if name not in stored]
-        names = [*contents.tensors, *contents.others]
+        names = [name for name in contents.names() if name != CARRY or name in declared]
         if unknown := [name for name in names if name not in declared]:
             raise contents.error(
                 f"the graph has no input called {listing(unknown)}. It takes {listing(needed)}."
@@ -102,9 +106,12 @@ class Calls:
         if len({len(array) for array in self.each.values()}) > 1:
             counts = [f"{name} for {len(array)}" for name, array in self.each.items()]
             raise contents.error(f"the arrays are for different numbers of calls: {listing(counts)}.")
-        self.carried = {name: output for name, output in _successors(model).items() if name not in self.each}
+        pairs = graph.carried_from | _named_pairs(model, contents)
+        self.carried = {name: output for name, output in pairs.items() if output and name not in self.each}
         if missing := [name for name in needed if name not in given and name not in self.carried]:
-            raise contents.error(f"the graph also takes {listing(missing)}. Add that. {_OR_ITS_OWN}")
+            raise contents.error(
+                f"the graph also takes {listing(missing)}. Add that. {_NAME_IT} {_OR_ITS_OWN}"
+            )
         first = {name: array[0, ...] if name in stacked else array for name, array in given.items()}
         self.first = {
             name: self._zeros(declared, name, first) for name in needed if name not in given
@@ -208,9 +215,9 @@ def _applications(site: Site, results: Arrays) -> Iterator[_Application]:
     yield from map(_Application, inputs.swapaxes(1, 2), lengths, starts, finals)
 
 
-def _run(original: ModelProto, sites: tuple[Site, ...], contents: Contents) -> Iterator[_Application]:
-    calls, model = Calls(original, contents), ModelProto()
-    model.CopyFrom(original)
+def _run(graph: Graph, sites: tuple[Site, ...], contents: Contents) -> Iterator[_Application]:
+    calls, model = Calls(graph, contents), ModelProto()
+    model.CopyFrom(graph.model)
     wanted = {
         _output_name(site, value): (site.place, value)
         for site in sites
@@ -224,9 +231,9 @@ def _run(original: ModelProto, sites: tuple[Site, ...], contents: Contents) -> I
             yield from _applications(site, results)
 
 
-def is_reached(model: ModelProto, sites: tuple[Site, ...], contents: Contents) -> bool:
+def is_reached(graph: Graph, sites: tuple[Site, ...], contents: Contents) -> bool:
     """Whether the graph runs this RNN at all for these inputs."""
-    return next(_run(model, sites, contents), None) is not None
+    return next(_run(graph, sites, contents), None) is not None
 
 
 class _Joiner:
@@ -282,26 +289,23 @@ class _Joiner:
 
 
 def node_inputs(
-    network: Network, model: ModelProto, sites: tuple[Site, ...], can_carry: bool, contents: Contents
+    graph: Graph, sites: tuple[Site, ...], rnn: Network, can_carry: bool, contents: Contents
 ) -> Contents:
+    """The arrays of an inputs file for `rnn`, from running the graph on `contents`."""
     joiner = _Joiner(can_carry)
-    for run in _run(model, sites, contents):
+    for run in _run(graph, sites, contents):
         joiner.add(run)
         if joiner.size > limits.FILE_BYTES:
-            raise contents.error(f"{network.name} is fed too much data, {over_limit(joiner.size)}")
+            raise contents.error(f"{rnn.name} is fed too much data, {over_limit(joiner.size)}")
     if not joiner.inputs:
-        raise contents.error(
-            f"with these inputs, the graph does not take the branch that holds {network.name}."
-        )
+        raise contents.error(f"with these inputs, the graph does not take the branch that holds {rnn.name}.")
     if joiner.is_stream and not joiner.is_even():
-        raise contents.error(
-            f"{network.name} carries its state between calls with padding or with other rows."
-        )
-    parts = [part.name for part in network.recurrence.state]
+        raise contents.error(f"{rnn.name} carries its state between calls with padding or with other rows.")
+    parts = [part.name for part in rnn.recurrence.state]
     arrays = joiner.as_stream(parts) if joiner.is_stream else joiner.as_rows(parts)
     if arrays["inputs"].shape[1] == 1:
         raise contents.error(
-            f"{network.name} never took a step from its own last state. Stack a stream's frames along a "
-            "new first axis. If no output is named after the state that it renews, stack the states too."
+            f"{rnn.name} never took a step from its own last state. Stack a stream's frames along a "
+            f"new first axis. {_NAME_IT}"
         )
-    return flatten(f"{contents.origin}, as it reaches {network.name}", arrays)
+    return flatten(f"{contents.origin}, as it reaches {rnn.name}", arrays)

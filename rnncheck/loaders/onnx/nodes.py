@@ -1,5 +1,6 @@
 """A model's graphs, and their LSTM, GRU and RNN nodes."""
 
+import math
 from collections import ChainMap, defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -10,8 +11,16 @@ import torch
 from onnx import GraphProto, ModelProto, NodeProto, TensorProto, helper, numpy_helper
 from torch import Tensor
 
-from rnncheck.cells.gated import GRU, OPERATORS, QUANTISED_LSTM, RUNTIME_DOMAIN, Gates, Operator
-from rnncheck.cells.reset_first import from_gru
+from rnncheck.cells.gated import (
+    GRU,
+    OPERATORS,
+    QUANTISED_LSTM,
+    RNN_RELU,
+    RUNTIME_DOMAIN,
+    Gates,
+    Operator,
+    from_gru,
+)
 from rnncheck.errors import summary
 from rnncheck.formats.rounding import Integers, StoredInt8
 from rnncheck.loaders.contents import (
@@ -26,14 +35,14 @@ from rnncheck.loaders.onnx.capture import subgraphs_of
 from rnncheck.loaders.onnx.network import GraphNetwork
 from rnncheck.loaders.onnx.session import Place, Site, open_session
 
-BACKENDS = ("onnxruntime",)
-
 _FIRST_IR_WITHOUT_INITIALIZER_INPUTS = 4
 _OPERANDS = (
     *("X", "W", "R", "B", "sequence_lens", "initial_h", "initial_c", "P"),
     *("W_scale", "W_zero_point", "R_scale", "R_zero_point"),
 )
 _DIRECTIONS = {b"forward": 1, b"reverse": 1, b"bidirectional": 2}
+_SATURATED = 1000
+"""An argument past which the sigmoid and tanh are constant, even in float64."""
 _BACKWARDS = "The RNN runs from the last step to the first, so its steps are counted from the end."
 _OWN_START = (
     "The initial state in the file is not zero, and is used only if --inputs holds the graph's inputs."
@@ -152,8 +161,9 @@ def _operator(node: NodeProto, attributes: dict[str, Any], directions: int) -> O
     raise Unusable(f"its activations are {', '.join(given)}, and only {known} are modelled")
 
 
-def _refuse_other_equations(scope: Scope, attributes: dict[str, Any], peepholes: str) -> None:
-    if "clip" in attributes:
+def _refuse_other_equations(scope: Scope, cell: Gates, attributes: dict[str, Any], peepholes: str) -> None:
+    harmless_clip = torch.finfo(torch.float32).max if cell is RNN_RELU else _SATURATED
+    if not attributes.get("clip", math.inf) >= harmless_clip:
         raise Unusable(f"it clips its gates' inputs (clip={attributes['clip']:g}), which is not modelled")
     if attributes.get("input_forget"):
         raise Unusable("it couples its input and forget gates (input_forget=1), which is not modelled")
@@ -204,7 +214,7 @@ def read_node(scope: Scope, node: NodeProto, name: str) -> DiscoveredRNN:
         raise Unusable(f"its direction is {direction!r}, which ONNX does not define")
     count = _DIRECTIONS[direction]
     operator = _operator(node, attributes, count)
-    _refuse_other_equations(scope, attributes, operands["P"])
+    _refuse_other_equations(scope, operator.cell, attributes, operands["P"])
     check_sizes(hidden=attributes.get("hidden_size", 0))
 
     integers: list[Integers] = []
@@ -231,20 +241,19 @@ def read_node(scope: Scope, node: NodeProto, name: str) -> DiscoveredRNN:
     own_start = any(
         v and v in scope.fixed and scope.constant(v, "initial state").values.any() for v in site.start
     )
-    backwards = direction == b"reverse"
+    backwards, in_float64 = direction == b"reverse", dtype == "float64" and operands["R"] in scope.stored
     notes = (_BACKWARDS,) * backwards + (_OWN_START,) * own_start
     network = GraphNetwork(
-        layers, count == 2, name, notes=notes, model=scope.model, sites=(site,), backwards=backwards
+        layers, count == 2, name, notes=notes, in_float64=in_float64, sites=(site,), backwards=backwards
     )
     return served(network, operator.cell, dtype, integers)
 
 
 def served(network: GraphNetwork, cell: Gates, dtype: str, integers: Sequence[Integers]) -> DiscoveredRNN:
-    """The RNN, with ONNX Runtime as its default backend and any int8 weights as the file stores them."""
+    """The RNN, with the modes that ONNX Runtime has for it, and any int8 weights as the file stores them."""
     network = replace(
         network,
         notes=(ALREADY_INT8,) * dtype.endswith("int8") + network.notes,
-        backends=BACKENDS,
         modes=served_modes(cell, bool(integers)),
         stored_int8=StoredInt8(tuple(integers)),
     )

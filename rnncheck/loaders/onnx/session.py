@@ -1,20 +1,25 @@
 """Starting ONNX Runtime, and where in a graph an RNN is applied. It needs no extra to be imported."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
-INSTALL = "pip install 'rnncheck[onnx]'"
+INSTALL = "pip install onnx onnxruntime"
 _FATAL_ONLY = 4
 
 
 def open_session(model: Any) -> Any:
-    """A session on one CPU thread. More would split the batch, and give each part its own int8 scale."""
+    """A session for a model or a path, on one CPU thread.
+
+    More would split the batch, and give each part its own int8 scale.
+    """
     import onnxruntime
 
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = options.inter_op_num_threads = 1
     options.log_severity_level = _FATAL_ONLY  # An error is raised too, and would otherwise be shown twice.
-    return onnxruntime.InferenceSession(model.SerializeToString(), options, ["CPUExecutionProvider"])
+    source = str(model) if isinstance(model, Path) else model.SerializeToString()
+    return onnxruntime.InferenceSession(source, options, ["CPUExecutionProvider"])
 
 
 Place = tuple[tuple[int, str], ...]
@@ -22,6 +27,18 @@ Place = tuple[tuple[int, str], ...]
 
 RNNS_OWN = "inputs"
 """The name of the array that holds what the RNN itself is fed, and not what its graph is."""
+CARRY = "carry"
+"""The name of the entry in which a user pairs a graph's inputs with its outputs."""
+
+
+@dataclass(frozen=True)
+class Graph:
+    """An ONNX file, as its RNNs share it."""
+
+    path: Path
+    model: Any
+    carried_from: dict[str, str] = field(default_factory=dict)
+    """The output that is the next value of each input that is a state."""
 
 
 @dataclass(frozen=True)

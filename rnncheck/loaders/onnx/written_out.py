@@ -166,5 +166,5 @@ def read_cell(applications: list[WrittenOut], name: str) -> DiscoveredRNN:
         start = (each.products[hh].data, each.old_c)
         return Site(each.scope.place, each.products[ih].data, start, each.final, one_step=True)
 
-    network = GraphNetwork((layer,), name=name, model=cell.scope.model, sites=tuple(map(site, applications)))
+    network = GraphNetwork((layer,), name=name, sites=tuple(map(site, applications)))
     return served(network, LSTM, sides[hh].dtype, [side.integers for side in sides if side.integers])

@@ -8,6 +8,7 @@ from rnncheck.backends.reference import reference
 from rnncheck.errors import InputError
 from rnncheck.loaders.checkpoint import load_network, module_names
 from rnncheck.loaders.inputs import load_feed
+from rnncheck.loaders.inventory import inventory
 from tests.deployed import CPU, error, run, silero_file
 from tests.loaders.onnx.graphs import (
     HIDDEN,
@@ -43,7 +44,7 @@ def streaming_model(folder, state="h0", renewed="hn"):
     return save(folder, [FRONT, layer], weights("GRU"), inputs, ["y", renewed])
 
 
-@pytest.mark.parametrize("names", [("h0", "hn"), ("cache", "cache_out"), ("state_in", "new_state")])
+@pytest.mark.parametrize("names", [("h0", "hn"), ("cache", "cache_out"), ("input_3", "stack_2")])
 @pytest.mark.parametrize("start", [None, noise(1, 3, HIDDEN)])
 def test_a_state_is_carried_from_call_to_call(tmp_path, names, start):
     path = streaming_model(tmp_path, *names)
@@ -51,6 +52,81 @@ def test_a_state_is_carried_from_call_to_call(tmp_path, names, start):
     whole = {"x": np.concatenate(CALLS), names[0]: np.zeros((1, 3, HIDDEN), "f") if start is None else start}
     assert error(y, batch_first(session(path).run(None, whole)[0])) < 2e-6
     assert feed.resets is None
+
+
+def pairs_of(path):
+    return {
+        each["name"]: each["carried_from"] for each in inventory(path)["graph_inputs"] if each["carried_from"]
+    }
+
+
+def test_states_are_paired_by_the_graph_where_names_mislead(tmp_path):
+    state = ["B", HIDDEN]
+    nodes = [
+        node("Unsqueeze", "input_2,axis", "h"),
+        node("Unsqueeze", "input_3,axis", "unmasked"),
+        node("Mul", "keep,unmasked", "c"),
+        rnn("LSTM", "input_1,W,R,B,,h,c", "y,hn,cn"),
+        node("Squeeze", "cn,axis", "output_2"),
+        node("Squeeze", "hn,axis", "output_3"),
+        node("Sin", "input_1", "output_1"),
+    ]
+    inputs = [value("input_1", ["T", "B", WIDTH]), value("input_2", state), value("input_3", state)]
+    outputs = [value("output_1", ["T", "B", WIDTH]), value("output_2", state), value("output_3", state)]
+    path = save(tmp_path, nodes, weights("LSTM") | {"axis": [0], "keep": np.float32(1)}, inputs, outputs)
+    assert pairs_of(path) == {"input_2": "output_3", "input_3": "output_2"}
+    zeros = np.zeros((3, HIDDEN), "f")
+    final = session(path).run(None, {"input_1": np.concatenate(CALLS), "input_2": zeros, "input_3": zeros})[2]
+    assert error(audited(path, {"input_1": CALLS})[0][:, -1], final) < 2e-6
+
+
+@pytest.mark.parametrize(
+    ("output", "carried"),
+    [
+        (value("memo_out", [2, WIDTH]), True),
+        (value("memo_out", [1, WIDTH]), False),
+        (value("memo_out", [2, WIDTH, 1]), False),
+        (value("memo_out", [2, WIDTH], INT64), False),
+    ],
+)
+def test_a_namesake_must_have_the_inputs_shape_and_dtype(tmp_path, output, carried):
+    nodes = [rnn(), node("Sin", "memo", "memo_out")]
+    path = save(tmp_path, nodes, weights("LSTM"), [SEQUENCE, value("memo", [2, WIDTH])], ["y", output])
+    assert pairs_of(path) == ({"memo": "memo_out"} if carried else {})
+
+
+def test_the_only_data_is_not_carried_from_its_namesake(tmp_path):
+    path = save(tmp_path, [rnn(), node("Sin", "x", "x_out")], weights("LSTM"), outputs=["y", "x_out"])
+    assert pairs_of(path) == {}
+
+
+def hidden_pair(folder):
+    """The state passes through arithmetic on its way out, and its two names have nothing in common."""
+    nodes = [rnn("GRU", "x,W,R,B,,memory", "y,final"), node("Max", "final,final", "other")]
+    outputs = [value("y", [None] * 4), "other"]
+    return save(folder, nodes, weights("GRU"), [SEQUENCE, value("memory", [1, "B", HIDDEN])], outputs)
+
+
+def test_the_user_can_name_a_pair(tmp_path):
+    path = hidden_pair(tmp_path)
+    np.savez(tmp_path / "x.npz", x=CALLS, carry="memory = other")
+    whole = {"x": np.concatenate(CALLS), "memory": np.zeros((1, 3, HIDDEN), "f")}
+    assert error(audited(path, tmp_path / "x.npz")[0], batch_first(session(path).run(None, whole)[0])) < 2e-6
+
+
+@pytest.mark.parametrize(
+    ("carry", "cause"),
+    [
+        (None, 'also takes memory.*carry="INPUT=OUTPUT'),
+        ("memory=", "also takes memory"),
+        ("memory=hn", "not INPUT=OUTPUT.*gives y, other"),
+        ("memory=y", "another shape or dtype"),
+        (["memory=other"], "one string"),
+    ],
+)
+def test_a_missing_or_wrong_pair_names_its_cause(tmp_path, carry, cause):
+    with pytest.raises(InputError, match=cause):
+        audited(hidden_pair(tmp_path), {"x": CALLS, "carry": carry})
 
 
 def test_recorded_states_show_where_a_row_starts_anew(tmp_path):

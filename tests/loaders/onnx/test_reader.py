@@ -11,6 +11,7 @@ from rnncheck import limits
 from rnncheck.backends.reference import reference
 from rnncheck.errors import InputError
 from rnncheck.loaders.checkpoint import load_network, module_names
+from rnncheck.loaders.containers import files_of
 from rnncheck.loaders.inputs import load_feed
 from rnncheck.loaders.inventory import inventory
 from tests.deployed import CPU, error, run
@@ -192,6 +193,23 @@ def test_what_is_not_modelled_is_refused_by_name(tmp_path, options, changed, cau
     assert cause in inventory(path)["rnns"][0]["refused"]
 
 
+@pytest.mark.parametrize("clip", [np.inf, float(np.finfo("f").max), 1e6])
+def test_a_clip_that_changes_nothing(tmp_path, clip):
+    path = save(tmp_path, [rnn(clip=clip)], weights("LSTM"))
+    assert error(audited(path), expected(path)) < 2e-6
+
+
+def test_a_relu_is_changed_by_any_finite_clip(tmp_path):
+    with pytest.raises(InputError, match="clips"):
+        load_network(save(tmp_path, [rnn("RNN", activations=["Relu"], clip=1e6)], weights("RNN")))
+
+
+def test_the_files_of_a_model_include_its_external_data(tmp_path):
+    path = stored_as("external", tmp_path)
+    assert files_of(path) == [str(path), str(tmp_path / "data.bin")]
+    assert files_of(tmp_path / "missing") == [str(tmp_path / "missing")]
+
+
 def test_nodes_without_names_get_distinct_ones(tmp_path):
     nodes = [rnn(name="", outputs=output) for output in "yz"]
     assert module_names(save(tmp_path, nodes, weights("LSTM"))) == ["LSTM", "LSTM#2"]
@@ -260,5 +278,5 @@ def test_a_graph_with_no_rnn_says_so(tmp_path):
 def test_without_the_extra_the_error_names_it(tmp_path, monkeypatch):
     path = save(tmp_path, [rnn()], weights("LSTM"))
     monkeypatch.setitem(sys.modules, "onnxruntime", None)
-    with pytest.raises(InputError, match=r"rnncheck\[onnx\]"):
+    with pytest.raises(InputError, match="pip install onnx onnxruntime"):
         load_network(path)
