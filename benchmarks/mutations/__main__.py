@@ -1,82 +1,125 @@
-"""Plant faults that the gate must catch, and run unusual backends that it must let pass.
+"""Plant faults that the gate must catch, and run right backends that it must let pass.
 
-    python -m benchmarks.mutations
+    python -m benchmarks.mutations --seeds 0 1000
 
-It needs no GPU, and exits with 1 after any miss or false alarm.
+Each seed is one trial in each suite. It needs no GPU, and exits with 1 after any miss or false alarm.
 """
 
 import argparse
+import json
 import multiprocessing
+import os
 import sys
-from collections import Counter
-from itertools import product
-from typing import Any
+import time
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import asdict
+from pathlib import Path
 
+import numpy as np
 import torch
 
-from benchmarks.mutations.faults import FAULTS
-from benchmarks.mutations.trials import MODES, Outcome, miss, outcome
-from benchmarks.mutations.unusual import UNUSUAL
+from benchmarks.mutations.trials import SUITES, Outcome, run_trial
+from rnncheck.metrics import DEFAULT_MAX_EXCESS
+
+Job = tuple[str, int, str]
+"""A suite, a seed and the name of a backend."""
+
+_PERCENTILES = (0, 1, 10, 50, 90, 99, 100)
 
 
-def _tell(problem: str | None, *about: object) -> None:
-    if problem:
-        print(*about, problem, sep=" | ", file=sys.stderr, flush=True)
+def _jobs(suites: list[str], seeds: range, only: list[str]) -> list[Job]:
+    names = {
+        suite: [name for name in SUITES[suite] if any(part in name for part in only)] for suite in suites
+    }
+    return [(suite, seed, each[seed % len(each)]) for seed in seeds for suite, each in names.items() if each]
 
 
-def _miss(name: str, mode: str, seed: int) -> str | None:
-    _tell(problem := miss(name, mode, seed), "miss", name, mode, seed)
-    return problem
+def _run_job(job: Job) -> Outcome:
+    return run_trial(*job)
 
 
-def _outcome(name: str, seed: int) -> Outcome:
-    found = outcome(name, seed)
-    _tell(found.false_alarm, "false alarm", name, seed)
-    return found
+def _outcomes(jobs: list[Job], processes: int | None, seconds: float | None) -> Iterator[Outcome]:
+    """The outcomes as they come, until the time is up."""
+    began = time.monotonic()
+    with multiprocessing.Pool(processes, torch.set_num_threads, (1,)) as pool:
+        results = pool.imap_unordered(_run_job, jobs)
+        with suppress(multiprocessing.TimeoutError):
+            for _ in jobs:
+                yield results.next(seconds and max(began + seconds - time.monotonic(), 0))
 
 
-def _faults(pool: Any, names: list[str], seeds: range) -> int:
-    jobs = list(product(names, MODES, seeds))
-    missed = Counter(
-        (FAULTS[name].kind, mode)
-        for (name, mode, _), problem in zip(jobs, pool.starmap(_miss, jobs, 1), strict=True)
-        if problem
-    )
-    print(f"| Faults in | Faults | {' | '.join(f'Caught in {mode}' for mode in MODES)} |\n{'|---' * 5}|")
-    for kind, count in Counter(FAULTS[name].kind for name in names).items():
-        runs = count * len(seeds)
-        print(
-            f"| {kind} | {count} |",
-            *(f"{runs - missed[kind, mode]} of {runs} |" for mode in MODES),
-            flush=True,
-        )
-    return missed.total()
+def _print_table(header: list[str], rows: list[list[object]]) -> None:
+    print()
+    for row in (header, ["---"] * len(header), *rows):
+        print("|", " | ".join(map(str, row)), "|")
 
 
-def _unusual(pool: Any, names: list[str], seeds: range) -> int:
-    print("\n| A right backend with | Runs | False alarms | Inconclusive |\n|---|---|---|---|")
-    total = 0
-    for name in names:
-        outcomes = pool.starmap(_outcome, product([name], seeds), 1)
-        total += (alarms := sum(bool(each.false_alarm) for each in outcomes))
-        inconclusive = sum(each.inconclusive for each in outcomes)
-        print(f"| {name} | {len(seeds)} | {alarms} | {inconclusive} |", flush=True)
-    return total
+def _print_counts(outcomes: list[Outcome]) -> None:
+    groups = defaultdict(list)
+    for each in outcomes:
+        kind = SUITES[each.suite][each.name].kind
+        groups[each.suite, "all"].append(each)
+        if each.suite in ("planted", "right"):
+            groups[each.suite, kind].append(each)
+
+    def counts(group: list[Outcome]) -> list[int]:
+        problems = sum(bool(each.problem) for each in group)
+        inconclusive = sum(each.status == "inconclusive" for each in group)
+        wrong = sum(each.by_a_check or each.gross for each in group)
+        return [len({each.name for each in group}), len(group), problems, inconclusive, wrong]
+
+    header = ["Suite", "Kind", "Backends", "Trials", "Misses or false alarms", "Inconclusive", "Called wrong"]
+    _print_table(header, [[*key, *counts(group)] for key, group in sorted(groups.items())])
+
+
+def _print_excess(outcomes: list[Outcome]) -> None:
+    planted = [each for each in outcomes if each.suite == "planted"]
+    groups = {
+        "right": [each for each in outcomes if each.suite == "right"],
+        "planted": planted,
+        "planted, and not called wrong": [each for each in planted if not (each.by_a_check or each.gross)],
+    }
+    rows: list[list[object]] = []
+    for title, group in groups.items():
+        if sizes := [each.excess for each in group if each.excess is not None]:
+            percentiles = np.percentile(sizes, _PERCENTILES, method="nearest")
+            rows.append([title, len(sizes), *(f"{size:.3g}" for size in percentiles)])
+    header = [f"`excess`, whose limit is {DEFAULT_MAX_EXCESS:g}", "Trials", *(f"{p}%" for p in _PERCENTILES)]
+    _print_table(header, rows)
+
+
+def _report_problem(outcome: Outcome) -> None:
+    word = "false alarm" if outcome.suite in ("right", "unusual") else "miss"
+    workload = " ".join(f"{name}={value}" for name, value in outcome.options.items())
+    print(word, outcome.name, workload, outcome.problem, f"excess {outcome.excess}", sep=" | ", flush=True)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("--seeds", type=int, default=10, help="for each fault in each mode")
-    parser.add_argument("--runs", type=int, default=100, help="for each unusual backend")
-    parser.add_argument("--first-seed", type=int, default=0)
-    parser.add_argument("--only", default="", help="a part of the names to run")
-    parser.add_argument("--jobs", type=int, help="processes; by default one for each core")
+    parser.add_argument("--seeds", type=int, nargs=2, default=(0, 1000), metavar=("START", "STOP"))
+    parser.add_argument("--suites", nargs="+", choices=SUITES, default=["planted", "right"])
+    parser.add_argument("--only", nargs="+", default=[""], help="parts of the names of the backends to run")
+    parser.add_argument("--processes", type=int, help="by default one for each core")
+    parser.add_argument("--seconds", type=float, help="stop after so long, and sum up what has run")
+    parser.add_argument("--out", type=Path, default=os.devnull, help="a file for each trial's line of JSON")
     options = parser.parse_args()
-    faults, unusual = ([name for name in names if options.only in name] for names in (FAULTS, UNUSUAL))
-    seeds, runs = (range(options.first_seed, options.first_seed + n) for n in (options.seeds, options.runs))
-    with multiprocessing.Pool(options.jobs, torch.set_num_threads, (1,)) as pool:
-        problems = _faults(pool, faults, seeds) + _unusual(pool, unusual, runs)
-    sys.exit(bool(problems))
+
+    jobs, outcomes = _jobs(options.suites, range(*options.seeds), options.only), []
+    with options.out.open("w") as lines:
+        for outcome in _outcomes(jobs, options.processes, options.seconds):
+            outcomes.append(outcome)
+            print(json.dumps(asdict(outcome)), file=lines, flush=True)
+            if outcome.problem:
+                _report_problem(outcome)
+    _print_counts(outcomes)
+    _print_excess(outcomes)
+    seconds = sum(each.seconds for each in outcomes)
+    print(
+        f"\n{len(outcomes)} of {len(jobs)} trials took {seconds:.0f} s of CPU with torch {torch.__version__}."
+    )
+    sys.exit(not outcomes or any(each.problem for each in outcomes))
 
 
 if __name__ == "__main__":

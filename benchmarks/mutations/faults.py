@@ -1,4 +1,4 @@
-"""Backends that are each wrong in one way."""
+"""GRU and LSTM backends that are each wrong in one way."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -8,12 +8,24 @@ import torch
 from torch import Tensor
 from torch.nn.functional import dropout, hardsigmoid, hardtanh, pad, softsign
 
-from benchmarks.mutations.kernel import Kernel, Place, Subject, rounded, straight_through, with_gradient
+from benchmarks.mutations.hooks import (
+    always,
+    earlier,
+    gradient,
+    in_bf16,
+    later,
+    where,
+    zero,
+    zero_at,
+    zero_from,
+)
+from benchmarks.mutations.kernel import Kernel, Place, rounded, straight_through, subjects, with_gradient
 
 PRECISION = "precision, against a baseline"
+"""The kind of the faults that are too small for any limit but a baseline."""
+FP32, FP32_STATE = {"modes": "ieee"}, {"modes": ["ieee", "tf32"]}
 LSTM, GRU = {"cells": "lstm"}, {"cells": "gru"}
 DEEP, BOTH_WAYS, LONG = {"layers": 2}, {"bidirectional": True}, {"steps": 300, "reset_prob": 0.0}
-Hook = Callable[..., Any]
 
 
 def _gate_order(*order: int) -> Kernel:
@@ -32,43 +44,8 @@ def _gate(number: int, count: int, change: Callable[[Tensor], Tensor]) -> Callab
     )
 
 
-def _where(condition: Callable[[Place], bool], change: Callable[[Tensor], Tensor]) -> Hook:
-    return lambda value, at: change(value) if condition(at) else value
-
-
 def _every(steps: int, change: Callable[[Tensor], Tensor]) -> Kernel:
-    return Kernel(carry=_where(lambda at: at.step % steps == steps - 1, change))
-
-
-def _zero(value: Tensor) -> Tensor:
-    return value * 0
-
-
-def _zero_at(axis: int, index: int) -> Callable[[Tensor], Tensor]:
-    """Where the axis is long enough to have that index."""
-
-    def change(values: Tensor) -> Tensor:
-        size = values.shape[axis]
-        return values.index_fill(axis, torch.tensor([index % size]), 0) if index < size else values
-
-    return change
-
-
-def _always(change: Callable[[Tensor], Tensor]) -> Hook:
-    return lambda value, at: change(value)
-
-
-def _later(values: Tensor) -> Tensor:
-    """Each step gets the one before it."""
-    return torch.cat([torch.zeros_like(values[:, :1]), values[:, :-1]], 1)
-
-
-def _earlier(values: Tensor) -> Tensor:
-    return _later(values.flip(1)).flip(1)
-
-
-def _gradient(change: Callable[[Tensor], Tensor]) -> Callable[[Tensor], Tensor]:
-    return lambda value: with_gradient(value, change)
+    return Kernel(carry=where(lambda at: at.step % steps == steps - 1, change))
 
 
 def _ignores_lengths(rnn: Any, x: Tensor, state: Any, resets: Tensor, mode: str, lengths: Any) -> Any:
@@ -80,8 +57,8 @@ def _single_steps_ignore_resets(rnn: Any, x: Tensor, state: Any, resets: Tensor,
 
 
 def _after_each_chunk(steps: int, change: Callable[[Tensor], Tensor]) -> Kernel:
-    """As `_every`, and a call that ends with a chunk returns the changed state."""
-    return replace(_every(steps, change), final=_where(lambda at: at.step % steps == 0, change))
+    """The kernel of `_every`, in which a call that ends with a chunk returns the changed state."""
+    return replace(_every(steps, change), final=where(lambda at: at.step % steps == 0, change))
 
 
 def _ends_a_step_late(rnn: Any, x: Tensor, state: Any, resets: Tensor, mode: str, lengths: Any) -> Any:
@@ -94,7 +71,7 @@ def _gradient_enters_late(rnn: Any, x: Tensor, state: Any, resets: Tensor, mode:
 
 
 def row_by_row(rnn: Any, x: Tensor, state: Any, resets: Tensor, mode: str, lengths: Any = None) -> Any:
-    """Right: each row in a call of its own, up to its length."""
+    """A right backend that takes each row in a call of its own, up to its length."""
     parts, outputs, finals = state if isinstance(state, tuple) else (state,), [], []
     for row, end in enumerate([x.shape[1]] * len(x) if lengths is None else lengths.tolist()):
         own = slice(row, row + 1)
@@ -102,6 +79,10 @@ def row_by_row(rnn: Any, x: Tensor, state: Any, resets: Tensor, mode: str, lengt
         outputs.append(pad(y, (0, 0, 0, x.shape[1] - y.shape[1])))
         finals.append(final)
     return torch.cat(outputs), tuple(torch.cat(part, 1) for part in zip(*finals, strict=True))
+
+
+def _not_finite_near_one(x: Tensor) -> Tensor:
+    return torch.where(x.sigmoid() > 0.998, torch.nan, x.sigmoid())
 
 
 def _coarser(at: Place, by: int) -> int:
@@ -120,116 +101,131 @@ _BY_KIND: dict[str, dict[str, tuple[Any, ...]]] = {
         "torch's hard sigmoid": (Kernel(sigmoid=hardsigmoid),),
         "a hard tanh": (Kernel(tanh=hardtanh),),
         "softsign for tanh": (Kernel(tanh=softsign),),
-        "no input bias": (_weight(2, _zero),),
-        "no recurrent bias": (_weight(3, _zero),),
+        "no input bias": (_weight(2, zero),),
+        "no recurrent bias": (_weight(3, zero),),
         "1 added to the forget bias": (_weight(2, _gate(1, 4, lambda b: b + 1)), LSTM),
         "1 minus the update gate": (Kernel(weights=lambda ws, at: [*map(_gate(1, 3, torch.neg), ws)]), GRU),
         "each gate's W_hh transposed": (
             _weight(1, lambda w: w.unflatten(0, (-1, w.shape[1])).mT.flatten(0, 1)),
         ),
-        "the last input feature dropped": (Kernel(inputs=_always(_zero_at(2, -1))),),
-        "dropout left on": (Kernel(outputs=_always(lambda y: dropout(y, 0.1))),),
-        "outputs a step late": (Kernel(outputs=_always(_later)),),
+        "the last input feature dropped": (Kernel(inputs=always(zero_at(2, -1))),),
+        "dropout left on": (Kernel(outputs=always(lambda y: dropout(y, 0.1))),),
+        "outputs a step late": (Kernel(outputs=always(later)),),
         "the reverse direction not flipped back": (
-            Kernel(outputs=_where(lambda at: at.reverse, lambda y: y.flip(1))),
+            Kernel(outputs=where(lambda at: at.reverse, lambda y: y.flip(1))),
             BOTH_WAYS,
         ),
     },
     "the carried state": {
-        "the initial state ignored": (Kernel(initial=_always(_zero)),),
-        "the initial c ignored": (Kernel(initial=_where(lambda at: at.part == 1, _zero)), LSTM),
-        "a random initial state": (Kernel(initial=_always(torch.randn_like)),),
-        "the initial state halved": (Kernel(initial=_always(lambda s: s / 2)),),
-        "another row's initial state": (Kernel(initial=_always(lambda s: s.roll(1, 0))),),
+        "the initial state ignored": (Kernel(initial=always(zero)),),
+        "the initial c ignored": (Kernel(initial=where(lambda at: at.part == 1, zero)), LSTM),
+        "a random initial state": (Kernel(initial=always(torch.randn_like)),),
+        "the initial state halved": (Kernel(initial=always(lambda s: s / 2)),),
+        "another row's initial state": (Kernel(initial=always(lambda s: s.roll(1, 0))),),
         "the second layer's initial state ignored": (
-            Kernel(initial=_where(lambda at: at.layer == 1, _zero)),
+            Kernel(initial=where(lambda at: at.layer == 1, zero)),
             DEEP,
         ),
-        "the state dropped every 16 steps": (_every(16, _zero),),
-        "the state dropped every 64 steps": (_every(64, _zero), LONG),
-        "the state dropped every 256 steps": (_every(256, _zero), LONG),
-        "the same, with slow units": (_every(256, _zero), LONG | {"regime": "slow"}),
-        "the state dropped after every 256th step": (_after_each_chunk(256, _zero), LONG),
+        "the state dropped every 16 steps": (_every(16, zero),),
+        "the state dropped every 64 steps": (_every(64, zero), LONG),
+        "the state dropped every 256 steps": (_every(256, zero), LONG),
+        "the same, with slow units": (_every(256, zero), LONG | {"regime": "slow"}),
+        "the state dropped after every 256th step": (_after_each_chunk(256, zero), LONG),
         "the state halved every 32 steps": (_every(32, lambda s: s / 2),),
     },
     "the final state": {
-        "zero": (Kernel(final=_always(_zero)),),
-        "never written": (Kernel(final=_always(torch.randn_like)),),
+        "zero": (Kernel(final=always(zero)),),
+        "never written": (Kernel(final=always(torch.randn_like)),),
         "a step old": (Kernel(stale_final=True),),
-        "c through tanh": (Kernel(final=_where(lambda at: at.part == 1, torch.tanh)), LSTM),
-        "another row's": (Kernel(final=_always(lambda s: s.roll(1, 0))),),
-        "zero after long calls": (Kernel(final=_where(lambda at: at.step > 200, _zero)), LONG),
+        "c through tanh": (Kernel(final=where(lambda at: at.part == 1, torch.tanh)), LSTM),
+        "another row's": (Kernel(final=always(lambda s: s.roll(1, 0))),),
+        "zero after long calls": (Kernel(final=where(lambda at: at.step > 200, zero)), LONG),
         "zero where the length is a multiple of 32": (
-            Kernel(final=_where(lambda at: at.step % 32 == 0, _zero)),
+            Kernel(final=where(lambda at: at.step % 32 == 0, zero)),
             {"steps": 160},
         ),
-        "the reverse direction's zero": (Kernel(final=_where(lambda at: at.reverse, _zero)), BOTH_WAYS),
+        "the reverse direction's zero": (Kernel(final=where(lambda at: at.reverse, zero)), BOTH_WAYS),
     },
     "resets": {
-        "ignored": (Kernel(flags=_always(torch.zeros_like)),),
-        "ignored at the first step": (Kernel(flags=_always(_zero_at(1, 0))),),
-        "ignored at the last step": (Kernel(flags=_always(_zero_at(1, -1))),),
-        "ignored at step 32": (Kernel(flags=_always(_zero_at(1, 31))),),
-        "ignored at step 65": (Kernel(flags=_always(_zero_at(1, 64))), {"steps": 80}),
+        "ignored": (Kernel(flags=always(torch.zeros_like)),),
+        "ignored at the first step": (Kernel(flags=always(zero_at(1, 0))),),
+        "ignored at the last step": (Kernel(flags=always(zero_at(1, -1))),),
+        "ignored at step 32": (Kernel(flags=always(zero_at(1, 31))),),
+        "ignored at step 65": (Kernel(flags=always(zero_at(1, 64))), {"steps": 80}),
         "ignored in a call of one step": (_single_steps_ignore_resets,),
-        "ignored in the last row": (Kernel(flags=_always(_zero_at(0, -1))),),
-        "the second of two in a row ignored": (Kernel(flags=_always(lambda r: r & ~_later(r))),),
-        "only each row's first": (Kernel(flags=_always(lambda r: r & (r.cumsum(1) == 1))),),
-        "a step late": (Kernel(flags=_always(_later)),),
-        "a step early": (Kernel(flags=_always(_earlier)),),
-        "applied to every row": (Kernel(flags=_always(lambda r: r.any(0).expand_as(r))),),
+        "ignored in the last row": (Kernel(flags=always(zero_at(0, -1))),),
+        "the second of two in a row ignored": (Kernel(flags=always(lambda r: r & ~later(r))),),
+        "only each row's first": (Kernel(flags=always(lambda r: r & (r.cumsum(1) == 1))),),
+        "a step late": (Kernel(flags=always(later)),),
+        "a step early": (Kernel(flags=always(earlier)),),
+        "applied to every row": (Kernel(flags=always(lambda r: r.any(0).expand_as(r))),),
         "c not reset": (Kernel(reset=lambda s, r, at: s if at.part else s * ~r), LSTM),
         "h not reset": (Kernel(reset=lambda s, r, at: s * ~r if at.part else s), LSTM),
         "1% of the state leaks through": (Kernel(reset=lambda s, r, at: torch.where(r, s * 0.01, s)),),
         "ignored in the second layer": (
-            Kernel(flags=_where(lambda at: at.layer == 1, torch.zeros_like)),
+            Kernel(flags=where(lambda at: at.layer == 1, torch.zeros_like)),
             DEEP,
         ),
         "a step late in the reverse direction": (
-            Kernel(flags=_where(lambda at: at.reverse, _later)),
+            Kernel(flags=where(lambda at: at.reverse, later)),
             BOTH_WAYS,
         ),
     },
     "independence and padding": {
-        "5% of the next step's input": (Kernel(inputs=_always(lambda x: x + 0.05 * _earlier(x))),),
-        "3% of the next step's output": (Kernel(outputs=_always(lambda y: y + 0.03 * _earlier(y))),),
-        "inputs centred over time": (Kernel(inputs=_always(lambda x: x - x.mean(1, keepdim=True))),),
-        "5% of the next row's state": (Kernel(carry=_always(lambda s: s + 0.05 * s.roll(1, 0))),),
-        "outputs centred over the batch": (Kernel(outputs=_always(lambda y: y - y.mean(0))),),
+        "5% of the next step's input": (Kernel(inputs=always(lambda x: x + 0.05 * earlier(x))),),
+        "3% of the next step's output": (Kernel(outputs=always(lambda y: y + 0.03 * earlier(y))),),
+        "inputs centred over time": (Kernel(inputs=always(lambda x: x - x.mean(1, keepdim=True))),),
+        "5% of the next row's state": (Kernel(carry=always(lambda s: s + 0.05 * s.roll(1, 0))),),
+        "outputs centred over the batch": (Kernel(outputs=always(lambda y: y - y.mean(0))),),
         "lengths taken and ignored": (_ignores_lengths, PADDED),
         "one step of padding run": (_ends_a_step_late, PADDED),
     },
     "single places": {
-        "step 200's outputs zero": (Kernel(outputs=_always(_zero_at(1, 199))), LONG),
+        "step 200's outputs zero": (Kernel(outputs=always(zero_at(1, 199))), LONG),
         "one row of step 200 zero": (
-            Kernel(outputs=_always(lambda y: torch.cat([_zero_at(1, 199)(y[:1]), y[1:]]))),
+            Kernel(outputs=always(lambda y: torch.cat([zero_at(1, 199)(y[:1]), y[1:]]))),
             LONG,
         ),
-        "the last row zero": (Kernel(outputs=_always(_zero_at(0, -1))), {"batch": 33}),
-        "the last unit zero": (Kernel(outputs=_always(_zero_at(2, -1))), {"hidden": 129}),
+        "the last row zero": (Kernel(outputs=always(zero_at(0, -1))), {"batch": 33}),
+        "the last unit zero": (Kernel(outputs=always(zero_at(2, -1))), {"hidden": 129}),
         "dead from step 5 on a chaotic workload": (
-            Kernel(carry=_where(lambda at: at.step >= 3, _zero)),
+            Kernel(carry=where(lambda at: at.step >= 3, zero)),
             {"regime": "chaotic"},
         ),
     },
     "gradients": {
-        "the state detached at every step": (Kernel(carry=_always(Tensor.detach)),),
+        "the state detached at every step": (Kernel(carry=always(Tensor.detach)),),
         "the state detached every 32 steps": (_every(32, Tensor.detach),),
         "the state detached every 256 steps": (_every(256, Tensor.detach), LONG),
         "flowing through resets": (Kernel(reset=lambda s, r, at: s - (s * r).detach()),),
         "cut in every row at one row's reset": (Kernel(reset=lambda s, r, at: s.detach() * ~r),),
         "none for W_hh": (_weight(1, Tensor.detach),),
-        "none for the inputs": (Kernel(inputs=_always(Tensor.detach)),),
-        "doubled for a bias": (_weight(3, _gradient(lambda g: 2 * g)),),
-        "the inputs' a step late": (Kernel(inputs=_always(_gradient(_later))),),
-        "negated through the final state": (Kernel(final=_always(_gradient(torch.neg))),),
+        "none for the inputs": (Kernel(inputs=always(Tensor.detach)),),
+        "doubled for a bias": (_weight(3, gradient(lambda g: 2 * g)),),
+        "the inputs' a step late": (Kernel(inputs=always(gradient(later))),),
+        "negated through the final state": (Kernel(final=always(gradient(torch.neg))),),
         "halved through the final c": (
-            Kernel(final=_where(lambda at: at.part == 1, _gradient(lambda g: g / 2))),
+            Kernel(final=where(lambda at: at.part == 1, gradient(lambda g: g / 2))),
             LSTM,
         ),
-        "negated for the initial state": (Kernel(initial=_always(_gradient(torch.neg))),),
+        "negated for the initial state": (Kernel(initial=always(gradient(torch.neg))),),
         "a padded row's final state's enters at the last step": (_gradient_enters_late, PADDED),
         "tanh's left out": (Kernel(tanh=lambda x: straight_through(x, x.tanh())),),
+    },
+    "age": {
+        "the forget gate capped at 0.995": (Kernel(sigmoid=lambda x: x.sigmoid().clamp(max=0.995)), FP32),
+        "gates above 0.998 not finite": (Kernel(sigmoid=_not_finite_near_one), FP32_STATE),
+        "outputs zero from step 100": (Kernel(outputs=always(zero_from(100))),),
+        "the state dropped at step 128": (Kernel(carry=where(lambda at: at.step == 127, zero)),),
+        "c clipped to 3": (Kernel(carry=always(lambda s: s.clamp(-3, 3))), LSTM | FP32_STATE),
+    },
+    "precision": {
+        "bf16 operands in ieee": (Kernel(operand=lambda x, at: rounded(x, 7)), FP32),
+        "bf16 operands in tf32": (Kernel(operand=lambda x, at: rounded(x, 7)), {"modes": "tf32"}),
+        "TF32 operands in ieee": (Kernel(operand=lambda x, at: rounded(x, 10)), FP32),
+        "a bf16 state": (Kernel(carry=always(in_bf16)), FP32_STATE),
+        "a bf16 final state": (Kernel(final=always(in_bf16)), FP32),
+        "backward products in bf16": (Kernel(product=always(gradient(in_bf16))), FP32),
     },
     PRECISION: {
         "operands two bits coarser": (Kernel(operand=lambda x, at: rounded(x, _coarser(at, 2))),),
@@ -248,8 +244,4 @@ _BY_KIND: dict[str, dict[str, tuple[Any, ...]]] = {
     },
 }
 
-FAULTS = {
-    f"{kind}: {name}": Subject(kind, backend, options[0] if options else {})
-    for kind, faults in _BY_KIND.items()
-    for name, (backend, *options) in faults.items()
-}
+FAULTS = subjects(_BY_KIND)

@@ -11,7 +11,7 @@ from torch.nn.functional import linear
 State = tuple[Tensor, ...]
 MODE_BITS = {"ieee": 23, "tf32": 10, "bf16": 7}
 NOISE = torch.Generator()
-"""Of the backends that are random. Each trial seeds it."""
+"""The generator of the backends that are random. Each trial seeds it."""
 
 
 def same(value: Any, *_: Any) -> Any:
@@ -24,6 +24,7 @@ def straight_through(value: Tensor, changed: Tensor) -> Tensor:
 
 
 def rounded(value: Tensor, bits: int, rounding: str = "nearest") -> Tensor:
+    """`value` with this many mantissa bits. Gradients pass straight through."""
     if bits >= 23:
         return value
     pattern, step = value.detach().float().contiguous().view(torch.int32), 1 << (23 - bits)
@@ -46,7 +47,7 @@ class Place:
     """Where a hook is called."""
 
     bits: int
-    """Of the row's mode."""
+    """The mantissa bits of the row's mode."""
     layer: int = 0
     reverse: bool = False
     step: int = 0
@@ -81,7 +82,7 @@ class Kernel:
     reset_first: bool = False
     stale_final: bool = False
     wide: bool = False
-    """Everything stays fp32 in bf16 too."""
+    """Whether everything stays fp32 in bf16 too."""
 
     def _step(self, gates: Tensor, state: State, w_hh: Tensor, b_hh: Tensor, at: Place) -> State:
         def recurrent(h: Tensor) -> Tensor:
@@ -153,3 +154,13 @@ class Subject:
     kind: str
     backend: Callable[..., Any]
     options: dict[str, Any]
+    """Options of `rnncheck.compare`. From a list, each trial picks one value."""
+
+
+def subjects(by_kind: dict[str, dict[str, tuple[Any, ...]]]) -> dict[str, Subject]:
+    """The subjects by "kind: name", from a table of backends that are each perhaps followed by options."""
+    return {
+        f"{kind}: {name}": Subject(kind, backend, options[0] if options else {})
+        for kind, table in by_kind.items()
+        for name, (backend, *options) in table.items()
+    }

@@ -1,20 +1,30 @@
-"""A slice of the mutation benchmark: every backend once, with the modes taking turns."""
+"""A slice of the mutation benchmark: every backend once."""
+
+import json
 
 import pytest
 
 from benchmarks.mutations.faults import FAULTS
-from benchmarks.mutations.trials import MODES, SIZES, audit, false_alarm, miss
-from benchmarks.mutations.unusual import UNUSUAL
+from benchmarks.mutations.trials import SIZES, SUITES, audit, run_trial
+from tests.support import python
 
 
-@pytest.mark.parametrize(("number", "name"), list(enumerate(FAULTS)))
-def test_a_planted_fault_fails_the_gate(number, name):
-    assert miss(name, MODES[number % len(MODES)], seed=number) is None
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("suite", "seed", "name"),
+    [(suite, seed, name) for suite, names in SUITES.items() for seed, name in enumerate(names)],
+)
+def test_the_gate_fails_each_fault_and_accuses_no_right_backend(suite, seed, name):
+    assert run_trial(suite, seed, name).problem is None
 
 
-@pytest.mark.parametrize(("number", "name"), list(enumerate(UNUSUAL)))
-def test_an_unusual_backend_is_not_accused(number, name):
-    assert false_alarm(name, seed=number) is None
+@pytest.mark.slow
+def test_the_command_streams_its_trials_and_sums_them_up(tmp_path):
+    options = ["--seeds", 0, 2, "--only", "decay", "--processes", 1, "--out", tmp_path / "trials.jsonl"]
+    done = python("-m", "benchmarks.mutations", *options)
+    trials = [json.loads(line) for line in (tmp_path / "trials.jsonl").read_text().splitlines()]
+    assert [trial["status"] for trial in trials] == ["fail", "pass"] * 2
+    assert done.returncode == 0 and "4 of 4 trials" in done.stdout
 
 
 @pytest.mark.parametrize(
@@ -33,18 +43,19 @@ def test_an_unusual_backend_is_not_accused(number, name):
     ],
 )
 def test_unlucky_rounding_is_not_accused(name, seed):
-    assert false_alarm(name, seed) is None
+    assert run_trial("unusual", seed, name).problem is None
 
 
 @pytest.mark.parametrize(
     ("name", "seed"), [("equations: a hard tanh", 1009), ("resets: ignored in a call of one step", 1007)]
 )
 def test_a_noisy_draw_hides_no_fault(name, seed):
-    assert miss(name, "bf16", seed) is None
+    assert run_trial("planted", seed, name, modes="bf16", cells="gru", long_episode=False).by_a_check
 
 
 def test_a_baseline_sees_the_step_weights_gradient_behind_a_worse_one():
-    assert miss("precision, against a baseline: backward products coarser", "bf16", seed=9) is None
+    name = "precision, against a baseline: backward products coarser"
+    assert run_trial("regressions", 9, name, modes="bf16", cells="gru").problem is None
 
 
 def chaotic(fault, cell, mode, seed):

@@ -120,7 +120,12 @@ def test_what_padding_holds_changes_no_figure(device):
     lengths = torch.tensor([64, 5, 14, 9])
     assert row(0, lengths) == row(1e5, lengths)
     short = row(0, lengths.clamp(max=14))
-    assert (short.status, short.curve_rel_error[-1], short.trend, short.final_errors) == ("ok", None, None, {})
+    assert (short.status, short.curve_rel_error[-1], short.trend, short.final_errors) == (
+        "ok",
+        None,
+        None,
+        {},
+    )
 
 
 def test_a_time_major_module_with_inputs_that_could_be_either_is_refused():

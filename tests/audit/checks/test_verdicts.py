@@ -30,7 +30,7 @@ def said(report):
         ("the carried state: the initial state ignored", "initial_state", "initial state is ignored"),
         ("the carried state: the state halved every 32 steps", "split", "with the state carried"),
         ("the final state: zero where the length is a multiple of 32", "final_state", "160 steps"),
-        ("resets: ignored", "resets", "--reset-prob 0"),
+        ("resets: ignored", "resets", "resets are ignored"),
         ("resets: a step late", "resets", "a step late"),
         ("resets: c not reset", "resets", "c is not reset"),
         ("resets: ignored at the last step", "resets", "at the last step"),
