@@ -15,8 +15,9 @@ class TokenFigures(Section):
     p99_kl: float | None = None
     changed_tokens: float | None = None
     perplexity_change: float | None = None
-    curve_kl: list[float | None] = []
-    """The mean KL in each window of decoded steps that `curve_steps` ends."""
+    kl_curve: list[float | None] = []
+    kl_curve_steps: list[int] = []
+    """The last decoded step of each window whose mean KL `kl_curve` has. Windows double in length."""
     layer_kl: dict[str, float | None] = {}
     """By the layer's number in the model."""
     state_bytes: int | None = None
@@ -30,8 +31,8 @@ class LayerPlan(Record):
 
     state_dtypes: dict[str, str]
     state_bytes: int
-    logit_kl: float | None
-    changed_tokens: float | None
+    logit_kl: float
+    changed_tokens: float
     growing: bool
     """Whether its KL is still growing at the last step."""
 
