@@ -61,9 +61,9 @@ def decimal(value: float | None) -> str:
 
 def factor(ratio: float | None) -> str:
     """A rough ratio: two significant digits, or all that are before the point."""
-    if ratio is None or not 1e-3 <= ratio < 1e5:
+    if ratio is None or not 1e-3 <= ratio < 1e7:
         return number(ratio)
-    return f"{ratio:.0f}" if ratio >= 9.95 else f"{ratio:.1f}" if ratio >= 0.995 else f"{ratio:.2g}"
+    return f"{ratio:,.0f}" if ratio >= 9.95 else f"{ratio:.1f}" if ratio >= 0.995 else f"{ratio:.2g}"
 
 
 def percent(share: float | None) -> str:

@@ -75,8 +75,9 @@ def _rollout_trend(row: Row) -> str:
 
 
 def _long_trend(rows: Rows, row: Row) -> str:
-    is_chaotic = row.long_rel_error is not None and not rows.long_episode_counts(row)
-    return "chaotic" if is_chaotic else _trend(long_course(row))
+    if row.long_rel_error is None:
+        return MISSING
+    return _trend(long_course(row)) if rows.long_episode_counts(row) else "chaotic"
 
 
 def mark(row: Row) -> str:

@@ -252,20 +252,27 @@ def accumulation(rows: Rows) -> Iterator[Claim]:
     if not episodes:
         return
     worst = max(episodes, key=lambda episode: episode.error)
-    yield _largest(rows, worst)
+    longest = {episode.row.key: episode for episode in episodes}
+    # Only a row's longest episode can show that its error stops growing.
+    is_telling = longest[worst.row.key] is worst or bool(worst.course and worst.course.times)
+    yield _largest(rows, worst if is_telling else worst._replace(course=None))
 
-    longest = {episode.row.key: episode for episode in episodes}.values()
-    others = [each for each in longest if each.error > FP32_GRADE and each is not worst]
+    others = [each for each in longest.values() if each.error > FP32_GRADE and each is not worst]
+    others = [each for each in others if rows.originals[each.row.key] is each.row]
     growing = []
     for row, error, found, _ in others:
         if found and found.shape == "jumps":
             text = "In {rows} the error jumps {times:factor} times after step {step}, and ends at {error}."
             yield Claim("growth", row, text, error=error, **found._asdict())
-        elif found and found.shape == "grows" and rows.originals[row.key] is not worst.row:
+        elif found and found.shape == "grows" and not (is_telling and row is worst.row):
             growing.append((found.times or 0.0, error, row))
     if growing:
         times, error, row = max(growing, key=lambda each: each[0])
-        where = "in {count} other rows, most steeply in {steepest}" if growing[1:] else "in {steepest}"
+        where = (
+            f"in {{count}} {'other ' * is_telling}rows, most steeply in {{steepest}}"
+            if growing[1:]
+            else "in {steepest}"
+        )
         text = f"The error grows as an episode goes on {where}: {{times:factor}} times, to {{error}}."
         about = [row for _, _, row in growing]
         yield Claim("growth", about, text, count=len(about), steepest=row, times=times, error=error)

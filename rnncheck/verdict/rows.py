@@ -34,6 +34,7 @@ Kind = Literal[
     "underflow",
     "state",
     "biased",
+    "explained_excess",
     "violated_check",
     "largest_error",
     "growth",

@@ -24,7 +24,6 @@ RULES: tuple[Rule, ...] = (
     soundness.did_not_run,
     soundness.not_finite,
     soundness.excess,
-    soundness.far_final_state,
     soundness.chaos,
     soundness.mismatches,
     soundness.violated_checks,
@@ -46,7 +45,6 @@ RULES: tuple[Rule, ...] = (
     serving.hard_corners,
     serving.overflow,
     serving.prefill_and_decode,
-    serving.uneven_heads,
     serving.streaming,
     serving.ranking,
     serving.invitation,
@@ -153,6 +151,3 @@ def worded(claims: Iterable[Claim], labels: Labels) -> list[Conclusion]:
             )
         )
     return conclusions
-
-
-verdict = conclude

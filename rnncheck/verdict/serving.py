@@ -155,8 +155,8 @@ def stochastic_rounding(rows: Rows) -> Iterator[Claim]:
 
 # Linear recurrences
 
-_STANDS_OUT, _WORSE_HEAD = 10, 2
-"""How many times the row's usual error is worth telling: in a corner or a handover, and in one head."""
+_STANDS_OUT = 10
+"""How many times the row's usual error that of a corner must be, to be worth telling."""
 _FP32_NOISE = 2e-7
 _DOMAIN_MARGIN = 0.9
 
@@ -213,32 +213,11 @@ def overflow(rows: Rows) -> Iterator[Claim]:
 
 
 def prefill_and_decode(rows: Rows) -> Iterator[Claim]:
-    served = [row for row in _linear(rows) if row.prefill_decode_gap is not None]
-    for row in served:
-        either_half = max(rows.worst_error(row), _FP32_NOISE) + (row.prefill_decode_gap or 0)
-        for second, error in (("Decode", row.handover_error), ("A second prefill", row.second_prefill_error)):
-            if (error or 0) > _STANDS_OUT * either_half:
-                text = (
-                    "{second} after prefill is off by {error} in {rows}, far more than either alone. Check "
-                    "that the state is returned and taken in the same layout and scale."
-                )
-                yield Claim("excess", row, text, second=second, error=error)
-    if apart := [row for row in served if (row.prefill_decode_gap or 0) > FP32_GRADE]:
+    if apart := [row for row in _linear(rows) if (row.prefill_decode_gap or 0) > FP32_GRADE]:
         row = max(apart, key=lambda row: row.prefill_decode_gap or 0)
         text = f"Prefill and decode differ by {'up to ' * (len(apart) > 1)}{{gap}}, in {{rows}}"
         text += "." if row.served_with == row.backend else " against {other}."
         yield Claim("serving", row, text, gap=row.prefill_decode_gap, other=row.served_with)
-
-
-def uneven_heads(rows: Rows) -> Iterator[Claim]:
-    def is_uneven(row: Row) -> bool:
-        return (row.worst_head_error or 0) > max(_WORSE_HEAD * (row.rel_error or 0), FP32_GRADE)
-
-    if uneven := list(filter(is_uneven, _linear(rows))):
-        row = max(uneven, key=lambda row: row.worst_head_error or 0)
-        text = "In {rows}, head {head} is off by {error}, against {usual} for all heads."
-        errors = {"error": row.worst_head_error, "usual": row.rel_error}
-        yield Claim("serving", row, text, (), head=row.worst_head, **errors)
 
 
 # Deployed models

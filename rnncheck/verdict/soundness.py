@@ -23,13 +23,31 @@ _NOT_OK: dict[str, tuple[Kind, str]] = {
     "unsupported": ("not_measured", "Not supported"),
 }
 _MAIN_FIGURES = ("rel_error", "grad_rel_error", "long_rel_error", "forward_ms", "ratio_spread")
+_SERVED_AFTER_PREFILL = ("handover_error", "second_prefill_error")
+_FIGURE_NAMES = {
+    "rel_error": "error",
+    "long_rel_error": "long episode's error",
+    "worst_head_error": "worst head's error",
+    "handover_error": "error of decode after prefill",
+    "second_prefill_error": "error of a second prefill",
+    "forward_ms": "time",
+}
 
 
 def figure_name(figure: str) -> str:
-    """A figure's name in a sentence, such as `gradient error` or `final c`."""
-    if (metric := metric_of(figure)) is None:
-        return figure
-    return f"{metric.label} {figure.partition('.')[2]}".strip() + " time" * figure.endswith("_ms")
+    """A figure's name in a sentence, such as `gradient error` or `error of the final c`."""
+    metric, (field, _, entry) = metric_of(figure), figure.partition(".")
+    if metric is None or not entry:
+        return _FIGURE_NAMES.get(field, metric.label if metric else figure)
+    return f"error of the {metric.label} {entry}"
+
+
+def _where_to_look(row: Row) -> str:
+    """What the row's worst figure says about the fault's place, as a template."""
+    if row.excess_figure in _SERVED_AFTER_PREFILL:
+        return " Check that the state is returned and taken in the same layout and scale."
+    text = f" That is head {row.worst_head}." * (row.excess_figure == "worst_head_error")
+    return text + f" It stands out from about step {row.excess_from_step}." * bool(row.excess_from_step)
 
 
 def incomplete(rows: Rows) -> Iterator[Claim]:
@@ -49,8 +67,11 @@ def wrong(rows: Rows) -> Iterator[Claim]:
     """One claim for each backend, whose first fault stands for the rest."""
     for group in grouped(rows.named, lambda row: row.backend if row.wrong else None).values():
         first, violated = group[0], [check for row in group for check in _checks(row, "violated")]
+        violated = [check for check in violated if check not in first.informing_checks]
         text = "A wrong computation, not drift, in {rows}"
         text += ": {fault}." if len({row.wrong for row in group}) == 1 else ". In {first}: {fault}."
+        if first.wrong == first.unexplained.get(first.excess_figure or ""):
+            text += _where_to_look(first)
         text += " Checks violated: {checks}." * bool(violated)
         workload = rows.report.workload_of(first)
         if "resets" in violated and workload.resets and first.backend not in catalog.BACKENDS:
@@ -84,7 +105,7 @@ def not_finite(rows: Rows) -> Iterator[Claim]:
         for figure in row.not_finite:
             metric = metric_of(figure)
             if metric and not metric.signed and not thresholds.is_chaotic(metric, row, workload):
-                found[_overflows_too(row, figure)].append(figure_name(figure))
+                found[_overflows_too(row, figure)].append(f"the {figure_name(figure)}")
         for overflows_too, figures in found.items():
             text = "Not finite in {rows}: {figures}."
             text += " A plain implementation overflows there too: use a wider format." * overflows_too
@@ -101,17 +122,18 @@ def exceeds(rows: Rows, row: Row) -> bool:
 def excess(rows: Rows) -> Iterator[Claim]:
     """Whether each of the user's backends is as accurate as its arithmetic allows, and which rows are not."""
     measured = [row for row in rows.stable if row.excess is not None]
-    beyond = [row for row in measured if exceeds(rows, row)]
+    # What a narrow state adds was asked for, and has rules of its own.
+    beyond = [row for row in measured if exceeds(rows, row) and row.state_dtype in (None, "fp32")]
     for (backend, cause), group in grouped(beyond, lambda row: (row.backend, row.excess_cause)).items():
         worst = max(group, key=lambda row: row.excess or 0)
         text = "{rows} {is/are} less accurate than {its/their} arithmetic allows"
         text += ": the" if len(group) == 1 else ". In {worst}, the"
         text += " {name} is {excess:factor} times a plain implementation's"
-        text += ", from about step {step}" * (worst.excess_from_step is not None)
-        text += ". The cause: {cause}." if cause else ". No rounding that was observed explains that."
+        text += "." + _where_to_look(worst)
+        text += " The cause: {cause}." if cause else " No rounding that was observed explains that."
         # In a built-in backend, drift with a named cause is a reason for the advice, and no alarm.
         yield Claim(
-            "rounding" if cause and backend in catalog.BACKENDS else "excess",
+            "explained_excess" if cause and backend in catalog.BACKENDS else "excess",
             group,
             text,
             worst=worst,
@@ -123,21 +145,14 @@ def excess(rows: Rows) -> Iterator[Claim]:
         )
     for row in measured:
         has_overflowed = not all(_overflows_too(row, figure) for figure in row.not_finite)
-        if row.backend not in catalog.BACKENDS and not (exceeds(rows, row) or has_overflowed):
+        if row.backend not in catalog.BACKENDS and not (
+            exceeds(rows, row) or has_overflowed or row.corner_mistakes
+        ):
             text = (
                 "{rows} {is/are} as accurate as {its/their} arithmetic allows: the worst error is "
                 "{excess:factor} times a plain implementation's."
             )
             yield Claim("accurate", row, text, excess=row.excess)
-
-
-def far_final_state(rows: Rows) -> Iterator[Claim]:
-    """A final state that is far further off than the outputs, in a row that has no expected errors."""
-    for row in (row for row in rows.stable if row.excess is None and row.rel_error):
-        for part, error in row.final_errors.items():
-            if error and error > max(10 * (row.rel_error or 0), 3e-5):
-                text = "In {rows}, the final {part} is off by {error}, and the outputs by {usual}."
-                yield Claim("excess", row, text, part=part, error=error, usual=row.rel_error)
 
 
 def chaos(rows: Rows) -> Iterator[Claim]:

@@ -76,7 +76,7 @@ def curve(errors, trend, levels_off_at=None):
         (curve([1, 1, 1, 1.04], "growing"), Course("flat"), "flat"),
         (curve([1, 1, 1, 200], "growing"), Course("jumps", 64, 200), "jumps 200x"),
         (curve([1, 100, 100, 100], "flat", 32), Course("jumps", 16, 100), "jumps 100x"),
-        (curve([0.1, 0.4, 6.4, 160], "growing"), Course("grows", 16, 1600), "grows 1600x"),
+        (curve([0.1, 0.4, 6.4, 160], "growing"), Course("grows", 16, 1600), "grows 1,600x"),
         (curve([1], None), Course("too short"), "too short"),
     ],
     ids=["steady", "level", "level only at the end", "dip", "1.0x", "jump", "early jump", "runaway", "short"],
@@ -86,6 +86,12 @@ def test_the_words_fit_the_curve(made, expected, cell):
     (largest,) = found(report(made), "largest_error")
     assert (largest.values["shape"], largest.values["step"]) == expected[:2]
     assert summary_tables(Rows(report(made)), "main")[0].cells[0][-1] == cell
+
+
+def test_a_flat_rollout_is_not_called_flat_if_its_long_episode_grows():
+    made = report(row(error=3e-3, **long_episode(2e-3, 4)))
+    assert "shape" not in found(made, "largest_error")[0].values
+    assert found(made, "growth")[0].values["times"] == pytest.approx(4)
 
 
 def test_a_row_with_no_curve_gets_no_word_on_its_course():

@@ -88,6 +88,11 @@ def test_a_state_that_fails_the_gate_is_not_advised():
     assert advised(*rows, max_excess=10).values["dtype"] == "fp32"
 
 
+def test_the_excess_of_a_state_that_was_asked_for_is_not_held_against_the_advice():
+    made = report(stored("fp32", 1e-7, excess=1.0), stored("fp16", 1e-3, excess=9e3, excess_cause="as asked"))
+    assert not found(made, "excess") and not found(made, "explained_excess")
+
+
 def test_backends_that_need_different_states_share_one_recommendation():
     rows = stored("fp32", 1e-7), stored("bf16", 1e-3)
     others = stored("fp32", 1e-7, backend="mine"), stored("bf16", 5e-2, backend="mine")
@@ -111,12 +116,9 @@ def test_stochastic_rounding_stands_beside_nearest():
             {"mistake": "it clamps beta", "error": 0.2},
         ),
         ({"overflow_log_decay": -5.6}, "not_finite", {"log_decay": -5.6, "limit": "-5"}),
-        ({"prefill_decode_gap": 1e-6, "second_prefill_error": 0.5}, "excess", {"second": "A second prefill"}),
         ({"rounded_inputs": {"decay": "bf16"}}, "rounding", {"inputs": "decay passes through bf16"}),
         ({"state_format": "bf16"}, "rounding", {"format": "bf16"}),
-        ({"prefill_decode_gap": 1e-6, "handover_error": 0.5}, "excess", {"error": 0.5}),
         ({"prefill_decode_gap": 1e-3, "served_with": "chunk"}, "serving", {"gap": 1e-3, "other": "chunk"}),
-        ({"worst_head": 2, "worst_head_error": 1e-3}, "serving", {"head": 2, "error": 1e-3}),
         ({"stream_rel_error": 1e-2, "stream_gap": 2e-2}, "serving", {"streamed": 1e-2, "gap": 2e-2}),
     ],
     ids=lambda value: next(iter(value)) if isinstance(value, dict) else value,

@@ -1,5 +1,7 @@
 import pytest
+import torch
 
+import rnncheck
 from rnncheck.render.overview import gate_outcome
 from tests.reports import TF32, TRUNCATING, checked, found, judge, long_episode, report, row, settings, timed
 
@@ -11,7 +13,11 @@ from tests.reports import TF32, TRUNCATING, checked, found, judge, long_episode,
         ({"status": "error", "reason": "it raised"}, "crashed", {"why": "it raised"}),
         ({"reasons": {"wrong": "it refuses the checks"}}, "crashed", {"why": "it refuses the checks"}),
         ({"status": "nonfinite"}, "not_finite", {}),
-        ({"not_finite": ["long_rel_error", "long_gain"]}, "not_finite", {"figures": "long error"}),
+        (
+            {"not_finite": ["long_rel_error", "long_gain"]},
+            "not_finite",
+            {"figures": "the long episode's error"},
+        ),
         ({"mismatch": "fp16 came out", "output_dtype": "float16"}, "mismatch", {"how": "fp16 came out"}),
         ({"grad_repeat_noise": 2e-7}, "remark", {"gradients": 2e-7}),
         ({"policy_kl": 3e-8, "ratio_spread": 2e-4}, "policy", {"spread": 2e-4}),
@@ -130,11 +136,44 @@ def test_excess_names_the_figure_the_factor_the_step_and_the_cause():
     cause = "its state is stored in bf16"
     made = report(row("loop", **timed(9)), row("mine", **EXCESS, excess_cause=cause, **timed(1)))
     assert made.verdict[0].text == (
-        "mine ieee is less accurate than its arithmetic allows: the long error is 180 times a plain "
-        f"implementation's, from about step 512. The cause: {cause}."
+        "mine ieee is less accurate than its arithmetic allows: the long episode's error is 180 times a "
+        f"plain implementation's. It stands out from about step 512. The cause: {cause}."
     )
     assert not found(made, "accurate")
     assert settings(found(made, "recommendation")[0]) == ["loop ieee"]
+
+
+@pytest.mark.parametrize(
+    ("figure", "words"),
+    [("worst_head_error", "That is head 2."), ("handover_error", "the same layout and scale")],
+)
+def test_excess_says_where_to_look(figure, words):
+    assert words in report(row("mine", excess=50.0, excess_figure=figure, worst_head=2)).verdict[0].text
+
+
+@pytest.mark.slow
+def test_an_audit_tells_a_right_backend_from_a_narrow_state_and_from_a_late_fault():
+    def stepping(change):
+        def backend(module, x, state, resets, mode):
+            outputs = []
+            for t in range(x.shape[1]):
+                y, state = change(t, *module(x[:, t : t + 1], state * ~resets[:, t, None]))
+                outputs.append(y)
+            return torch.cat(outputs, 1), state
+
+        return backend
+
+    backends = {
+        "right": stepping(lambda t, y, state: (y, state)),
+        "narrow": stepping(lambda t, y, state: (y, state.bfloat16().float())),
+        "late": stepping(lambda t, y, state: (y * (1.2 if t >= 256 else 1), state)),
+    }
+    sizes = {"batch": 2, "steps": 128, "hidden": 8, "draws": 1, "device": "cpu"}
+    made = rnncheck.compare(cells="gru", modes="ieee", backends=backends, no_grad=True, timing=False, **sizes)
+    wrong, excess, accurate = made.verdict[:3]
+    assert (wrong.kind, settings(wrong)) == ("wrong", ["late ieee"]) and "step 257" in wrong.text
+    assert (excess.kind, settings(excess)) == ("excess", ["narrow ieee"]) and excess.values["excess"] > 1e3
+    assert (accurate.kind, settings(accurate)) == ("accurate", ["right ieee"])
 
 
 def test_the_users_limit_on_excess_decides():
@@ -145,4 +184,6 @@ def test_the_users_limit_on_excess_decides():
 def test_a_built_in_backends_drift_leads_only_if_it_has_no_cause():
     assert report(row("scan"), row("cudnn", **EXCESS)).verdict[0].kind == "excess"
     made = report(row("scan"), row("cudnn", **EXCESS, excess_cause="its sigmoid is biased"))
-    assert made.verdict[0].kind == "recommendation" and "its sigmoid is biased" in str(made.verdict)
+    assert made.verdict[0].kind == "recommendation" and settings(found(made, "explained_excess")[0]) == [
+        "cudnn ieee"
+    ]

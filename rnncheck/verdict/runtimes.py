@@ -1,1 +1,0 @@
-from rnncheck.verdict.snippets import RUNTIME_SETTINGS  # noqa: F401
