@@ -141,9 +141,14 @@ def nudged(box: BlackBox, unit: float, seed: int) -> BlackBox:
         def moved(values: Tensor) -> Tensor:
             return perturbed_values(values, unit, generator).to(values.dtype)
 
-        network = network.with_weights(lambda name, weight: weight if name in constants else moved(weight))
+        def moved_weight(name: str, weight: Tensor) -> Tensor:
+            is_operand = name in network.recurrence.product_weights.values()
+            # TF32 rounds no bias, and one that is large would move the results far more than it does.
+            stays = name in constants or (box.request.mode.allows_tf32 and not is_operand)
+            return weight if stays else moved(weight)
+
         inputs = {name: moved(values) for name, values in feed.inputs.items()}
-        return box.implementation.rollout(network, replace(feed, inputs=inputs))
+        return box.implementation.rollout(network.with_weights(moved_weight), replace(feed, inputs=inputs))
 
     return replace(box, implementation=replace(box.implementation, rollout=rollout))
 

@@ -9,6 +9,7 @@ import torch
 from rnncheck import catalog
 from rnncheck.audit.blackbox import BlackBox
 from rnncheck.audit.case import Case, Objects, find_collector
+from rnncheck.audit.policy_program import own_setting, with_own_collector
 from rnncheck.audit.preparation import Source, find_sources, for_each_module, prepare
 from rnncheck.backends.decoding import decoding
 from rnncheck.backends.protocol import Backend, Implementation, Request, Unsupported
@@ -86,7 +87,10 @@ def _axes(case: Case, matrix: Matrix, device: torch.device) -> tuple[list[str], 
     return list(matrix.backends or backends), _distinct(resolve(name, device).name for name in names)
 
 
-def _entries(case: Case, matrix: Matrix, objects: Objects, device: torch.device) -> list[Entry]:
+def _entries(
+    case: Case, matrix: Matrix, given: Matrix, objects: Objects, device: torch.device
+) -> list[Entry]:
+    """`matrix` is resolved, and `given` is as the user wrote it."""
     record, entries = case.record, []
     settings = matrix.settings(record.backends, record.modes)
     if matrix.state_dtypes and not any(state_dtype for *_, state_dtype in settings):
@@ -97,18 +101,22 @@ def _entries(case: Case, matrix: Matrix, objects: Objects, device: torch.device)
         raise InputError(f"--state-every cannot exceed the {case.call_steps:,} steps of one call.")
     for name in filter(catalog.names_code, matrix.state_dtypes or ()):
         catalog.load_users(name, "state dtype")  # So that a wrong name is refused before anything runs.
-    for backend, mode, execution, state_dtype in settings:
+    own = own_setting(record, settings, given)
+    for backend, mode, execution, state_dtype in dict.fromkeys([*settings, *filter(None, [own])]):
+        is_own = (backend, mode, execution, state_dtype) == own
+        projection = None if is_own else matrix.projection
         asked = RowSpec(
             workload=record.name,
             cell=record.cell,
             backend=backend,
             mode=mode,
             execution=execution,
-            projection=matrix.projection,
+            projection=projection,
             state_dtype=state_dtype,
             state_every=matrix.state_every if state_dtype else None,
+            own=is_own,
         )
-        modes = MODES[mode], MODES[matrix.projection or mode]
+        modes = MODES[mode], MODES[projection or mode]
         request = Request(
             *modes, device, case.network, record.batch, case.has_resets, EXECUTIONS[execution], state_dtype
         )
@@ -171,9 +179,11 @@ def plan_audit(config: Config, objects: Objects, device: torch.device) -> AuditP
     cases = [_with_axes(case, own, matrix) for case, own in zip(cases, axes, strict=True)]
     planned = []
     for case in cases:
-        entries = _entries(case, matrix, objects, device)
+        entries = _entries(case, matrix, config.matrix, objects, device)
         if collect := config.run.collect:
             collector = find_collector(collect, entries[0].request, projection, objects.backends)
             case = replace(case, collector=collector)
+        else:
+            case = with_own_collector(case, entries[0].request)
         planned.append((case, entries))
     return AuditPlan(config.model_copy(update={"workloads": workloads, "matrix": matrix}), planned)

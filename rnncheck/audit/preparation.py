@@ -13,6 +13,7 @@ import torch
 from rnncheck import catalog
 from rnncheck.audit.case import Case, Draw, Objects, take_fingerprint
 from rnncheck.audit.policy_head import policy_of
+from rnncheck.audit.policy_program import default_modules, find_head, with_program
 from rnncheck.cells.custom.cell import CustomCell
 from rnncheck.cells.inputs import LayerInputs, along
 from rnncheck.cells.network import Network, RandomInputs, draw_network
@@ -21,7 +22,6 @@ from rnncheck.config.model import DRAWN, SIZES, Run, WorkloadConfig
 from rnncheck.errors import InputError
 from rnncheck.loaders.checkpoint import load_network, module_names
 from rnncheck.loaders.containers import read
-from rnncheck.loaders.head import load_head
 from rnncheck.loaders.inputs import input_width, is_recording, load_feed
 from rnncheck.loaders.linear_inputs import linear_network
 from rnncheck.schema.report import Workload
@@ -105,16 +105,14 @@ def for_each_module(
     config: WorkloadConfig, cells: Sequence[str] | None, objects: Objects
 ) -> list[WorkloadConfig]:
     """`config` alone, or with `--module all` a workload for each RNN, named after it."""
-    if (config.module or "").strip().lower() != _EVERY_MODULE:
-        return [config]
     weights, inputs = _weights_and_inputs(config, cells, objects)
-    if weights is None:
-        return [config]
+    names = []
+    if config.module is None:
+        names = default_modules(weights, has_head=(config.head, objects.head) != (None, None))
+    elif config.module.strip().lower() == _EVERY_MODULE and weights is not None:
+        names = module_names(weights, inputs)
     prefix = f"{config.name} " if config.name else ""
-    return [
-        config.model_copy(update={"name": prefix + name, "module": name})
-        for name in module_names(weights, inputs)
-    ]
+    return [config.model_copy(update={"name": prefix + name, "module": name}) for name in names] or [config]
 
 
 def _refuse_unused_options(config: WorkloadConfig, sources: list[Source], options: Sequence[str]) -> None:
@@ -139,7 +137,8 @@ def _sources(config: WorkloadConfig, cells: Sequence[str] | None, objects: Objec
     if inputs is None and config.layout is not None:
         raise InputError("--layout needs --inputs.")
     if weights is None:
-        if config.module is not None or (config.head is not None and not has_own_cell):
+        needs_weights = config.head is not None and not catalog.names_code(config.head)
+        if config.module is not None or (needs_weights and not has_own_cell):
             raise InputError(f"--{'head' if config.module is None else 'module'} needs --weights.")
         if inputs is not None and (linear := linear_network(read(inputs), None, cells)):
             return [Source(linear.recurrence.name, linear, None, inputs)]
@@ -357,6 +356,8 @@ class _Preparation:
 def prepare(source: Source, config: Any, run: Run, objects: Objects, device: torch.device) -> Case:
     """`config` is a named `WorkloadConfig` that has `source`'s defaults."""
     head = config.head if objects.head is None else objects.head
-    if isinstance(head, str) and source.weights is not None:
-        head = load_head(source.weights, head)
-    return _Preparation(source, config, run, device).case(head)
+    preparation = _Preparation(source, config, run, device)
+    if source.weights is None or not isinstance(source.network, Network):
+        return preparation.case(head)
+    head = find_head(head, source.network, source.weights, source.inputs)
+    return with_program(preparation.case(head), source.weights, source.inputs)
