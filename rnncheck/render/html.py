@@ -16,6 +16,8 @@ _Plots = Mapping[str, Callable[[Rows, str, str], bytes | None]]
 _LEADING_PLOTS: _Plots = {
     "Error against age, in the long episode": plots.long_episode,
     "Error against age, in the workload's episodes": plots.error_against_age,
+    "KL against decoded length": plots.kl_against_length,
+    "KL against the size of the state": plots.kl_against_bytes,
 }
 _OTHER_PLOTS: _Plots = {
     "The policy: the PPO ratio before any update": plots.policy_ratio,
@@ -42,6 +44,7 @@ def render(report: Report) -> str:
     rows, environment = Rows(report), report.environment
     facts = environment.model_dump(exclude={"flags", "variables", "unrecorded"}, exclude_none=True)
     return templates.get_template("page.html.j2").render(
+        title="A language model's stored states" if rows.of_a_language_model else None,
         headline=headline,
         status=overview.gate_status(report),
         details=details,

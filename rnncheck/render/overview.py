@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 
 from rnncheck import catalog
+from rnncheck.render import language_model
 from rnncheck.schema.labels import Labels
 from rnncheck.schema.report import Report, Workload
 from rnncheck.schema.row import Key
@@ -50,6 +51,8 @@ def _description(w: Workload) -> str:
 
 def workloads(report: Report) -> dict[str, str]:
     """A description of each workload, by its name."""
+    if models := [workload for workload in report.workloads if workload.language_model]:
+        return {workload.name: language_model.description(workload) for workload in models}
     cells: dict[str, dict[str, list[str]]] = defaultdict(lambda: defaultdict(list))
     for workload in report.workloads:
         cells[workload.name][_description(workload)].append(cell_name(workload.cell))

@@ -49,7 +49,7 @@ def names(rows: Rows, row: Row) -> list[str]:
     """The labels of the row and of its aliases."""
     found = []
     for alias in rows.aliases(row):
-        name = printable(setting(alias))
+        name = printable(alias.state_dtype if rows.of_a_language_model else setting(alias))
         name = "…" + name[1 - _LONGEST_NAME :] if len(name) > _LONGEST_NAME else name
         found.append(name + mark(alias) + remarks(alias))
     return found
@@ -59,6 +59,8 @@ def look(rows: Rows, row: Row) -> dict[str, Any]:
     kinds = list(dict.fromkeys((r.backend, r.execution, r.state_dtype) for r in rows.named))
     marker = _MARKERS[kinds.index((row.backend, row.execution, row.state_dtype)) % len(_MARKERS)]
     colour = _COLOURS.get(row.mode, "#777777")
+    if rows.of_a_language_model:  # Its rows share their mode.
+        colour = _PALETTE[rows.named.index(row) % len(_PALETTE)]
     return {"color": colour, "marker": marker, "markerfacecolor": "white" if row.emulated else colour}
 
 
@@ -79,6 +81,8 @@ def picture(rows: Rows, lines: Sequence[Row], draw: Draw, image: str, share_y: b
             draw(axes, rows, group)
             workload = rows.report.workload_of(group[0])
             title = f"{printable(cell_name(workload.cell))}, B={workload.batch} {widths(workload)}"
+            if model := workload.language_model:
+                title = f"{printable(model.family)}, B={workload.batch}"
             axes.set_title(title, loc="left", fontweight="bold")
             axes.tick_params(labelbottom=True, labelleft=True)
         for axes in panels[len(by_cell) :]:
@@ -188,6 +192,46 @@ def error_against_speed(rows: Rows, workload: str, image: str = "png") -> bytes 
     lines = [row for row in timed(_lines(rows, workload)) if (row.rel_error or 0) > 0]
     which: Pass = "train" if all(row.train_ms for row in lines) else "forward"
     return picture(rows, lines, partial(_draw_speeds, which=which), image)
+
+
+def _kl_curve(row: Row) -> Curve:
+    return {step: kl for step, kl in zip(row.kl_curve_steps, row.kl_curve, strict=False) if kl and kl > 0}
+
+
+def _kl_axis(axes: Axes, rows: Rows, kls: list[float]) -> None:
+    if floor := rows.report.workloads[0].floor_kl:
+        axes.axhline(floor, color="#555555", lw=0.8, ls="--")
+        place = axes.get_yaxis_transform()
+        axes.text(0.01, floor, "the whole model in bf16", transform=place, va="bottom", color="#555555")
+    error_axis(axes, [*kls, floor] if floor else kls)
+    axes.set_ylabel("KL from an fp32 state")
+
+
+def kl_against_length(rows: Rows, workload: str, image: str = "png") -> bytes | None:
+    def draw(axes: Axes, rows: Rows, lines: list[Row]) -> None:
+        _draw_curves(axes, rows, lines, _kl_curve, "decoded steps")
+        _kl_axis(axes, rows, [kl for row in lines for kl in _kl_curve(row).values()])
+
+    return picture(rows, [row for row in _lines(rows, workload) if _kl_curve(row)], draw, image)
+
+
+def kl_against_bytes(rows: Rows, workload: str, image: str = "png") -> bytes | None:
+    def draw(axes: Axes, rows: Rows, lines: list[Row]) -> None:
+        points = [
+            (" " + names(rows, row)[0], row.state_bytes, row.logit_kl, look(rows, row)) for row in lines
+        ]
+        model = rows.report.workloads[0].language_model
+        if model and (plan := model.plan) and plan.logit_kl > 0:
+            points.append((" plan by layer", plan.state_bytes, plan.logit_kl, {"marker": "*", "color": "k"}))
+        for label, size, kl, style in points:
+            axes.plot([size or 0], [kl or 0], ls="", ms=7, alpha=0.75, label=label, **style)
+        axes.legend(loc="center left", bbox_to_anchor=(1, 0.5), handletextpad=0)
+        axes.set_xlim(left=0)
+        axes.set_xlabel("bytes of one sequence's states")
+        _kl_axis(axes, rows, [kl for _, _, kl, _ in points if kl])
+
+    lines = [row for row in _lines(rows, workload) if row.state_bytes and (row.logit_kl or 0) > 0]
+    return picture(rows, lines, draw, image)
 
 
 _POLICY = {

@@ -6,6 +6,7 @@ from functools import partial
 from typing import Any
 
 from rnncheck.metrics import METRICS, Metric
+from rnncheck.render import language_model
 from rnncheck.schema.labels import check_name, product_name, setting
 from rnncheck.schema.row import Key, Row
 from rnncheck.text import MISSING, Table, decimal, factor, filled, listing, number, percent, sentence
@@ -179,6 +180,8 @@ def _lines(rows: Rows, workloads: Sequence[str]) -> list[Row]:
 
 def summary_tables(rows: Rows, *workloads: str) -> list[Table]:
     """The few tables that give the answer, with the headline metrics."""
+    if rows.of_a_language_model:
+        return language_model.summary_tables(rows.report)
     lines = _lines(rows, workloads)
     collectors = listing(row.collected_by or "fp32" for row in lines if row.policy_part) or "fp32"
     titles = {_POLICY: f"Policy, against {collectors} stepping"}
@@ -247,6 +250,8 @@ def _throughput(lines: list[Row]) -> Table:
 
 def detail_tables(rows: Rows, workload: str) -> list[Table]:
     """The tables behind `--details`: every other figure of every distinct row."""
+    if rows.of_a_language_model:
+        return language_model.detail_tables(rows.report)
     lines = _lines(rows, [workload])
     others = [
         _table(group, rows, lines, _metric_columns(lines, group, headline=False))

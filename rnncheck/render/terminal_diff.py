@@ -21,7 +21,7 @@ Lines = dict[tuple[str, str], list[Row | None]]
 
 # A workload's other fields are what the audit found, not what it was given.
 _FOUND = {"dynamics", "amplification", "horizon", "long_dynamics", "backends", "modes", "notes"}
-_FOUND |= {"median_episode", "longest_episode"}
+_FOUND |= {"median_episode", "longest_episode", "floor_kl", "language_model"}
 _MOVED = 1.5
 """Reordering sums moves an error by less than this factor."""
 _SHOWN_DIGITS_OF_A_HASH = 8
@@ -53,6 +53,8 @@ def _workload_facts(report: Report, workload: Workload) -> Facts:
     facts = workload.model_dump(exclude=_FOUND | {"name", "cell", "sizes"}) | workload.sizes
     for name in ("weights_hash", "inputs_hash"):
         facts[name] = getattr(workload, name)[:_SHOWN_DIGITS_OF_A_HASH]
+    if model := workload.language_model:
+        facts |= model.model_dump(include={"family", "prompt_tokens", "sampled"})
     for asked in report.config.workloads:
         if asked.name == workload.name:
             facts |= {"seed": asked.seed, "reset_prob": asked.reset_prob}
@@ -145,8 +147,10 @@ def _changes(old: Row, new: Row) -> Iterator[str]:
         if metric.unit == "ms" and before and old.timed_steps == new.timed_steps:
             if metric.name not in old.outdated.keys() ^ new.outdated.keys():
                 yield f"the {metric.label} time is {factor(now / before)} times as long"
-        elif metric.baseline and not metric.signed and max(before, now) > FP32_GRADE:
-            yield f"{metric.field} went from {number(before)} to {number(now)}"
+        elif metric.baseline and not metric.signed:
+            noise = FP32_GRADE**2 if metric.baseline.squared else FP32_GRADE
+            if max(before, now) > noise:
+                yield f"{metric.field} went from {number(before)} to {number(now)}"
 
 
 def _what_changed(lines: Lines) -> Iterator[str]:

@@ -119,6 +119,7 @@ class Rows:
 
     def __init__(self, report: Report) -> None:
         self.report = report
+        self.of_a_language_model = any(workload.language_model for workload in report.workloads)
         self.originals = _originals(report.rows)
         self.named = [row for row in report.rows if self.originals[row.key].mode == row.mode]
         """All but those that are another row under a second mode's name."""

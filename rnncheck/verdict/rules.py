@@ -13,7 +13,7 @@ from rnncheck.schema.labels import Labels
 from rnncheck.schema.report import Conclusion, Report
 from rnncheck.schema.row import Row
 from rnncheck.text import decimal, factor, listing, number, percent, span
-from rnncheck.verdict import drift, policy, program, recommend, serving, soundness
+from rnncheck.verdict import drift, language_model, policy, program, recommend, serving, soundness
 from rnncheck.verdict.rows import Claim, Kind, Rows
 
 Rule = Callable[[Rows], Iterable[Claim]]
@@ -64,12 +64,26 @@ RECOMMENDERS: tuple[Rule, ...] = (
 )
 """The rules that say what to set, the narrowest question first. Only the first with an answer is heard."""
 
+LANGUAGE_MODEL_RULES: tuple[Rule, ...] = (
+    soundness.incomplete,
+    soundness.wrong,
+    soundness.did_not_run,
+    soundness.workload_notes,
+    language_model.smallest_state,
+    language_model.underflow,
+    language_model.uneven_layers,
+    language_model.growth,
+    language_model.scope,
+)
+"""The rules of a report whose rows have figures of tokens, and none against float64."""
+
 
 def conclude(report: Report) -> list[Conclusion]:
     """The verdict on a report's rows: the gravest first, and at most one recommendation."""
     rows = Rows(report)
-    answer: list[Claim] = next(filter(None, (list(rule(rows)) for rule in RECOMMENDERS)), [])
-    conclusions = worded([*answer, *(claim for rule in RULES for claim in rule(rows))], rows.labels)
+    recommenders, rules = ((), LANGUAGE_MODEL_RULES) if rows.of_a_language_model else (RECOMMENDERS, RULES)
+    answer: list[Claim] = next(filter(None, (list(rule(rows)) for rule in recommenders)), [])
+    conclusions = worded([*answer, *(claim for rule in rules for claim in rule(rows))], rows.labels)
     if advice := [each for each in conclusions if each.kind == "recommendation"]:
         conclusions = [_joined(advice, rows.labels), *(each for each in conclusions if each not in advice)]
     return sorted(conclusions, key=lambda conclusion: get_args(Kind).index(conclusion.kind))
