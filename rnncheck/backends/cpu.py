@@ -32,6 +32,7 @@ from rnncheck.cells.stack import Rollout, in_calls, loop, restart, run_stack
 from rnncheck.errors import summary
 from rnncheck.formats.modes import EAGER, EXACT, QUANTISED, Arithmetic, Quantiser
 from rnncheck.formats.rounding import StoredInt8, quantise_weight
+from rnncheck.loaders.onnx.network import GraphNetwork
 from rnncheck.loaders.onnx.session import INSTALL, open_session
 
 _Packed = TypeVar("_Packed")
@@ -335,6 +336,9 @@ def onnx_runtime(request: Request) -> Implementation:
         import_module("onnx"), import_module("onnxruntime")
     except ImportError as error:
         raise Unsupported(f"needs ONNX Runtime: {INSTALL} ({summary(error)})") from error
+    # The row runs a graph of its own, which must not stand in for a file that cannot run.
+    if isinstance(request.network, GraphNetwork) and (failure := request.network.runtime_failure()):
+        raise Unsupported(f"ONNX Runtime cannot run this file ({failure}): choose other --backends")
     stored = request.network.stored_int8 if mode.is_quantised else None
     call = partial(_onnx_call, Packer(partial(_session, operator, stored)))
     arithmetic = int8_arithmetic(call, LSTM, ONNX_QUANTISER) if mode.is_quantised else EXACT

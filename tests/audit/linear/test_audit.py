@@ -19,6 +19,7 @@ from tests.audit.linear.test_cases import QUICK, audit, explained, said
 from tests.linear import CPU, awkward, cotangent_for, distance, drawn
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("cell", ["kda", "min-gru"])
 def test_a_cell_needs_no_other_option(cell, cli):
     result = cli(
@@ -62,6 +63,7 @@ def test_a_gru_can_have_a_stored_state_too():
     assert found.row.mismatch is None and found.explained and found.blamed == "state's storage"
 
 
+@pytest.mark.slow
 def test_the_example_wraps_a_decode_kernel(device):
     pytest.importorskip("transformers")
     report, *rows = audit(

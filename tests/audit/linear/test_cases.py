@@ -158,6 +158,7 @@ def delta_rule(fault):
 @pytest.mark.parametrize(
     "fault", [None, "after the write", "before its decay", "before the write", "scale=1", "step 257"]
 )
+@pytest.mark.slow
 def test_a_mistake_in_the_delta_rule_is_named(fault, mode):
     _, row = audit("gated-delta", delta_rule(fault), modes=mode, steps=300, reset_prob=0.0, hidden=16)
     assert row.wrong is None if fault is None else fault in row.wrong

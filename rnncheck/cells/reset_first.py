@@ -1,1 +1,0 @@
-from rnncheck.cells.gated import from_gru  # noqa: F401
