@@ -33,5 +33,6 @@ def assert_no_drift(weights: Any = None, inputs: Any = None, **options: Any) -> 
     report = compare(weights=weights, inputs=inputs, **options)
     if report.gate is None or report.gate.status != "pass":
         headline, lines = gate_outcome(report)
-        raise AssertionError("\n  ".join(map(printable, [headline, *lines])))
+        causes = [each.text for each in report.verdict if each.kind in ("excess", "explained_excess")]
+        raise AssertionError("\n  ".join(map(printable, [headline, *lines, *causes])))
     return report

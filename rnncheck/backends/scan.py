@@ -2,14 +2,17 @@
 
 import logging
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
+from copy import copy, deepcopy
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
+from unittest import mock
 
 import torch
 from torch import Tensor
+from torch._higher_order_ops.partitioner import HopGraphMinCutPartitioner
 from torch._higher_order_ops.scan import scan, scan_op
 
 from rnncheck.backends import parallel
@@ -93,10 +96,29 @@ def _eager_scan(body: _Body, state: State, steps: State, fixed: State) -> tuple[
     return y, tuple(final)
 
 
-def _replayed_scan(body: _Body, state: State, steps: State, fixed: State) -> tuple[Tensor, State]:
-    if torch.is_grad_enabled():
+_PARTITIONED: dict[Hashable, Any] = {}
+
+
+def _untimed_scan(body: _Body, state: State, steps: State, fixed: State) -> tuple[Tensor, State]:
+    """`_eager_scan` for one of torch's cells, with the same kernels and less waiting for the host."""
+    if not torch.is_grad_enabled():
+        run = partial(_eager_scan, body, fixed=fixed)
+        return replayed(run, state, steps) if state[0].is_cuda else run(state, steps)
+    partition = HopGraphMinCutPartitioner.create_partitioned_graph
+
+    # scan traces its step anew in every call, for half a second, and then alters the graphs that it gets.
+    def partition_once(combine: Any, operands: State, **options: Any) -> Any:
+        layouts = [
+            (each.shape, each.stride(), each.dtype, each.device, each.requires_grad) for each in operands
+        ]
+        if (key := (body.recurrence.name, body.param_names, len(steps), *layouts)) not in _PARTITIONED:
+            _PARTITIONED[key] = partition(combine, operands, **options)
+        graphs = copy(_PARTITIONED[key])
+        graphs.fw_gm, graphs.bw_gm = deepcopy(graphs.fw_gm), deepcopy(graphs.bw_gm)
+        return graphs
+
+    with mock.patch.object(HopGraphMinCutPartitioner, "create_partitioned_graph", partition_once):
         return _eager_scan(body, state, steps, fixed)
-    return replayed(lambda state, steps: _eager_scan(body, state, steps, fixed), state, steps)
 
 
 def _traced_scan(body: _Body, state: State, steps: State, fixed: State) -> tuple[Tensor, State]:
@@ -163,8 +185,8 @@ def implement(request: Request) -> Implementation:
     request.need_execution(UNTRANSFORMED, "torch's scan operator does not run under function transforms")
     # One graph a layer: two scans in one inductor graph give wrong gradients.
     run = compiled(execution, _traced_scan) if execution.compiled else _eager_scan
-    if request.on_gpu and not request.timed and execution is EAGER and torch_operator(request.recurrence):
-        run = _replayed_scan
+    if not request.timed and execution is EAGER and torch_operator(request.recurrence):
+        run = _untimed_scan
     found = stepwise(request, "scan", partial(_form, run))
     recurrence = request.recurrence
     is_complex = any(part.dtype.is_complex for part in (*recurrence.inputs, *recurrence.state))
