@@ -158,7 +158,7 @@ Curve = dict[int, float]
 """Errors, by the step at which their window ends."""
 
 _COINCIDE = 1.12
-"""Curves that stay within this factor would be drawn on top of each other."""
+"""The factor within which curves would be drawn on top of each other."""
 
 
 def _lines(rows: Rows, workload: str) -> list[Row]:
@@ -239,7 +239,7 @@ _POLICY = {
     "bias_spread": ("of which bias", "s", "#d55e00", 0.0),
     "ratio_worst": ("worst", "x", "#555555", 0.2),
 }
-"""By field: its name, marker and colour, and how far off its row's line it is, so that none hides another."""
+"""The name, marker and colour of each field, and its offset from the row's line, so that none is hidden."""
 
 
 def policy_ratio(rows: Rows, workload: str, image: str = "png") -> bytes | None:

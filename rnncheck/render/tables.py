@@ -14,7 +14,7 @@ from rnncheck.verdict.drift import Course, course, long_course
 from rnncheck.verdict.rows import Pass, Rows, curve_of, grouped, place_of, speed, timed, yardstick
 
 Shown = dict[str, Callable[[Row], str]]
-"""By a column's name, what it shows of a row."""
+"""The function that gives a row's cell, by the column's name."""
 
 _ROLLOUT, _LONG, _POLICY, _TIME = "Against float64", "The long episode", "The policy", "Time, in ms"
 _GROUPS = list(dict.fromkeys(metric.group for metric in METRICS.values()))
@@ -141,7 +141,7 @@ def _table(title: str, rows: Rows, lines: Sequence[Row], shown: Shown, notes: It
 
 
 def _notes(rows: Rows, noted: Iterable[tuple[Row, str, str]]) -> list[str]:
-    """From (row, what it is about, its words), one line for the rows that say the same of the same things."""
+    """A table's notes, from (row, subject, words). Rows that say the same of the same things share one."""
     subjects: dict[tuple[Key, str], list[str]] = defaultdict(list)
     for row, about, words in noted:
         subjects[row.key, words].append(about)

@@ -19,9 +19,9 @@ from rnncheck.verdict.rows import Rows
 
 _COLOURS = {"fail": "bold red", "inconclusive": "bold yellow", "pass": "bold green", "none": "bold"}
 _FEW_ROWS = 6
-"""Workloads of no more rows share their tables, as the layers of one model do."""
+"""The most rows with which workloads share their tables, as the layers of one model do."""
 _WIDEST_NAME = 24
-"""Beyond this, a user's name wraps, to leave room for the numbers."""
+"""The width beyond which a user's name wraps, to leave room for the numbers."""
 
 
 def plain(report: Report, width: int = 100, details: bool = False) -> str:

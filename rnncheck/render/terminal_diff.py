@@ -17,13 +17,13 @@ from rnncheck.verdict.rows import Rows
 
 Facts = Mapping[str, object]
 Lines = dict[tuple[str, str], list[Row | None]]
-"""By a row's place and setting, that row in each report."""
+"""The same row in each report, by its place and its setting."""
 
 # A workload's other fields are what the audit found, not what it was given.
 _FOUND = {"dynamics", "amplification", "horizon", "long_dynamics", "backends", "modes", "notes"}
 _FOUND |= {"median_episode", "longest_episode", "floor_kl", "language_model"}
 _MOVED = 1.5
-"""Reordering sums moves an error by less than this factor."""
+"""The factor that counts as a change. Reordering sums moves an error by less."""
 _SHOWN_DIGITS_OF_A_HASH = 8
 _HEADLINES = [metric for metric in METRICS.values() if metric.headline]
 

@@ -42,9 +42,9 @@ def _blame(explanation: Explanation, total: Score) -> str:
             f"The operands keep nearly all of fp32's bits. Removing the {explanation.blamed} leaves {left}."
         )
     truncating = [
-        f" The {product_title(name)} truncates its operands: a shrink of {number(reading.shrink)}."
-        for name, reading in explanation.row.products.items()
-        if reading.rounding == "truncate" and reading.shrink is not None
+        f" The {product_title(name)} truncates its operands, and errs one way by {number(abs(read.shrink))}."
+        for name, read in explanation.row.products.items()
+        if read.rounding == "truncate" and read.shrink is not None
     ]
     left = share(explanation.left[explanation.blamed].rel_error, total.rel_error)
     return f"The largest source is the {explanation.blamed}: removing it leaves {left}.{''.join(truncating)}"
@@ -100,7 +100,7 @@ def sentences(explanation: Explanation) -> list[str]:
         advice, after = explanation.remedy
         said.append(
             f"Cheapest change that helps: {advice}. In emulation that leaves {number(after.rel_error)} "
-            f"({share(after.rel_error, total.rel_error)}), with a gain of {number(after.gain)}."
+            f"({share(after.rel_error, total.rel_error)}), with a bias of {number(after.gain)}."
         )
     return [*said, *_of_the_sigmoid(explanation)]
 
@@ -116,7 +116,7 @@ def _table(title: str, explanation: Explanation, total: Score) -> Table:
     values = {
         "relative\nerror": [number(s.rel_error, 3) for s in scores],
         "left": [MISSING] * wholes + [share(s.rel_error, total.rel_error) for s in scores[wholes:]],
-        "gain": [number(s.gain) for s in scores],
+        "bias\n(gain)": [number(s.gain) for s in scores],
     }
     if total.grad_rel_error is not None:
         values["gradient\nerror"] = [number(s.grad_rel_error) for s in scores]

@@ -30,7 +30,7 @@ def products_that(row: Row, rounding: ObservedRounding) -> tuple[str, ...]:
 
 
 def _title(products: Sequence[str]) -> str:
-    """Such as `the input and recurrent products`."""
+    """The products' name in a sentence, such as `the input and recurrent products`."""
     return f"the {listing(map(product_name, products), 3)} product{'s' * (len(products) > 1)}"
 
 
@@ -70,7 +70,7 @@ def _error_with_rounding(rows: Rows, row: Row) -> float | None:
 
 
 def truncation(rows: Rows) -> Iterator[Claim]:
-    """The gates can turn a shrunken product into outputs of either sign, so no direction is given."""
+    """Products that truncate. No direction is given, since the gates can turn it round in the outputs."""
     for products, group in grouped(rows.sound, lambda row: products_that(row, "truncate")).items():
         shrinks = [abs(shrink) for row in group for name in products if (shrink := row.products[name].shrink)]
         text = "{rows} {is/are} biased: the operands of {products} are truncated{bits}, not rounded"
@@ -175,7 +175,7 @@ class Course(NamedTuple):
 
     shape: Literal["grows", "jumps", "levels off", "flat", "too short"]
     step: int | None = None
-    """From which it grows, after which it jumps, or at which it levels off."""
+    """The step from which it grows, after which it jumps, or at which it levels off."""
     times: float | None = None
 
 

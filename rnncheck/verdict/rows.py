@@ -122,11 +122,11 @@ class Rows:
         self.of_a_language_model = any(workload.language_model for workload in report.workloads)
         self.originals = _originals(report.rows)
         self.named = [row for row in report.rows if self.originals[row.key].mode == row.mode]
-        """All but those that are another row under a second mode's name."""
+        """The rows but for those that are another row under a second mode's name."""
         self.sound = [row for row in self.named if self._is_sound(row)]
-        """Those whose one-step figures stand."""
+        """The rows that ran and are not wrong, so that their one-step figures mean something."""
         self.stable = [row for row in self.sound if dynamics(report, row) != "chaotic"]
-        """Those whose rollout figures stand too."""
+        """The sound rows that are not chaotic, so that their rollout's figures do too."""
         findings = report.gate.findings if report.gate else ()
         self.failed = {finding.key for finding in findings if finding.status == "fail"}
         """The keys of those that fail the gate."""

@@ -190,7 +190,7 @@ def rounded_inputs(rows: Rows) -> Iterator[Claim]:
 
 
 def hard_corners(rows: Rows) -> Iterator[Claim]:
-    """Corners are held against the rollout's own error, since they are no longer than that."""
+    """Hard corners whose error is far above that of the rollout, which is at least as long."""
     for row in _linear(rows):
         for corner, error in row.corner_errors.items():
             if error and error > _STANDS_OUT * max(row.rel_error or 0, _FP32_NOISE):

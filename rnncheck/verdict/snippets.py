@@ -37,7 +37,7 @@ RUNTIME_SETTINGS = {
         "model = torch.ao.quantization.quantize_dynamic(parent, kinds, torch.qint8)[0]",
     ),
 }
-"""By backend and mode, the lines that select a row which no module of torch's does."""
+"""The lines that select a runtime's row, by backend and mode."""
 
 _NOT_FOR_EXPLAIN = {"name", "head", "draws"}
 

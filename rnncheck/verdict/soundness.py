@@ -66,8 +66,8 @@ def _checks(row: Row, status: CheckStatus) -> list[str]:
 def wrong(rows: Rows) -> Iterator[Claim]:
     """One claim for each backend, whose first fault stands for the rest."""
     for group in grouped(rows.named, lambda row: row.backend if row.wrong else None).values():
-        first, violated = group[0], [check for row in group for check in _checks(row, "violated")]
-        violated = [check for check in violated if check not in first.informing_checks]
+        first = group[0]
+        violated = [c for row in group for c in _checks(row, "violated") if c not in row.informing_checks]
         text = "A wrong computation, not drift, in {rows}"
         text += ": {fault}." if len({row.wrong for row in group}) == 1 else ". In {first}: {fault}."
         if first.wrong == first.unexplained.get(first.excess_figure or ""):
@@ -122,8 +122,9 @@ def exceeds(rows: Rows, row: Row) -> bool:
 def excess(rows: Rows) -> Iterator[Claim]:
     """Whether each of the user's backends is as accurate as its arithmetic allows, and which rows are not."""
     measured = [row for row in rows.stable if row.excess is not None]
-    # What a narrow state adds was asked for, and has rules of its own.
-    beyond = [row for row in measured if exceeds(rows, row) and row.state_dtype in (None, "fp32")]
+    # What a narrow state adds was asked for, and has rules of its own, unless it fails the gate.
+    judged = (row for row in measured if row.state_dtype in (None, "fp32") or row.key in rows.failed)
+    beyond = [row for row in judged if exceeds(rows, row)]
     for (backend, cause), group in grouped(beyond, lambda row: (row.backend, row.excess_cause)).items():
         worst = max(group, key=lambda row: row.excess or 0)
         text = "{rows} {is/are} less accurate than {its/their} arithmetic allows"
@@ -145,9 +146,8 @@ def excess(rows: Rows) -> Iterator[Claim]:
         )
     for row in measured:
         has_overflowed = not all(_overflows_too(row, figure) for figure in row.not_finite)
-        if row.backend not in catalog.BACKENDS and not (
-            exceeds(rows, row) or has_overflowed or row.corner_mistakes
-        ):
+        has_flaw = exceeds(rows, row) or has_overflowed or row.corner_mistakes
+        if row.backend not in catalog.BACKENDS and not has_flaw:
             text = (
                 "{rows} {is/are} as accurate as {its/their} arithmetic allows: the worst error is "
                 "{excess:factor} times a plain implementation's."
@@ -236,6 +236,10 @@ def later_inputs(rows: Rows) -> Iterator[Claim]:
 
 
 def missing_figures(rows: Rows) -> Iterator[Claim]:
+    for row in rows.stable:
+        if row.excess is None and "excess" in row.reasons:
+            text = "Not known: whether {rows} {is/are} as accurate as {its/their} arithmetic allows ({why})."
+            yield Claim("not_measured", row, text, why=row.reasons["excess"])
     for figure in _MAIN_FIGURES:
         for row in rows.sound:
             if getattr(row, figure) is None and figure in row.reasons and figure not in row.not_finite:

@@ -91,6 +91,7 @@ def test_a_state_that_fails_the_gate_is_not_advised():
 def test_the_excess_of_a_state_that_was_asked_for_is_not_held_against_the_advice():
     made = report(stored("fp32", 1e-7, excess=1.0), stored("fp16", 1e-3, excess=9e3, excess_cause="as asked"))
     assert not found(made, "excess") and not found(made, "explained_excess")
+    assert settings(found(judge(made, max_excess=10), "explained_excess")[0]) == ["loop ieee fp16-state"]
 
 
 def test_backends_that_need_different_states_share_one_recommendation():
