@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import torch
@@ -23,7 +23,7 @@ from rnncheck.cells.network import Network
 from rnncheck.formats.codecs import codec_of
 from rnncheck.formats.modes import BF16, EAGER, FP16, IEEE
 from rnncheck.schema.labels import product_title
-from rnncheck.text import listing
+from rnncheck.text import listing, number
 
 _LEAST_GROSS, _GROSS_EXCESS = 1e-3, 30
 """An error is gross if it is past both: this size, and so many times the expected one."""
@@ -39,147 +39,175 @@ _PLACES = {
     "handover_error": "of decode after a prefill",
     "second_prefill_error": "of a second prefill",
 }
+_PARTICIPLES: dict[str | None, str] = {"truncate": "truncated", "quantised": "quantised"}
 _CUDNN = "cuDNN's own sigmoid and tanh are slightly biased"
 _LOGARITHMS = "its sums of logarithms lose bits as they grow"
 
 
+def _asked_for(context: RowContext) -> Iterator[str]:
+    """The roundings that come with what the user chose, which account for an error of any size."""
+    state_dtype, products = context.row.state_dtype, context.box.implementation.arithmetic
+    if state_dtype and codec_of(state_dtype).is_narrow:
+        yield f"the state is stored in {state_dtype}, as was asked"
+    if any(each.quantiser and each.quantiser.saturates for each in products.values()):
+        yield "this CPU's int8 sums saturate in 16 bits"
+
+
+def _probed(context: RowContext) -> Iterator[str]:
+    """The roundings beyond a plain implementation's that the probes saw, or that a library is known for."""
+    row, implementation = context.row, context.box.implementation
+    bits = plain_mode(context.box.request, implementation).library.format.bits
+    if row.state_format:
+        yield f"the state is kept in {row.state_format}"
+    products: dict[str, tuple[str | None, int]] = {}
+    if not implementation.is_function:
+        products |= {name: as_set.seen_as for name, as_set in implementation.arithmetic.items()}
+    products |= {name: (seen.rounding, seen.bits) for name, seen in row.products.items() if seen.bits}
+    coarser = [
+        (rounding, kept)
+        for rounding, kept in dict.fromkeys(products.values())
+        if rounding != "exact" and (kept < bits or (kept, rounding) == (bits, "truncate"))
+    ]
+    for rounding, kept in coarser:
+        names = [name for name in products if products[name] == (rounding, kept)]
+        title = product_title(names[0]) if len(names) == 1 else "products"
+        yield f"the operands of the {title} are {_PARTICIPLES.get(rounding, 'rounded')} to {kept} bits"
+    inputs = {} if coarser else row.rounded_inputs | row.rounded_in_decode
+    for format in dict.fromkeys(inputs.values()):
+        names = [name for name in inputs if inputs[name] == format]
+        yield f"{listing(names)} {'passes' if len(names) == 1 else 'pass'} through {format}"
+    if any(row.output_dtype == each.dtype and each.bits < bits for each in (FP16, BF16)):
+        yield f"the outputs are {row.output_dtype}"
+
+
 @dataclass(eq=False)
-class Suspect:
-    """A row whose errors are above the expected ones, and the experiments that may account for that."""
+class _Rounding:
+    """The rounding that experiments find in one way of calling a backend, along one reference."""
+
+    context: RowContext
+    tolerance: Tolerance
+    along: Pass
+
+    def explains(self, figure: str, error: float) -> bool:
+        # A part of the state has few values, so the outputs stand in where it was spared by chance.
+        within_reach = any(error <= self._reach.get(name, 0.0) for name in (figure, "rel_error"))
+        return within_reach or self.is_redrawn(error)
+
+    @property
+    def is_coarse(self) -> bool:
+        """Whether short calls have an error beyond the row's setting, and a jitter redraws much of it."""
+        tolerance = self.tolerance
+        unusual = (each for each in tolerance.noises if not each.is_usual)
+        is_noise = any(each.error < _OVER_THE_NOISE * each.size for each in unusual)
+        return is_noise and tolerance.unit > _COARSER * tolerance.set_unit
+
+    def is_redrawn(self, error: float) -> bool:
+        """Whether a jitter of the whole call changes much of this error. It may round in long calls alone."""
+        return error <= _OVER_THE_NOISE * self._noise
+
+    @cached_property
+    def _noise(self) -> float:
+        segment, check_inputs = next(iter(self.along.reference)), self.tolerance.check_inputs
+        call = CheckCall(segment.network, segment.feed, check_inputs.device)
+        call.expected = segment.expected
+        return measure_noise(call, self.tolerance.run, (), check_inputs.gate_size).size
+
+    @cached_property
+    def _reach(self) -> Errors:
+        """How far the errors that short calls show can take each figure."""
+        context, tolerance, row = self.context, self.tolerance, self.context.row
+        is_probed, is_linear = any(_probed(context)), context.case.network.recurrence.is_linear
+        # Operands' errors do not add up, and a state's do. Only in a linear cell can the probes tell which.
+        adds_up = row.state_format or "decay" in row.rounded_inputs | row.rounded_in_decode
+        if is_linear and is_probed and not adds_up:
+            plain = plain_boxes(context.case, IEEE, context.box.request.device)[-1]
+            box, margin = nudged(plain, tolerance.unit, 0), _GROSS_EXCESS
+        elif is_linear and not (is_probed or self.is_coarse):  # It has no activation function to approximate.
+            box, margin = _with_noisy_state(context.box, 2 * FP32_UNIT), MARGIN
+        else:
+            box, margin = _with_noisy_state(context.box, tolerance.unit), MARGIN
+        # An approximation that is no rounding explains only what is not plainly wrong.
+        most = math.inf if is_probed or self.is_coarse or tolerance.set_unit > FP32_UNIT else GROSS
+        forward = replace(box, implementation=replace(box.implementation, no_gradients="not needed"))
+        errors = self.along.largest_errors([forward])
+        return {name: min(margin * error, most) for name, error in errors.items()}
+
+
+@dataclass(eq=False)
+class Excess:
+    """A row's errors that are above the expected ones, and what accounts for them."""
 
     context: RowContext
     tolerance: Tolerance
     passes: Sequence[Pass]
-    _reach: dict[tuple[bool, bool], Errors] = field(default_factory=dict)
-    _noise: dict[tuple[bool, bool], float] = field(default_factory=dict)
+    ratios: Mapping[str, float]
+    """By figure, the row's error over the expected one."""
 
-    def cause(self, figure: str, excess: float) -> str | None:
-        """A clause that says what was seen to round more than a plain implementation does."""
-        if causes := [*self._asked_for(), *self._probed()]:
-            return ", and ".join(causes[:2])
-        request, tolerance = self.context.box.request, self._tolerance_for(figure)
-        entry = catalog.BACKENDS.get(self.context.row.backend)
-        if self.context.row.backend == "log-scan":
-            return _LOGARITHMS
-        if entry and entry.flags == "cudnn" and request.on_gpu and request.mode.library == IEEE.library:
-            return _CUDNN
-        where = " in calls of one step" * (tolerance is not self.tolerance)
-        if _rounds_coarsely(tolerance):
-            return f"something is rounded to about {round(-math.log2(tolerance.unit)) - 1} bits{where}"
-        if figure == "grad_rel_error":
-            return None
-        if excess > _GROSS_EXCESS and self._is_redrawn(figure):
-            return "it rounds more coarsely in long calls than in short ones"
-        if not any(each.is_usual for each in tolerance.noises) and not request.mode.allows_tf32:
-            return f"every step is slightly off{where}, as with approximate activation functions"
-        return None
-
-    def _asked_for(self) -> Iterator[str]:
-        """The roundings that the user chose, which account for an error of any size."""
-        state_dtype, products = self.context.row.state_dtype, self.context.box.implementation.arithmetic
-        if state_dtype and codec_of(state_dtype).is_narrow:
-            yield f"the state is stored in {state_dtype}, as was asked"
-        if any(each.quantiser and each.quantiser.saturates for each in products.values()):
-            yield "this CPU's int8 sums saturate in 16 bits"
-
-    def _probed(self) -> Iterator[str]:
-        row, box = self.context.row, self.context.box
-        bits = plain_mode(box.request, box.implementation).library.format.bits
-        if row.state_format:
-            yield f"the state is kept in {row.state_format}"
-        coarser: dict[str, list[str]] = {}
-        for name, as_set in box.implementation.arithmetic.items():
-            seen = row.products.get(name)
-            rounding, kept = (seen.rounding, seen.bits) if seen and seen.bits else as_set.seen_as
-            if rounding != "exact" and kept and (kept < bits or (kept, rounding) == (bits, "truncate")):
-                how = {"truncate": "truncated", "quantised": "quantised"}.get(str(rounding), "rounded")
-                coarser.setdefault(f"{how} to {kept} bits", []).append(name)
-        for how, names in coarser.items():
-            title = product_title(names[0]) if len(names) == 1 else "products"
-            yield f"the operands of the {title} are {how}"
-        inputs = {} if coarser else row.rounded_inputs | row.rounded_in_decode
-        for format in dict.fromkeys(inputs.values()):
-            names = [name for name in inputs if inputs[name] == format]
-            yield f"{listing(names)} {'passes' if len(names) == 1 else 'pass'} through {format}"
-        if any(row.output_dtype == each.dtype and each.bits < bits for each in (FP16, BF16)):
-            yield f"the outputs are {row.output_dtype}"
-
-    def unexplained(self, ratios: Mapping[str, float]) -> dict[str, str]:
-        """The words for each gross error of the forward pass that rounding cannot have made.
-
-        `ratios` are the errors over the expected ones. The checks judge gradients.
-        """
+    def unexplained(self) -> dict[str, str]:
+        """The words for each gross error that rounding cannot have made. The checks judge the gradients."""
         row, errors = self.context.row, self.context.row.flat()
-        if self.context.box.implementation.emulated or any(self._asked_for()):
+        if self.context.box.implementation.emulated or any(_asked_for(self.context)):
             return {}
         # A backend that is only ever given fresh states has no decoding to be wrong in.
-        left_out = ("grad_rel_error", *SERVING * ("initial_state" in row.informing_checks))
+        left_out = ("grad_rel_error", *(SERVING if "initial_state" in row.informing_checks else ()))
+
+        def is_explained(figure: str, error: float) -> bool:
+            return error < TOO_MUCH and any(each.explains(figure, error) for each in self._behind(figure))
+
         return {
             name: _in_words(name, errors[name], ratio)
-            for name, ratio in ratios.items()
-            if name not in left_out
-            and errors[name] > _LEAST_GROSS
-            and ratio > _GROSS_EXCESS
-            and not self._is_rounding(name, errors[name])
+            for name, ratio in self.ratios.items()
+            if name not in left_out and errors[name] > _LEAST_GROSS and ratio > _GROSS_EXCESS
+            if not is_explained(name, errors[name])
         }
 
-    def _is_rounding(self, figure: str, error: float) -> bool:
-        along, tolerance = self._pass_for(figure), self._tolerance_for(figure)
-        if error > TOO_MUCH:
-            return False
-        if (key := (along.is_long, tolerance is self.tolerance)) not in self._reach:
-            self._reach[key] = self._reach_of_its_rounding(along, tolerance)
-        # A part of the state has few values, so the outputs stand in where it was spared by chance.
-        if error <= max(self._reach[key].get(name, 0.0) for name in (figure, "rel_error")):
-            return True
-        return self._is_redrawn(figure)
+    def cause(self, figure: str) -> str | None:
+        """A clause that says why this figure is above a plain implementation's, if that was seen."""
+        context, request, ratio = self.context, self.context.box.request, self.ratios[figure]
+        if context.row.backend == "log-scan" and request.mode.library == IEEE.library:
+            return _LOGARITHMS
+        forward = max((each for name, each in self.ratios.items() if name != "grad_rel_error"), default=0.0)
+        if ratio > MARGIN * forward:  # All that is seen of a backend's arithmetic is its forward pass.
+            return None
+        if seen := list(_asked_for(context)) or list(_probed(context)):
+            return ", and ".join(seen[:2])
+        entry = catalog.BACKENDS.get(context.row.backend)
+        if entry and entry.flags == "cudnn" and request.on_gpu and request.mode.library == IEEE.library:
+            return _CUDNN
+        return next(filter(None, (self._measured_cause(figure, each) for each in self._behind(figure))), None)
 
-    def _pass_for(self, figure: str) -> Pass:
-        return next(along for along in self.passes if along.gives(figure))
+    def _measured_cause(self, figure: str, rounding: _Rounding) -> str | None:
+        tolerance = rounding.tolerance
+        where = "" if tolerance is self.tolerance else " in calls of one step"
+        if rounding.is_coarse:
+            return f"something is rounded to about {_bits(tolerance.unit)} bits{where}"
+        if tolerance.set_unit == FP32_UNIT and not any(each.is_usual for each in tolerance.noises):
+            return f"every step is slightly off{where}, as with approximate activation functions"
+        if self.ratios[figure] > _GROSS_EXCESS and rounding.is_redrawn(self.context.row.flat()[figure]):
+            return "it rounds more coarsely in long calls than in short ones"
+        return None
 
-    def _tolerance_for(self, figure: str) -> Tolerance:
-        return self._of_decode if figure in ("decode_error", "handover_error") else self.tolerance
+    def _behind(self, figure: str) -> list[_Rounding]:
+        """The ways of calling the backend whose errors are in this figure."""
+        whole = [each for each in self._whole_calls if each.along.gives(figure)]
+        if figure == "decode_error":
+            return [self._decode]
+        return [*whole, self._decode] if figure == "handover_error" else whole
 
     @cached_property
-    def _of_decode(self) -> Tolerance:
+    def _whole_calls(self) -> list[_Rounding]:
+        return [_Rounding(self.context, self.tolerance, along) for along in self.passes]
+
+    @cached_property
+    def _decode(self) -> _Rounding:
         context, usual = self.context, self.tolerance
-        decode = server_of(context.row.backend, context.backend, context.box, context.audited).decode
-        bits = round(-math.log2(usual.set_unit)) - 1
-        return usual if decode is context.box else Tolerance(decode, usual.check_inputs, bits, usual.dtypes)
-
-    def _reach_of_its_rounding(self, along: Pass, tolerance: Tolerance) -> Errors:
-        """How far the rounding that short calls show can take each figure."""
-        row, case, request = self.context.row, self.context.case, self.context.box.request
-        is_coarse = _rounds_coarsely(tolerance) or any(self._probed())
-        rounded = row.rounded_inputs | row.rounded_in_decode
-        keeps_fp32 = all(part.keep_fp32 for part in case.network.recurrence.state)
-        # Operands' errors do not add up, and a state's do. Only in a linear cell can the probes tell which.
-        of_operands = any(self._probed()) and not (row.state_format or "decay" in rounded)
-        if keeps_fp32 and of_operands:
-            box = plain_boxes(case, IEEE, request.device)[-1]
-            box, margin = nudged(box, tolerance.unit, 0), _GROSS_EXCESS
-        else:
-            unit = tolerance.unit if is_coarse or not keeps_fp32 else 2 * FP32_UNIT
-            box, margin = _with_noisy_state(self.context.box, unit), MARGIN
-        most = math.inf if is_coarse or tolerance.set_unit > FP32_UNIT else GROSS
-        forward = replace(box, implementation=replace(box.implementation, no_gradients="not needed"))
-        return {name: min(margin * error, most) for name, error in along.largest_errors([forward]).items()}
-
-    def _is_redrawn(self, figure: str) -> bool:
-        """Whether a jitter of the whole call changes much of this error, as it does to roundings alone."""
-        along, tolerance = self._pass_for(figure), self._tolerance_for(figure)
-        if (key := (along.is_long, tolerance is self.tolerance)) not in self._noise:
-            segment, check_inputs = next(iter(along.reference)), tolerance.check_inputs
-            call = CheckCall(segment.network, segment.feed, check_inputs.device)
-            call.expected = segment.expected
-            self._noise[key] = measure_noise(call, tolerance.run, (), check_inputs.gate_size).size
-        return self.context.row.flat()[figure] <= _OVER_THE_NOISE * self._noise[key]
+        box = server_of(context.row.backend, context.backend, context.box, context.audited).decode
+        tolerance = Tolerance(box, usual.check_inputs, _bits(usual.set_unit), usual.dtypes)
+        return _Rounding(context, tolerance, self.passes[0])
 
 
-def _rounds_coarsely(tolerance: Tolerance) -> bool:
-    """Whether short calls have an error beyond the row's setting, and a jitter redraws much of it."""
-    noisy = any(not each.is_usual and each.size > each.error / _OVER_THE_NOISE for each in tolerance.noises)
-    return noisy and tolerance.unit > _COARSER * tolerance.set_unit
+def _bits(unit: float) -> int:
+    return round(-math.log2(unit)) - 1
 
 
 def _with_noisy_state(box: BlackBox, unit: float) -> BlackBox:
@@ -196,6 +224,6 @@ def _with_noisy_state(box: BlackBox, unit: float) -> BlackBox:
 def _in_words(figure: str, error: float, ratio: float) -> str:
     place = _PLACES.get(figure) or f"of the final {figure.partition('.')[2]}"
     return (
-        f"the error {place} is {error:.1e}, which is {ratio:,.0f} times a plain implementation's, "
+        f"the error {place} is {number(error)}, which is {ratio:,.0f} times a plain implementation's, "
         "and no rounding that was observed explains that"
     )

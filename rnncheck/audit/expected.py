@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from itertools import product
 
 from rnncheck.audit.blackbox import BlackBox
-from rnncheck.audit.causes import Suspect
+from rnncheck.audit.causes import Excess
 from rnncheck.audit.checks.tolerance import Tolerance
 from rnncheck.audit.finished import RowContext
 from rnncheck.audit.linear import hard_corners
@@ -115,10 +115,10 @@ class Expectations:
         if figures.excess > _NOTABLE:
             figures.excess_from_step = _first_step(row, figures.excess_figure, figures.excess, plain)
         if figures.excess > _NOTABLE and not row.wrong:
-            suspect = Suspect(context, tolerance, self.passes)
-            figures.unexplained = suspect.unexplained(ratios)
+            excess = Excess(context, tolerance, self.passes, ratios)
+            figures.unexplained = excess.unexplained()
             if not figures.unexplained:
-                figures.excess_cause = suspect.cause(figures.excess_figure, figures.excess)
+                figures.excess_cause = excess.cause(figures.excess_figure)
         return figures
 
     def _plain_for(self, context: RowContext, stand_in: StandIn) -> _Plain:

@@ -88,7 +88,7 @@ class _Computation:
         long = case.long_episode
         return cls(
             entry,
-            RowAccumulator(box, case),
+            RowAccumulator(box, entry.untimed_box(case), case),
             DriftAccumulator(entry.untimed_box(long), long) if long else None,
         )
 
@@ -185,10 +185,10 @@ def _measure(computation: _Computation, shared: _Shared) -> _Measured:
         sections = [entry.asked, *rollout.sections()]
         if config.run.timing and rollout.repeats is not None:
             sections.append(rollout.repeats.timed(effort_for(config.gate)))
-        box = entry.untimed_box(case)
     except (Exception, SystemExit) as error:
         torch.cuda.empty_cache()
         return _Measured(Row.of(entry.asked, failure(error)))
+    box = rollout.untimed
     tolerance = _tolerance(box, rollout.output_dtype, shared.check_inputs)
     try:
         for section in _checks_and_probes(tolerance, rollout, shared):

@@ -119,8 +119,10 @@ class DriftAccumulator:
 class RowAccumulator(DriftAccumulator):
     """A row's errors, with its repeats and reruns, and the segments for the checks to replay."""
 
-    def __init__(self, box: BlackBox, case: Case) -> None:
+    def __init__(self, box: BlackBox, untimed: BlackBox, case: Case) -> None:
+        """`untimed` is the same row implemented anew, for experiments whose time does not count."""
         super().__init__(box, case, TALLIES)
+        self.untimed = untimed
         self.flagged = FlaggedSegments()
         self.reruns: list[DriftAccumulator] = []
         self.output_dtype: str | None = None
@@ -129,7 +131,7 @@ class RowAccumulator(DriftAccumulator):
 
     def run(self, segment: ReferenceSegment) -> tuple[Result, Tensor]:
         if self.repeats is None and not self.box.implementation.emulated:
-            self.repeats = Repeats(self.box, segment, self.cotangent(segment))
+            self.repeats = Repeats(self.box, self.untimed, segment, self.cotangent(segment))
         if segment.cotangent is not None and (why := self.box.implementation.no_gradients):
             self.gradients = GradientFigures(reasons={"grad_rel_error": why})
         found, errors = super().run(segment)
