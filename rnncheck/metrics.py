@@ -10,8 +10,8 @@ from typing import Any, Literal
 FP32_GRADE = 1e-5
 """Below this, errors and gains are those of fp32's own rounding."""
 
-DEFAULT_MAX_EXCESS = 10.0
-"""The limit on `excess` where none is given. docs/gate.md says how it was calibrated."""
+DEFAULT_MAX_EXCESS = 5.0
+"""The limit on `excess` where none is given. docs/method.md says how it was calibrated."""
 
 Group = Literal["Against float64", "The long episode", "Serving", "The policy", "The tokens", "Time, in ms"]
 

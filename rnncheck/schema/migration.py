@@ -23,7 +23,7 @@ _RENAMED = {
     },
 }
 _LATER_VERSIONS = ("onnxruntime", "fla_core", "transformers", "quantized_engine")
-_SLOW_SCAN = "version 1 timed scan with work that a plain script does not do"
+_OTHER_SCAN = "version 1 timed scan in a worker process, after another warm-up"
 _CUT_CALLS = "version 1 cut it into shorter calls"
 
 
@@ -77,7 +77,7 @@ def _not_finite(row: Json) -> list[str]:
 def _outdated(row: Json, report: Json) -> dict[str, str]:
     cell, backend = row["cell"], row["backend"]
     if not depends_on_call_length(cell, backend, row["mode"]):
-        return dict.fromkeys(("forward_ms", "train_ms"), _SLOW_SCAN) if backend == "scan" else {}
+        return dict.fromkeys(("forward_ms", "train_ms"), _OTHER_SCAN) if backend == "scan" else {}
     cut = ["long episode"]
     longest_call = SIZES[report["environment"]["device"].partition(":")[0]]["steps"]
     own = (each for each in report["workloads"] if (each["name"], each["cell"]) == (row["workload"], cell))

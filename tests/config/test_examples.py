@@ -14,7 +14,7 @@ from rnncheck.cli import app
 from rnncheck.config import model
 from rnncheck.config.load import build_config
 from rnncheck.gate import judge
-from rnncheck.metrics import LIMITS
+from rnncheck.metrics import DEFAULT_MAX_EXCESS, LIMITS
 from tests.examples.manual import section
 from tests.reports import report, row
 
@@ -112,3 +112,9 @@ def test_a_report_opens_whatever_cells_and_config_keys_it_names(cli):
     Path("later.json").write_text(json.dumps(saved))
     judged = cli("gate later.json")
     assert judged.exit_code == 3 and "max_wobble" in judged.output
+
+
+def test_the_starter_and_the_gates_page_give_the_default_limit():
+    (threshold,) = build_config(ROOT / "rnncheck/config/starter.toml").gate.thresholds
+    assert (threshold.selectors, threshold.limits) == ({}, {"max_excess": DEFAULT_MAX_EXCESS})
+    assert f"excess is above {DEFAULT_MAX_EXCESS:g}." in (ROOT / "docs/gate.md").read_text("utf-8")
