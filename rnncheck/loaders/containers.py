@@ -39,14 +39,20 @@ _HDF5_START = b"\x89HDF\r\n\x1a\n"
 
 _CONVERT = "which is not read. Convert it to ONNX (pip install tf2onnx)"
 _TF2ONNX = "python -m tf2onnx.convert --{} MODEL --output model.onnx"
-_KERAS_EXPORT = 'model(EXAMPLE_INPUT); model.export("model.onnx", format="onnx")'
+_KERAS_EXPORT = (
+    "convert it to ONNX on Keras 3's TensorFlow backend (pip install tf2onnx): "
+    '`model(EXAMPLE_INPUT); model.export("model.onnx", format="onnx")`. That makes a loop of a GRU, so save '
+    "a GRU layer's weights instead: `w, u, b = layer.get_weights(); n = layer.units; "
+    "i = np.r_[n:2*n, :n, 2*n:3*n]; "
+    "np.savez('gru.npz', w_ih=w.T[i], w_hh=u.T[i], b_ih=b[0, i], b_hh=b[1, i])`"
+)
 _KERAS_MODEL = (
-    f"a Keras model, {_CONVERT}: model = keras.models.load_model(PATH, compile=False); {_KERAS_EXPORT} "
-    f"in Keras 3, or {_TF2ONNX.format('keras')} in Keras 2"
+    "a Keras model, which is not read. Load it with `model = keras.models.load_model(PATH, compile=False)`, "
+    f"and {_KERAS_EXPORT}. In Keras 2: {_TF2ONNX.format('keras')}"
 )
 _KERAS_WEIGHTS = (
-    "an HDF5 file with no model in it, as Keras's save_weights writes, so the model's code is needed. Build "
-    f"the model, and convert it to ONNX (pip install tf2onnx): model.load_weights(PATH); {_KERAS_EXPORT}"
+    "an HDF5 file with no model in it, as Keras's save_weights writes, so the model's code is needed. "
+    f"Build the model, call `model.load_weights(PATH)`, and {_KERAS_EXPORT}"
 )
 _SAVED_MODEL = f"a TensorFlow SavedModel, {_CONVERT}: {_TF2ONNX.format('saved-model')}"
 _EXPORTED_PROGRAM = (
@@ -107,7 +113,7 @@ def _read(source: Source) -> Contents:
 
 def _read_path(origin: str) -> Contents:
     try:
-        path = Path(origin).expanduser()
+        path = Path(os.path.expanduser(origin))
         size = path.stat().st_size
         if (path / "saved_model.pb").is_file():
             raise InputError(f"{origin}: it is {_SAVED_MODEL}.")

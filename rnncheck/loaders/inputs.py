@@ -24,7 +24,7 @@ def is_recording(source: object) -> bool:
     if not isinstance(source, str | os.PathLike):
         return isinstance(source, recording.Recording)
     try:
-        path = Path(source).expanduser()
+        path = Path(os.path.expanduser(source))
         if not path.is_file():
             return False
         with zipfile.ZipFile(path) as archive:

@@ -75,8 +75,12 @@ def _roles_by_name(inputs: Sequence[str], state: Sequence[str]) -> dict[str, _Ro
         known |= dict.fromkeys(_SOLE_INPUT, ("inputs", 0))
     aliases = () if set(state) & set(_TORCH_STATE) else _TORCH_STATE[: len(state)]
     for index, part in (*enumerate(aliases), *enumerate(state)):
-        known |= dict.fromkeys([*_initial_names(part), f"initial_state.{index}"], ("initial", index))
-        known |= dict.fromkeys([*_stored_names(part), f"stored_state.{index}"], ("stored", index))
+        known |= dict.fromkeys(
+            [*_initial_names(part), f"initial_state.{index}", f"initial_state.{part}"], ("initial", index)
+        )
+        known |= dict.fromkeys(
+            [*_stored_names(part), f"stored_state.{index}", f"stored_state.{part}"], ("stored", index)
+        )
     for index, part in enumerate(inputs):
         known |= dict.fromkeys([part, f"inputs.{part}", f"x.{part}"], ("inputs", index))
     return {name.lower(): role for name, role in known.items()} | known

@@ -3,6 +3,7 @@
 import re
 import zipfile
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -11,6 +12,7 @@ from rnncheck.backends.reference import reference
 from rnncheck.cells.inputs import from_torch, to_torch
 from rnncheck.errors import InputError
 from rnncheck.loaders.checkpoint import load_network, module_names
+from rnncheck.loaders.inputs import load_feed
 from rnncheck.loaders.inventory import inventory
 from tests.deployed import CPU, error, feed_for, quantised, run, silero_file
 
@@ -181,15 +183,18 @@ def test_keras_and_tensorflow_files_say_how_to_convert_them(tmp_path):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ["model.keras", "model.h5", "model.weights.h5"])
-def test_the_keras_advice_runs(tmp_path, monkeypatch, name):
-    monkeypatch.setenv("KERAS_BACKEND", "torch")
-    monkeypatch.chdir(tmp_path)
+@pytest.mark.parametrize(("kind", "made"), [("LSTM", "model.onnx"), ("GRU", "gru.npz")])
+def test_the_keras_advice_gives_a_file_that_computes_what_keras_does(tmp_path, monkeypatch, name, kind, made):
+    pytest.importorskip("tf2onnx")
     keras = pytest.importorskip("keras")
-    model = keras.Sequential([keras.Input((5, 3)), keras.layers.LSTM(4)])
+    monkeypatch.chdir(tmp_path)
+    layer = getattr(keras.layers, kind)(4, return_sequences=True, bias_initializer="random_normal")
+    model, x = keras.Sequential([keras.Input((5, 3)), layer]), torch.randn(2, 5, 3).numpy()
     (model.save_weights if "weights" in name else model.save)(name)
     with pytest.raises(InputError) as refusal:
         load_network(name)
-    code = re.search(r'tf2onnx\): (.*format="onnx"\))', str(refusal.value))[1]
-    built = {"model": model} if "weights" in name else {}
-    exec(code, {"keras": keras, "PATH": name, "EXAMPLE_INPUT": torch.ones(1, 5, 3), **built})
-    assert (tmp_path / "model.onnx").stat().st_size
+    load, export, save = re.findall("`(.*?)`", str(refusal.value))
+    given = {"keras": keras, "np": np, "PATH": name, "EXAMPLE_INPUT": x, "model": model, "layer": layer}
+    exec(f"{load}; {export if kind == 'LSTM' else save}", given)
+    network = load_network(made)
+    assert error(reference(network, load_feed(x, network), CPU).y, np.array(model(x))) < 1e-6

@@ -24,7 +24,7 @@ from torch.distributions import (
 
 from rnncheck.cells.custom.interception import Intercepted, Renamed, kept_wide
 from rnncheck.cells.custom.ownership import copied
-from rnncheck.cells.inputs import State, Tensors, as_real, from_torch, is_continuous
+from rnncheck.cells.inputs import State, Tensors, as_real, is_continuous
 from rnncheck.cells.protocol import PLAIN, Layer, Part, Products, Recurrence
 from rnncheck.errors import InputError, summary
 
@@ -168,17 +168,51 @@ class Convention:
     """The form of the arguments and the results of a user's step."""
 
     inputs_in_dict: bool
-    state_type: type
-    """The type of the state: `Tensor`, or a kind of sequence."""
+    state_form: Any
+    """The example state's dicts, tuples and lists, around the names of its parts."""
     separate_output: bool = False
     distributions: tuple[Family, ...] = ()
     """The kinds of distribution among its outputs."""
 
     def state(self, parts: State) -> Any:
-        if self.state_type is Tensor:
-            return parts[0]
-        is_named_tuple = hasattr(self.state_type, "_fields")
-        return self.state_type(*parts) if is_named_tuple else self.state_type(parts)
+        """The parts in the form that the step takes."""
+        return _filled(self.state_form, list(parts))
+
+    def parts(self, state: Any) -> State:
+        """The parts of a state that the step or a backend has returned, in the example's order."""
+        return tuple(_picked(self.state_form, state))
+
+
+def form_of(state: Any, name: str = "") -> Any:
+    """A state with the name of each part in its place: its key or field, or else `state` and its number."""
+    prefix = f"{name}." if name else ""
+    if isinstance(state, Mapping):
+        return {key: form_of(value, f"{prefix}{key}") for key, value in state.items()}
+    if not isinstance(state, tuple | list):
+        return name or "state"
+    numbered = [f"{name or 'state'}{n if len(state) > 1 else ''}" for n in range(len(state))]
+    names = [prefix + field for field in getattr(state, "_fields", ())] or numbered
+    return _like(state, list(map(form_of, state, names)))
+
+
+def _like(sequence: Any, items: list[Any]) -> Any:
+    return type(sequence)(*items) if hasattr(sequence, "_fields") else type(sequence)(items)
+
+
+def _filled(form: Any, parts: list[Tensor]) -> Any:
+    if isinstance(form, dict):
+        return {key: _filled(inner, parts) for key, inner in form.items()}
+    return parts.pop(0) if isinstance(form, str) else _like(form, [_filled(inner, parts) for inner in form])
+
+
+def _picked(form: Any, state: Any) -> list[Any]:
+    if isinstance(form, dict) and isinstance(state, Mapping) and set(form) == set(state.keys()):
+        return [part for key, inner in form.items() for part in _picked(inner, state[key])]
+    if not isinstance(state, tuple | list):
+        return [state]
+    if isinstance(form, tuple | list) and len(form) == len(state):
+        return [part for inner, item in zip(form, state, strict=True) for part in _picked(inner, item)]
+    return list(state)
 
 
 @dataclass(frozen=True, eq=False)
@@ -202,6 +236,8 @@ class CustomCell(Recurrence):
     sites: tuple[tuple[str, bool], ...] = ()
     """The step's products in order, each as its name and whether its weight is the first operand."""
     unseen_product: str | None = None
+    choice: str | None = None
+    """An operation with which the step makes a discrete choice, such as `argmax`."""
     calls_rnn_operator: bool = False
 
     def __post_init__(self) -> None:
@@ -245,8 +281,8 @@ class CustomCell(Recurrence):
 
     def _output_and_state(self, result: Any) -> tuple[Tensor, State]:
         if self.convention.separate_output:
-            return output_values(result[0], 1), from_torch(result[1])
-        state = from_torch(result)
+            return output_values(result[0], 1), self.convention.parts(result[1])
+        state = self.convention.parts(result)
         return state[0], state
 
     def reset_state(self, batch: int) -> State | None:
@@ -276,4 +312,4 @@ class CustomCell(Recurrence):
     def from_user(self, outputs: Any, state: Any) -> tuple[Tensor, State]:
         if isinstance(outputs, Tensor) and set(self.convention.distributions) == {CATEGORICAL}:
             outputs = masks_marked(outputs)  # A backend may give the log-probabilities themselves.
-        return output_values(outputs, 2), tuple(part[None] for part in from_torch(state))
+        return output_values(outputs, 2), tuple(part[None] for part in self.convention.parts(state))

@@ -13,10 +13,10 @@ from torch.distributions import Distribution
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from rnncheck.cells.custom.cell import Convention, CustomCell, family_of, output_values, tensors_of
+from rnncheck.cells.custom.cell import Convention, CustomCell, family_of, form_of, output_values, tensors_of
 from rnncheck.cells.custom.interception import Intercepted, in_fp32, undisturbed
-from rnncheck.cells.custom.ownership import Function, owning_copy
-from rnncheck.cells.inputs import LayerInputs, State, Tensors, as_real, from_torch, is_continuous
+from rnncheck.cells.custom.ownership import Function, WithOutside, owning_copy
+from rnncheck.cells.inputs import LayerInputs, State, Tensors, as_real, is_continuous
 from rnncheck.cells.network import Network
 from rnncheck.cells.protocol import Bilinear, Part, Products
 from rnncheck.errors import InputError, summary
@@ -24,7 +24,8 @@ from rnncheck.formats.modes import mode_of_dtype
 
 _PRODUCT_WORDS = ("convolution", "attention", "rnn", "_trilinear")
 _WIDE = (torch.float64, torch.complex128)
-_CALL_EVAL = "If that is dropout or batch norm, call .eval() on the module first."
+_SELECTIONS = ("argmax", "argmin", "max", "min", "topk")
+_ROUNDINGS = ("round", "floor", "ceil", "trunc", "sign")
 
 
 def as_cell(step: Callable[[Any, Any], Any], x: Any, state: Any, *, name: str | None = None) -> CustomCell:
@@ -32,7 +33,7 @@ def as_cell(step: Callable[[Any, Any], Any], x: Any, state: Any, *, name: str | 
 
     `step(x, state)` returns the new state, whose first part is then the output, or `(output, new_state)`.
     `x` is one step's example input, [B, ...] or a dict of such tensors, and inputs are drawn like it.
-    `state` is the initial state, which a reset restores: a tensor or a tuple of tensors, each [B, ...].
+    `state` is the initial state, which a reset restores: a tensor [B, ...], or tuples and dicts of such.
 
     The cell holds a copy of the weights as they are now. Raises `InputError` if the step is random,
     changes its arguments or itself, returns a state of other shapes, or cannot be computed in float64.
@@ -40,8 +41,8 @@ def as_cell(step: Callable[[Any, Any], Any], x: Any, state: Any, *, name: str | 
     if not callable(step) or isinstance(step, type):
         raise InputError(f"as_cell takes a module or a function as its step, not {step!r:.80}.")
     step = getattr(step, "_orig_mod", step)  # Compiling is an execution, which the audit applies itself.
-    inputs, parts = _examples(x, state)
-    convention = Convention(isinstance(x, Mapping), Tensor if isinstance(state, Tensor) else type(state))
+    convention = Convention(isinstance(x, Mapping), form_of(state))
+    inputs, parts = _examples(x, convention.parts(state))
     with undisturbed():
         try:
             return _checked(_wrapped(step, inputs, parts, convention, name))
@@ -51,10 +52,12 @@ def as_cell(step: Callable[[Any, Any], Any], x: Any, state: Any, *, name: str | 
             raise InputError(f"the step cannot be run on its example: {summary(error)}") from error
 
 
-def _examples(x: Any, state: Any) -> tuple[Tensors, State]:
+def _examples(x: Any, parts: State) -> tuple[Tensors, State]:
     inputs = dict(x) if isinstance(x, Mapping) else {"x": x}
-    parts = tuple(state) if isinstance(state, tuple | list) else (state,)
-    for kind, values, wanted in (("x", list(inputs.values()), "a dict"), ("state", parts, "a tuple")):
+    for kind, values, wanted in (
+        ("x", list(inputs.values()), "a dict"),
+        ("state", parts, "a tuple or a dict"),
+    ):
         if not values or not all(
             isinstance(value, Tensor) and value.ndim and value.numel() for value in values
         ):
@@ -93,21 +96,24 @@ def _wrapped(
     if sparse := [key for key, value in tensors_of(module).items() if value.layout != torch.strided]:
         raise InputError(f"the step's {sparse[0]} is sparse. Audit it as a dense tensor, from to_dense().")
     result = module(*arguments())
+    is_state = [isinstance(part, Tensor) for part in convention.parts(result)] == [True] * len(state)
     is_pair = isinstance(result, tuple | list) and len(result) == 2
-    separate = is_pair and (len(state) == 1 or isinstance(result[1], tuple | list))
-    output, new = result if separate else (None, result)
-    found = [list(part.shape) if isinstance(part, Tensor) else type(part).__name__ for part in _listed(new)]
-    if found != (wanted := [list(part.shape) for part in state]):
+    separate = is_pair and not is_state
+    output, new = (result[0], convention.parts(result[1])) if separate else (None, convention.parts(result))
+    names = tree_leaves(convention.state_form)
+    found, wanted = ([_described(part) for part in parts] for parts in (new, state))
+    if found != wanted:
+        keys = f" and the keys {list(form)}" if isinstance(form := convention.state_form, dict) else ""
         raise InputError(
-            f"the step must return its new state, or (output, new_state), with the shapes {wanted} that the "
-            f"example state has. It returned {found}."
+            f"the step must return its new state, or (output, new_state), with the shapes {wanted}{keys} "
+            f"that the example state has. It returned {found}."
         )
-    for part, example in zip(from_torch(new), state, strict=True):
+    for part, example in zip(new, state, strict=True):
         if (part.is_complex(), is_continuous(part)) != (example.is_complex(), is_continuous(example)):
             raise InputError(
                 f"the step turns a {example.dtype} state into {part.dtype}. Give it in that dtype."
             )
-    y = output_values(output, 1) if separate else from_torch(new)[0]
+    y = output_values(output, 1) if separate else new[0]
     if y.shape[:1] != state[0].shape[:1] or not is_continuous(y):
         raise InputError(
             f"the step's output must be floats of shape [B, ...], not {y.dtype} {list(y.shape)}."
@@ -115,7 +121,6 @@ def _wrapped(
     families = tuple(family_of(leaf) for leaf in tree_leaves(output) if isinstance(leaf, Distribution))
     owner = step if isinstance(step, torch.nn.Module) else Function(step)
     dtypes = {str(weight.dtype) for weight in owner.parameters() if weight.ndim > 1}
-    numbered = ["state"] if len(state) == 1 else [f"state{n}" for n in range(len(state))]
     return CustomCell(
         name=str(name or getattr(step, "__name__", type(step).__name__)).strip("<>_ ").lower() or "cell",
         module=module,
@@ -124,7 +129,7 @@ def _wrapped(
         example_inputs=inputs,
         example_state=state,
         inputs=tuple(_part(key, value) for key, value in inputs.items()),
-        state=tuple(map(_part, getattr(convention.state_type, "_fields", numbered), state)),
+        state=tuple(map(_part, names, state)),
         output=_part("y", in_fp32(y)),
         calls_rnn_operator=any(
             isinstance(inner, (torch.nn.GRU, torch.nn.LSTM, torch.nn.RNN)) for inner in module.modules()
@@ -133,8 +138,10 @@ def _wrapped(
     )
 
 
-def _listed(state: Any) -> list[Any]:
-    return list(state) if isinstance(state, tuple | list) else [state]
+def _described(part: Any) -> Any:
+    if isinstance(part, Mapping):
+        return {key: _described(value) for key, value in part.items()}
+    return list(part.shape) if isinstance(part, Tensor) else type(part).__name__
 
 
 def _checked(cell: CustomCell) -> CustomCell:
@@ -157,7 +164,14 @@ def _checked(cell: CustomCell) -> CustomCell:
             "For 16 bits, audit it with --executions autocast.",
         )
     parts = tuple(replace(part, keep_fp32=part.keep_fp32 or part.name in kept) for part in cell.state)
-    return replace(cell, state=parts, notes=notes, sites=tuple(products.sites), unseen_product=origins.unseen)
+    return replace(
+        cell,
+        state=parts,
+        notes=notes,
+        sites=tuple(products.sites),
+        unseen_product=origins.unseen,
+        choice=origins.choice,
+    )
 
 
 def _notes(cell: CustomCell, feed: LayerInputs) -> tuple[str, ...]:
@@ -213,6 +227,12 @@ def _warmed_up(cell: CustomCell) -> LayerInputs:
     return feed.window(1, 2).starting_from(warm)
 
 
+def _eval_advice(cell: CustomCell, cause: str) -> str:
+    modules = [inner for inner in cell.module.modules() if not isinstance(inner, Function | WithOutside)]
+    is_training = any(inner.training for inner in modules)
+    return f"If that is {cause}, call .eval() on the module first. " if is_training else ""
+
+
 def _check_purity(cell: CustomCell, feed: LayerInputs) -> None:
     now, state = _arguments(feed)
     arguments = {f"its input {name}": values for name, values in now.items()}
@@ -222,12 +242,15 @@ def _check_purity(cell: CustomCell, feed: LayerInputs) -> None:
     with _Operations() as seen:
         _results(cell, now, state)
     if seen.random:
-        raise InputError(f"the step is random ({seen.random}), so it has no one right answer. {_CALL_EVAL}")
+        advice = _eval_advice(cell, "dropout") + "To sample, take the noise as an input, in a dict x."
+        raise InputError(f"the step is random ({seen.random}), so it has no one right answer. {advice}")
     own = {f"its own {name}": values for name, values in tensors_of(cell.module).items()}
     for what, values in (arguments | own).items():
         # The version counts writes that change no value, and the values show those that go through `.data`.
         if what not in before or values._version != before[what][1] or not _equal(values, before[what][0]):
-            advice = _CALL_EVAL if what in own else "Have it return new tensors."
+            advice = "Have it return new tensors."
+            if what in own:
+                advice = _eval_advice(cell, "batch norm") + "Keep what changes in the state that it returns."
             raise InputError(f"the step changes {what} in place. {advice}")
     if not all(map(_equal, _results(cell, now, state), _results(cell, now, state))):
         raise InputError(
@@ -264,7 +287,8 @@ def _check_rows(cell: CustomCell, feed: LayerInputs) -> None:
     if not all(_equal(whole[:2], part, 1e-9) for whole, part in zip(together, fewer, strict=True)):
         raise InputError(
             "the step lets the rows of a batch affect each other, so no row has a right answer of its own. "
-            "The batch must be the first axis. Batch norm needs running statistics and .eval()."
+            f"{_eval_advice(cell, 'batch norm')}The batch must be the first axis, and batch norm "
+            "needs running statistics."
         )
 
 
@@ -288,6 +312,7 @@ class _Origins(TorchDispatchMode):
         self.values += [(tensor, {name}) for name, tensor in params.items()]
         self.inside_product = False
         self.unseen: str | None = None
+        self.choice: str | None = None
 
     def of(self, tensor: Tensor) -> set[str | None]:
         return set().union(*(origins for value, origins in self.values if value is tensor))
@@ -298,7 +323,11 @@ class _Origins(TorchDispatchMode):
         if is_product and not self.inside_product:
             self.unseen = self.unseen or name
         result = func(*args, **(kwargs or {}))
-        origins = set().union(*map(self.of, _tensors((args, kwargs))))
+        operands = _tensors((args, kwargs))
+        origins = set().union(*map(self.of, operands))
+        is_discrete = name in _ROUNDINGS or not all(map(is_continuous, _tensors(result)))
+        if is_discrete and any(is_continuous(each) and None in self.of(each) for each in operands):
+            self.choice = self.choice if self.choice in _SELECTIONS else name
         self.values += [(tensor, origins) for tensor in _tensors(result)]
         return result
 

@@ -100,6 +100,28 @@ def tied():
     return plain(lambda x, h: second(first(h).tanh() + functional.pad(x, (0, H - X))))
 
 
+class Dreamer(nn.Module):
+    """A state-space model whose state is a dict, and which samples with noise that it is given."""
+
+    def __init__(self, hidden=16, groups=4, classes=4):
+        super().__init__()
+        self.core, self.prior = nn.GRUCell(X + groups * classes, hidden), nn.Linear(hidden, groups * classes)
+        self.shape = groups, classes
+
+    def forward(self, x, state):
+        deter = self.core(torch.cat([x["action"], state["stoch"].flatten(1)], 1), state["deter"])
+        logits = 8 * self.prior(deter).unflatten(1, self.shape)
+        chosen = functional.one_hot((logits + x["noise"]).argmax(-1), self.shape[1]).to(deter.dtype)
+        probs = logits.softmax(-1)
+        return deter, {"stoch": chosen + probs - probs.detach(), "deter": deter}
+
+
+def dreamer(**sizes):
+    step = Dreamer(**sizes)
+    x = {"action": torch.randn(B, X), "noise": torch.randn(B, *step.shape)}
+    return step, x, {"deter": torch.zeros(B, step.core.hidden_size), "stoch": torch.zeros(B, *step.shape)}
+
+
 STEPS = {
     "gru": lambda: plain(nn.GRUCell(X, H)),
     "lstm": lambda: plain(nn.LSTMCell(X, H), 2),

@@ -113,6 +113,49 @@ def test_a_baseline_catches_a_loss_of_precision_and_other_weights(tmp_path):
         audit(cell_of("closure"), backends={"mine": stepping()}, baseline=baseline)
 
 
+def test_a_state_of_dicts_and_tuples_gives_the_figures_of_its_flat_form():
+    lstm, x, zeros = nn.LSTMCell(3, 4), torch.randn(2, 3), torch.zeros(2, 4)
+
+    def flat(x, state):
+        h, c = lstm(x, state[1:])
+        return h + state[0], (0.5 * state[0] + h, h, c)
+
+    def nested(x, state):
+        y, (trace, h, c) = flat(x, (state["trace"], *state["core"]))
+        return y, {"core": (h, c), "trace": trace}
+
+    def backend(module, x, state, resets, mode):
+        outputs = []
+        for now in x.unbind(1):
+            y, state = module(now, state)
+            outputs.append(y)
+        return torch.stack(outputs, 1), state
+
+    options = {"backends": ["loop", "scan", backend], "reset_prob": 0, "steps": 8}
+    rows = audit(rnncheck.as_cell(nested, x, {"trace": zeros, "core": (zeros, zeros)}), **options).rows
+    expected = audit(rnncheck.as_cell(flat, x, (zeros,) * 3), **options | {"backends": "loop"}).rows[0]
+    assert [row.status for row in rows] == ["ok"] * 3
+    for row in (rows[0], rows[2]):
+        assert row.rel_error == expected.rel_error
+        assert row.final_errors == dict(
+            zip(("trace", "core0", "core1"), expected.final_errors.values(), strict=True)
+        )
+
+
+def test_a_step_that_returns_other_keys_is_refused():
+    state = {"h": torch.zeros(1, 3)}
+    with pytest.raises(InputError, match=r"the keys \['h'\].*returned \[\{'hidden'"):
+        rnncheck.as_cell(lambda x, state: {"hidden": x + state["h"]}, torch.ones(1, 3), state)
+
+
+@pytest.mark.parametrize("training", [True, False])
+def test_eval_is_advised_only_in_training_mode(training):
+    layer = nn.Linear(3, 3).train(training)
+    with pytest.raises(InputError, match="noise as an input") as refusal:
+        rnncheck.as_cell(lambda x, h: layer(h) + torch.randn_like(x), torch.ones(1, 3), torch.ones(1, 3))
+    assert (".eval()" in str(refusal.value)) == training
+
+
 def test_a_shrink_under_a_norm_is_null_with_a_reason():
     class LayerNormGRU(nn.Module):
         def __init__(self):

@@ -96,7 +96,7 @@ def test_steps_that_have_no_one_right_answer(kind):
         ({}, ZEROS, "x must be a tensor"),
         ({1: ZEROS}, ZEROS, "must be strings"),
         (ZEROS, None, "state must be a tensor"),
-        (ZEROS, {"h": ZEROS}, "or a tuple"),
+        (ZEROS, {"h": None}, "or a tuple or a dict"),
         (ZEROS, ZEROS[None], r"batch as their first axis.*\[1, 2\]"),
         (ZEROS, ZEROS / 0, "NaN"),
         (ZEROS, ZEROS.long(), "no floating-point part"),

@@ -8,6 +8,7 @@ import pytest
 import torch
 
 from rnncheck import limits
+from rnncheck.backends.protocol import Unsupported
 from rnncheck.backends.reference import reference
 from rnncheck.errors import InputError
 from rnncheck.loaders.checkpoint import load_network, module_names
@@ -280,3 +281,18 @@ def test_without_the_extra_the_error_names_it(tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "onnxruntime", None)
     with pytest.raises(InputError, match="pip install onnx onnxruntime"):
         load_network(path)
+
+
+@pytest.mark.parametrize("fault", ["layout", "float64"])
+def test_onnx_runtimes_row_is_unsupported_if_it_cannot_run_the_file(tmp_path, fault):
+    if fault == "layout":
+        path = save(tmp_path, [rnn(layout=1)], weights("LSTM"))
+    else:
+        x, y = (value(name, None, onnx.TensorProto.DOUBLE) for name in "xy")
+        path = save(
+            tmp_path, [rnn()], {name: w.astype("f8") for name, w in weights("LSTM").items()}, [x], [y]
+        )
+    with pytest.raises(Exception, match=r"layout|double"):
+        session(path).run(None, {"x": X.astype("f8")})
+    with pytest.raises(Unsupported, match="cannot run this file"):
+        audited(path, "onnxruntime")
