@@ -102,7 +102,13 @@ def _split_cells(given: Any) -> tuple[Any, dict[str, Any]]:
 
 
 def files_read(config: Config) -> list[str | None]:
-    return [config.gate.baseline, *(path for w in config.workloads for path in (w.weights, w.inputs))]
+    """The files that an audit with these settings reads, a model's external data included."""
+    files = [config.gate.baseline]
+    if sources := {path for w in config.workloads for path in (w.weights, w.inputs) if path}:
+        from rnncheck.loaders.containers import files_of
+
+        files += [file for source in sources for file in files_of(source)]
+    return files
 
 
 def audit(

@@ -3,6 +3,7 @@
 import json
 import os
 import shlex
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
@@ -20,14 +21,25 @@ if TYPE_CHECKING:
 def init(
     file: Annotated[str, typer.Argument(metavar="[FILE]", help="Where to; - is stdout.")] = "rnncheck.toml",
     force: Annotated[bool, typer.Option("--force", help="Replace the file if it exists.")] = False,
+    source: Annotated[
+        str | None,
+        typer.Option("--from", metavar="FILE", help="A recording or a checkpoint, whose RNNs it is to gate."),
+    ] = None,
 ) -> None:
     """Write a commented starter config."""
-    from importlib.resources import files
+    from rnncheck.config.starter import starter, starter_for
 
     output.check_outputs(file)
     if file != output.STDOUT and os.path.lexists(file) and not force:
         raise InputError(f"{file} exists. Give another name, or --force to replace it.")
-    output.write_json(file, files("rnncheck.config").joinpath("starter.toml").read_text("utf-8"))
+    if source is None:
+        output.write_json(file, starter())
+    else:
+        found = _inventory(source, file)
+        output.write_json(file, starter_for(found, Path(file).parent))
+        for rnn in found["rnns"]:
+            if rnn["refused"]:
+                typer.echo(printable(f"Left out {rnn['name']}: {rnn['refused']}."), err=True)
     if file != output.STDOUT:
         typer.echo(printable(f"Wrote {file}. Next: rnncheck compare --config {shlex.quote(file)}"))
 
@@ -41,13 +53,19 @@ def inspect(
     ] = None,
 ) -> None:
     """List the RNNs in a file, and the layers that could be their heads."""
-    check_outputs(json_file, inputs=[file])
-    from rnncheck.loaders.inventory import inventory
-
-    found = inventory(file)
+    found = _inventory(file, json_file)
     if json_file is not None:
         write_json(json_file, json.dumps(found, indent=2))
     _show(console(stderr=json_file == "-"), found)
+
+
+def _inventory(source: str, target: str | None) -> dict[str, Any]:
+    """The list of what `source` holds, unless writing `target` would replace a part of it."""
+    from rnncheck.loaders.containers import files_of
+    from rnncheck.loaders.inventory import inventory
+
+    check_outputs(target, inputs=files_of(source))
+    return inventory(source)
 
 
 def _show(out: "Console", found: dict[str, Any]) -> None:
