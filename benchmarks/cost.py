@@ -1,6 +1,6 @@
 """How long the command takes, beside another version of it on the same machine.
 
-mkdir /tmp/old && git archive e8d5a3b rnncheck | tar -x -C /tmp/old
+mkdir /tmp/old && git archive bd7c41f rnncheck | tar -x -C /tmp/old
 python benchmarks/cost.py /tmp/old cold warm sweep      # with a GPU
 python benchmarks/cost.py /tmp/old warm --repeats 15    # without one
 

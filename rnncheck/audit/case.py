@@ -122,7 +122,10 @@ class Case:
 
     @cached_property
     def _first_resets(self) -> Tensor | None:
-        return self.draws[0].inputs.window(0, self.call_steps).resets
+        inputs = self.draws[0].inputs
+        if isinstance(inputs, RandomInputs) and not inputs.reset_prob:  # Nothing need be drawn.
+            return None
+        return inputs.window(0, self.call_steps).resets
 
     def box(self, implementation: Implementation, request: Request) -> BlackBox:
         return BlackBox(implementation, request, self._first_resets, self.call_steps)

@@ -18,6 +18,7 @@ from rnncheck.audit.plain import SERVING, Errors, Pass, nudged, plain_boxes, pla
 from rnncheck.audit.reference import FP32_UNIT
 from rnncheck.backends.protocol import Implementation
 from rnncheck.backends.reference import noisy_reference
+from rnncheck.cells.gated import plain_cell
 from rnncheck.cells.inputs import LayerInputs, State
 from rnncheck.cells.network import Network
 from rnncheck.formats.codecs import codec_of
@@ -40,7 +41,7 @@ _PLACES = {
     "second_prefill_error": "of a second prefill",
 }
 _PARTICIPLES: dict[str | None, str] = {"truncate": "truncated", "quantised": "quantised"}
-_CUDNN = "cuDNN's own sigmoid and tanh are slightly biased"
+_CUDNN = "cuDNN's sigmoid is slightly biased near 1, which adds up in slow units"
 _LOGARITHMS = "its sums of logarithms lose bits as they grow"
 
 
@@ -164,7 +165,8 @@ class Excess:
     def cause(self, figure: str) -> str | None:
         """A clause that says why this figure is above a plain implementation's, if that was seen."""
         context, request, ratio = self.context, self.context.box.request, self.ratios[figure]
-        if context.row.backend == "log-scan" and request.mode.library == IEEE.library:
+        in_fp32 = request.mode.library == IEEE.library
+        if context.row.backend == "log-scan" and in_fp32:
             return _LOGARITHMS
         forward = max((each for name, each in self.ratios.items() if name != "grad_rel_error"), default=0.0)
         if ratio > MARGIN * forward:  # All that is seen of a backend's arithmetic is its forward pass.
@@ -172,7 +174,8 @@ class Excess:
         if seen := list(_asked_for(context)) or list(_probed(context)):
             return ", and ".join(seen[:2])
         entry = catalog.BACKENDS.get(context.row.backend)
-        if entry and entry.flags == "cudnn" and request.on_gpu and request.mode.library == IEEE.library:
+        runs_cudnn = entry and entry.flags == "cudnn" and request.on_gpu
+        if runs_cudnn and in_fp32 and figure == "long_rel_error" and plain_cell(request.recurrence):
             return _CUDNN
         return next(filter(None, (self._measured_cause(figure, each) for each in self._behind(figure))), None)
 

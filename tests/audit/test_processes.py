@@ -119,9 +119,11 @@ def test_workers_and_the_gpu_s_memory_cap_the_compilers(monkeypatch, jobs, worke
 @pytest.mark.gpu
 def test_on_a_gpu_other_processes_fill_triton_s_cache(tmp_path, monkeypatch):
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
-    config = build_config(None, cells="gru", backends="triton", modes="ieee,tf32", steps=64, hidden=64)
+    config = build_config(
+        None, cells="gru", backends="triton", modes="ieee,tf32", steps=1, hidden=16, grad=False
+    )
     plan = plan_audit(config, Objects(), torch.device("cuda", 0))
     jobs = compiling.missing_kernels(plan)
-    with compiling.compiling(list(jobs.values()), 4, print) as wait:
+    with compiling.compiling(list(jobs.values()), 2, print) as wait:
         wait()
     assert (len(jobs), compiling.missing_kernels(plan)) == (2, {})
