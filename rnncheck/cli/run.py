@@ -1,7 +1,5 @@
 """The command `run`, which records a training script and audits its RNNs."""
 
-import sys
-import tempfile
 from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -29,24 +27,20 @@ _Script = Annotated[
 ]
 
 
-def _record(arguments: list[str], after: int, keep_running: bool, save: str | None) -> "Recording":
-    from rnncheck.program import launch
+def _say(note: str) -> None:
+    typer.echo(f"rnncheck run: {printable(note)}", err=True)
 
-    with tempfile.TemporaryDirectory(prefix="rnncheck-") as name:
-        folder, exit_code = Path(name), 0
-        try:
-            exit_code = launch.record(arguments, folder, after, keep_running)
-        finally:
-            if (folder / launch.NOTES).exists():  # The recording is whole, whatever became of the script.
-                from rnncheck.loaders.recording import Recording
 
-                recording = Recording.load(folder / launch.RECORDING)
-                if save is not None:
-                    recording.save(save)
-        launch.check_answer(folder, exit_code)
-        for note in (folder / launch.NOTES).read_text(encoding="utf-8").splitlines():
-            sys.stderr.write(f"rnncheck run: {printable(note)}\n")
-    return recording
+def _for_recording(config: "Config", recording: "Recording", path: str | None) -> "Config":
+    """`config` with the recording as its one workload, by default on the program's device."""
+    first, device = config.workloads[0], config.run.device
+    if device == "auto":
+        devices = [each.own.device for each in recording.programs().values() if each.own]
+        device = next((each for each in devices if each.startswith("cuda")), "cpu")
+    workload = type(first)(module=first.module, head=first.head, weights=path)
+    return config.model_copy(
+        update={"workloads": [workload], "run": config.run.model_copy(update={"device": device})}
+    )
 
 
 @o.with_options(_RECORDING, o.POLICY, o.MATRIX, o.RUN, o.EFFORT, o.CONFIG, o.GATE, o.DETAILS, o.OUTPUTS)
@@ -59,6 +53,7 @@ def run(script: _Script = None, **options: Any) -> None:
     from rnncheck.api import audit
     from rnncheck.gate.judge import load_baseline
     from rnncheck.program.launch import python_arguments
+    from rnncheck.program.record import record
     from rnncheck.render.formats import check_outputs
 
     arguments = python_arguments(script or [])
@@ -72,13 +67,8 @@ def run(script: _Script = None, **options: Any) -> None:
         load_baseline(config.gate)  # What is wrong with the options is said before the script runs.
         if save is not None:
             check_outputs(save, inputs=[*reads, config_file, config.gate.baseline])
-        recording = _record(arguments, after, bool(keep_running), save)
-        # The recording takes the place of the config's workloads.
-        first = config.workloads[0]
-        workload = type(first)(module=first.module, head=first.head, weights=save)
-        device = recording.device() if config.run.device == "auto" else config.run.device
-        run = config.run.model_copy(update={"device": device})
-        config = config.model_copy(update={"workloads": [workload], "run": run})
+        recording = record(arguments, after, bool(keep_running), save, _say)
+        config = _for_recording(config, recording, save)
         return audit(config, deliver, {} if save else {"weights": recording}, progress, workers)
 
     config_file = options["config"]

@@ -43,11 +43,19 @@ class Recording:
             arrays = dict(archive)
         return cls(lambda: arrays)
 
-    def device(self) -> str:
-        """The GPU that the program ran an RNN on, or else `cpu`."""
-        saved = (array for key, array in self._collect().items() if key.startswith(PROGRAMS))
-        settings = filter(None, (Program.model_validate_json(array.tobytes()).own for array in saved))
-        return next((setting.device for setting in settings if setting.device.startswith("cuda")), "cpu")
+    def programs(self) -> dict[str, Program]:
+        """How the program ran each RNN, by its name."""
+        return {
+            key.removeprefix(PROGRAMS): Program.model_validate_json(saved.tobytes())
+            for key, saved in self._collect().items()
+            if key.startswith(PROGRAMS)
+        }
+
+    def with_programs(self, programs: dict[str, Program]) -> "Recording":
+        arrays = dict(self._collect())
+        for name, program in programs.items():
+            arrays |= program_arrays(name, program)
+        return Recording(lambda: arrays)
 
     def _arrays(self) -> dict[str, np.ndarray]:
         return {MARKER: np.array(VERSION), **self._collect()}

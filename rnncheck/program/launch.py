@@ -70,12 +70,12 @@ def _kill(script: subprocess.Popen) -> None:
     script.wait()
 
 
-def record(arguments: list[str], folder: Path, after: int, keep_running: bool) -> int:
+def record(arguments: list[str], folder: Path, after: int, keep_running: bool, **variables: str) -> int:
     """Runs the script, which leaves its answer in `folder`. Returns its exit code, or 0 if it was stopped."""
     options = {"folder": str(folder), "after": after, "keep_running": keep_running}
     options |= {"launcher": os.getpid(), "python": sys.prefix}
     path = [str(Path(__file__).with_name("startup")), os.environ.get("PYTHONPATH")]
-    variables = {"RNNCHECK_RUN": json.dumps(options), "PYTHONPATH": os.pathsep.join(filter(None, path))}
+    variables |= {"RNNCHECK_RUN": json.dumps(options), "PYTHONPATH": os.pathsep.join(filter(None, path))}
     script = subprocess.Popen(
         [sys.executable, *arguments], env=os.environ | variables, start_new_session=True
     )

@@ -36,23 +36,25 @@ def _held_by_callers() -> Iterator[tuple[str, Any]]:
     """The variables of the script's functions on the stack, and the attributes of their objects."""
     for frame, _ in traceback.walk_stack(None):
         if not frame.f_globals.get("__name__", "").startswith(("sitecustomize", "rnncheck.", "torch.")):
-            yield from list(frame.f_locals.items())
-            yield from list(getattr(frame.f_locals.get("self"), "__dict__", {}).items())
+            variables = dict(frame.f_locals)
+            yield from list(getattr(variables.get("self"), "__dict__", {}).items())
+            yield from variables.items()
 
 
 def _find_owner(rnn: torch.nn.Module) -> tuple[str, torch.nn.Module, str]:
     """The outermost module around `rnn`: the name that the script has for it, itself, and `rnn`'s path."""
     found = [
-        ("" if name == "self" else name, value, path)
+        ("" if name == "self" else name, model, path)
         for name, value in _held_by_callers()
         if issubclass(type(value), torch.nn.Module)
-        for path, module in value.named_modules()
+        for model in [value._modules.get("_orig_mod", value)]  # As it was before torch.compile.
+        for path, module in model.named_modules()
         if module is rnn
     ]
 
-    def rank(candidate: tuple[str, torch.nn.Module, str]) -> tuple[int, bool]:
+    def rank(candidate: tuple[str, torch.nn.Module, str]) -> tuple[int, bool, bool]:
         name, _, path = candidate
-        return path.count(".") + bool(path), name[:1].isalpha()
+        return path.count(".") + bool(path), name[:1].isalpha(), name not in ("model", "module", "net")
 
     return max(reversed(found), key=rank, default=("rnn", rnn, ""))
 

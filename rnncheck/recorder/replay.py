@@ -182,7 +182,7 @@ class _Comparison:
                 "training starts from a stale state, not the one that collection had here. "
                 "Store a copy of the state before the step"
             )  # fmt: skip
-        if trained.previous[step] >= 0 and (collected.from_zero & follows).any():
+        if collected.time[self.match[step]] and (collected.from_zero & follows).any():
             return "reset", "training resets the state one step early. Reset before an episode's first step"
         return "zero_state", (
             "training starts from a zero state, where collection had a state. Start from the stored one"
@@ -219,7 +219,7 @@ def compare_phases(collection: list[Logged], training: list[Logged], is_whole: b
     if inputs_agree:
         fault = found.fault(same_input, 0)
     else:  # A few matches may then be wrong, so most sequences must show the fault.
-        fault = found.fault(found.clear, (used & trained.starts).sum() / 2) if can_follow else None
+        fault = found.fault(found.clear, (used & (trained.previous < 0)).sum() / 2) if can_follow else None
     if fault:
         return found.different(*fault)
     if inputs_agree and len(sudden := found.sudden()):

@@ -133,7 +133,7 @@ class Trace:
         if operation == "multinomial" and args:
             self.sampled.append(Action("Categorical", {"probs": self._number(args[0])}))
         self.left_torch |= operation in ("numpy", "array", "tolist") and not (self.made or self.sampled)
-        if not results or operation in _DRAWS or (args and results[0] is args[0] and not in_place):
+        if not results or operation in _DRAWS or (args and results[-1] is args[0] and not in_place):
             return
         if operation in _CASTS or operation == "data":
             function, args, kwargs = "torch.Tensor.to", (args[0], results[0].dtype), {}
@@ -168,6 +168,17 @@ class Trace:
                 needed.update(reads)
         return nodes[::-1], needed
 
+    def head(self, actions: list[Action]) -> tuple[list[Node], list[Action], dict[int, Tensor], set[int]]:
+        """The nodes, actions, inputs and weights that `actions` need, numbered as if nothing else had run."""
+        nodes, needed = self.leading_to({n for action in actions for n in action.parameters.values()})
+        new = {old: n for n, old in enumerate(sorted(needed.union(*(node.results for node in nodes))))}
+        return (
+            [Node(f, *_renumbered([args, kw], new), [new[n] for n in made]) for f, args, kw, made in nodes],
+            [Action(family, {name: new[n] for name, n in given.items()}) for family, given in actions],
+            {new[n]: value for n, value in self.inputs.items() if n in needed},
+            {new[n] for n in self.weights & needed},
+        )
+
     def linear_layers(self) -> dict[int, bool]:
         """By the id of its weight, whether each linear layer reads the output itself and feeds no other."""
         linear = [reads for node, reads in self.nodes if operation_of(node.function) == "linear"]
@@ -177,6 +188,17 @@ class Trace:
             id(self.alive[weight]): data in self.rearranged and weight not in before_one
             for data, weight, *_ in linear
         }
+
+
+def _renumbered(argument: Any, numbers: dict[int, int]) -> Any:
+    match argument:
+        case {"value": int(number)}:
+            return {"value": numbers[number]}
+        case dict():
+            return {name: _renumbered(part, numbers) for name, part in argument.items()}
+        case list():
+            return [_renumbered(part, numbers) for part in argument]
+    return argument
 
 
 def _equal(first: list[Tensor], second: list[Tensor]) -> bool:
@@ -223,14 +245,14 @@ class Heads:
         if trace.y.numel() != batch * trace.y.shape[-1] or not (actions := trace.actions()):
             self.misses[batch] = self.misses.get(batch, 0) + 1
             return
-        nodes, needed = trace.leading_to({n for action in actions for n in action.parameters.values()})
-        inputs = {number: value for number, value in trace.inputs.items() if number in needed}
-        if trace.left_torch and not trace.weights.issuperset(inputs):
+        computed = [trace.y, *trace.values(*actions)]
+        nodes, actions, inputs, weights = trace.head(actions)
+        if trace.left_torch and not weights.issuperset(inputs):
             self.trouble = "a part of it may run outside torch"
         variants = self.variants.setdefault(batch, [])
         variant = next((each for each in variants if (each.nodes, each.actions) == (nodes, actions)), None)
         if variant is None:
-            first = [value.detach().clone() for value in (trace.y, *trace.values(*actions))]
+            first = [value.detach().clone() for value in computed]
             variants.append(variant := _Variant(list(trace.y.shape), nodes, actions, first))
         earlier = next(iter(variant.inputs.values()), {})
         for number, value in inputs.items():
@@ -239,7 +261,7 @@ class Heads:
             else:
                 inputs[number] = value.detach().clone()
                 self.bytes += value.nbytes
-        variant.is_fixed = all(n in trace.weights and value is earlier.get(n) for n, value in inputs.items())
+        variant.is_fixed = all(n in weights and value is earlier.get(n) for n, value in inputs.items())
         variant.inputs[trace.number] = inputs
 
     def graph(self, batch: int, places: Mapping[int, tuple[int, int]], tolerance: float) -> HeadGraph | None:

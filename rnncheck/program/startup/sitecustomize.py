@@ -9,17 +9,18 @@ import json
 import os
 import sys
 from collections.abc import Callable
-from functools import cache
+from functools import cache, wraps
 from importlib.machinery import ModuleSpec
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+TORCHRL = "torchrl.modules.tensordict_module.rnn"
 _HERE = Path(__file__).parent
 
 
 @cache
-def _watcher() -> Any:
+def watcher() -> Any:
     if "rnncheck" not in sys.modules:  # The command's own, which need not be on the script's path.
         spec: Any = importlib.util.spec_from_file_location("rnncheck", _HERE.parents[1] / "__init__.py")
         sys.modules["rnncheck"] = importlib.util.module_from_spec(spec)
@@ -33,7 +34,7 @@ def _outside_compiled_code(event: str) -> Callable[..., None]:
     """A function that passes its arguments to that method of the watcher, and that torch never compiles."""
 
     def tell(*arguments: Any) -> None:
-        getattr(_watcher(), event)(*arguments)
+        getattr(watcher(), event)(*arguments)
 
     # Importing the compiler takes seconds, and a script that has not done so compiles nothing.
     torch = sys.modules["torch"]
@@ -41,7 +42,7 @@ def _outside_compiled_code(event: str) -> Callable[..., None]:
     return lambda *arguments: (uncompiled if "torch._dynamo" in sys.modules else tell)(*arguments)
 
 
-def _watch_torch(torch: Any) -> None:
+def watch_torch(torch: Any) -> Any:
     from torch.optim.optimizer import register_optimizer_step_pre_hook
 
     after = _outside_compiled_code("after_module")
@@ -52,10 +53,18 @@ def _watch_torch(torch: Any) -> None:
         return output
 
     torch.nn.RNNBase.__call__ = torch.nn.RNNCellBase.__call__ = call
-    register_optimizer_step_pre_hook(_outside_compiled_code("before_update"))
+    compile_ = torch.compile
+
+    @wraps(compile_)
+    def compile_with_breaks(*args: Any, **options: Any) -> Any:
+        """Reading a cell's call breaks the graph there, which `fullgraph` would turn into an error."""
+        return compile_(*args, **options | {"fullgraph": False})
+
+    torch.compile = compile_with_breaks
+    return register_optimizer_step_pre_hook(_outside_compiled_code("before_update"))
 
 
-def _watch_torchrl(rnns: Any) -> None:
+def watch_torchrl(rnns: Any) -> None:
     before, after = _outside_compiled_code("before_torchrl"), _outside_compiled_code("after_torchrl")
     plain = rnns.LSTMModule.__call__
 
@@ -74,7 +83,7 @@ def _watch_torchrl(rnns: Any) -> None:
 class _AfterImport:
     """An import hook that hands a module to `action`, once the module has been loaded as usual."""
 
-    def __init__(self, name: str, action: Callable[[ModuleType], None]) -> None:
+    def __init__(self, name: str, action: Callable[[ModuleType], object]) -> None:
         self.name, self.action, self.is_searching = name, action, False
 
     def find_spec(self, name: str, *_: Any) -> ModuleSpec | None:
@@ -103,6 +112,6 @@ if __name__ == "sitecustomize":
     _OPTIONS = json.loads(os.environ.get("RNNCHECK_RUN", "{}"))
     if _OPTIONS.pop("python", None) == sys.prefix:  # Another Python may lack what the recorder needs.
         _OPTIONS["script"] = os.getpid() if os.getppid() == _OPTIONS["launcher"] else None
-        sys.meta_path.insert(0, _AfterImport("torch", _watch_torch))
-        sys.meta_path.insert(0, _AfterImport("torchrl.modules.tensordict_module.rnn", _watch_torchrl))
+        sys.meta_path.insert(0, _AfterImport("torch", watch_torch))
+        sys.meta_path.insert(0, _AfterImport(TORCHRL, watch_torchrl))
     _run_the_hidden_sitecustomize()
