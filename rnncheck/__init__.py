@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from rnncheck.cells.custom.wrap import as_cell
     from rnncheck.formats.flags import get_recurrent_matmul_precision, set_recurrent_matmul_precision
     from rnncheck.formats.matmul import emulated_dot
+    from rnncheck.lm.api import compare_lm
     from rnncheck.policy.on_policy import on_policy
     from rnncheck.recorder.hooks import capture
     from rnncheck.report import Report
@@ -26,6 +27,7 @@ __all__ = [
     "as_cell",
     "capture",
     "compare",
+    "compare_lm",
     "emulated_dot",
     "get_recurrent_matmul_precision",
     "nn",
@@ -40,6 +42,7 @@ _HOMES = {
     "as_cell": "cells.custom.wrap",
     "capture": "recorder.hooks",
     "compare": "api",
+    "compare_lm": "lm.api",
     "emulated_dot": "formats.matmul",
     "get_recurrent_matmul_precision": "formats.flags",
     "on_policy": "policy.on_policy",

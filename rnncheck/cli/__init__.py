@@ -12,6 +12,7 @@ import typer
 
 import rnncheck
 from rnncheck.cli.audits import compare, explain
+from rnncheck.cli.lm import lm
 from rnncheck.cli.output import BROKEN_PIPE, drop_what_cannot_be_written, guarded, leave, open_closed_streams
 from rnncheck.cli.reports import diff, gate, report
 from rnncheck.cli.run import run
@@ -21,6 +22,7 @@ COMMANDS: dict[str, Callable[..., None]] = {
     "run": run,
     "compare": compare,
     "explain": explain,
+    "lm": lm,
     "gate": gate,
     "report": report,
     "diff": diff,
