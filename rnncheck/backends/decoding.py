@@ -102,7 +102,8 @@ def decode(rollout: Rollout, storage: Storage, network: Network, feed: LayerInpu
     outputs, state = Outputs(), kept(feed.state, 0)
     for t, now in enumerate(steps):
         if feed.resets is not None and t in reset_steps:
-            state = restart(state, feed.resets[None, :, t], feed.stored and kept(feed.stored.at(t), t))
+            stored = kept(feed.stored.at(t), t) if feed.stored else None
+            state = restart(state, feed.resets[None, :, t], stored)
         y, final = rollout(network, LayerInputs(dict(zip(feed.inputs, now, strict=True)), state))
         state = kept(tuple(part.to(old.dtype) for part, old in zip(final, state, strict=True)), t + 1)
         outputs.append(y[:, 0])

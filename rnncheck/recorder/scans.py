@@ -17,14 +17,16 @@ import torch
 from torch import Tensor
 from torch.nn.functional import softplus
 
+from rnncheck.cells.mamba1 import Mamba1
 from rnncheck.cells.matrix import GATED_DELTA, KDA, MAMBA2, MatrixState, Rule
+from rnncheck.cells.protocol import Recurrence
 from rnncheck.recorder.calls import Call, NotRecorded, array
 
-FAMILIES = "transformers' Mamba-2, gated delta and Kimi delta layers"
+FAMILIES = "transformers' Mamba, Mamba-2, gated delta and Kimi delta layers"
 
 _Arguments = Mapping[str, Any]
 _Read = tuple[dict[str, Tensor], Tensor | None]
-"""Our inputs as [B, T, heads, ...], and the state that the call starts from if it is given one."""
+"""A cell's inputs as [B, T, ...], and the state that the call starts from if it is given one."""
 
 
 def _for_each_head(values: Tensor, heads: int) -> Tensor:
@@ -59,6 +61,19 @@ def _mamba2_decode(given: _Arguments) -> _Read:
     return _mamba2(given, x, dt, given["A"][:, 0, 0], k, q), given["state"].mT
 
 
+def _mamba1_prefill(given: _Arguments) -> _Read:
+    x, dt, b, c = (given[name].mT for name in ("hidden_states", "dt", "B", "C"))
+    bias = given.get("delta_bias")
+    dt = dt if bias is None else dt + bias.to(dt.dtype)
+    return {"x": x, "dt": softplus(dt) if given.get("delta_softplus") else dt, "B": b, "C": c}, None
+
+
+def _mamba1_decode(given: _Arguments) -> _Read:
+    dt = softplus(_biased(given)) if given.get("dt_softplus") else _biased(given)
+    inputs = {"x": given["hidden_states"], "dt": dt, "B": given["B"], "C": given["C"]}
+    return {name: values[:, None] for name, values in inputs.items()}, given["state"]
+
+
 def _gated_delta(given: _Arguments) -> _Read:
     v = given["value"]
     q, k = (_for_each_head(given[name], v.shape[2]) for name in ("query", "key"))
@@ -70,9 +85,12 @@ def _gated_delta(given: _Arguments) -> _Read:
 
 @dataclass(frozen=True)
 class _Function:
-    rule: Rule
+    """One of transformers' functions, and how to read a call of it."""
+
+    rule: Rule | None
+    """None for Mamba-1, which has no heads."""
     positional: tuple[str, ...]
-    """Its first parameters. The layers pass by keyword all the later ones that matter here."""
+    """The names of its first parameters. The layers pass the later ones by keyword."""
     read: Callable[[_Arguments], _Read]
     final: Callable[[_Arguments, Any], Tensor | None]
     """The state after the call, from its arguments and its result."""
@@ -83,6 +101,15 @@ def _delta_function(rule: Rule) -> _Function:
 
 
 _FUNCTIONS = {
+    "mamba_selective_scan": _Function(
+        None,
+        ("hidden_states", "dt", "A", "B", "C"),
+        _mamba1_prefill,
+        lambda _, result: result[1] if isinstance(result, tuple) else None,
+    ),
+    "mamba_selective_state_update": _Function(
+        None, ("state", "hidden_states", "dt", "A", "B", "C"), _mamba1_decode, lambda given, _: given["state"]
+    ),
     "mamba2_chunk_scan": _Function(
         MAMBA2,
         ("hidden_states", "dt", "A", "B", "C"),
@@ -105,6 +132,8 @@ _FUNCTIONS = {
 def home_of(layer: torch.nn.Module) -> ModuleType | None:
     """The Python module whose functions run its recurrence, if `layer` is one of these layers."""
     if not (hasattr(layer, "layer_idx") and hasattr(getattr(layer, "forget_gate", layer), "A_log")):
+        return None
+    if hasattr(layer, "n_mamba_heads"):  # Zamba's layer makes a call for each head, with weights of its own.
         return None
     homes = (sys.modules.get(kind.__module__) for kind in type(layer).__mro__)
     return next((home for home in homes if home and _FUNCTIONS.keys() & vars(home).keys()), None)
@@ -141,32 +170,40 @@ class Scan:
     Two flags follow each step's inputs: whether it is padding, and whether it is part of a prompt.
     """
 
-    recurrence: MatrixState
+    recurrence: Recurrence
+    constants: dict[str, np.ndarray]
+    """The arrays that are the same in every call: Mamba-1's weight A, or the size of Mamba-2's chunks."""
     call: Call
     _final: Callable[[Any], Tensor | None]
 
     @classmethod
-    def starting(cls, name: str, args: tuple, kwargs: dict[str, Any], around: LayerCall | None) -> "Scan":
+    def starting(cls, name: str, args: tuple, kwargs: dict[str, Any], around: LayerCall) -> "Scan":
         function = _FUNCTIONS[name]
         given = dict(zip(function.positional, args, strict=False)) | kwargs
         if given.get("cu_seqlens") is not None or given.get("seq_idx") is not None:
             raise NotRecorded("they pass packed sequences")
-        if around and around.rolls_back:
+        if around.rolls_back:
             raise NotRecorded("they are part of speculative decoding, which runs steps and then undoes them")
         with torch.no_grad():
             inputs, state = function.read(given)
-        batch, steps, heads, key_size = inputs["k"].shape
+        batch, steps = next(iter(inputs.values())).shape[:2]
         if not batch * steps:
             raise NotRecorded("their batch is empty")
-        recurrence = MatrixState(function.rule, heads, key_size, inputs["v"].shape[-1])
+        recurrence: Recurrence
+        if function.rule is None:
+            recurrence, constants = Mamba1(*given["A"].shape), {"A": array(given["A"])}
+        else:
+            heads, key_size = inputs["k"].shape[2:]
+            recurrence = MatrixState(function.rule, heads, key_size, inputs["v"].shape[-1])
+            chunk_size = getattr(around.layer, "chunk_size", None)
+            constants = {"chunk_size": np.array(chunk_size)} if chunk_size else {}
         values = [array(inputs[part.name]).reshape(batch, steps, -1) for part in recurrence.inputs]
-        padding = around.padding(batch, steps) if around else np.zeros((batch, steps), bool)
+        padding = around.padding(batch, steps)
         x = np.concatenate([*values, np.stack([padding, np.full_like(padding, steps > 1)], -1)], -1)
         start = np.zeros((batch, 1, recurrence.state[0].size), np.float32) if state is None else _flat(state)
         begins = np.broadcast_to(np.arange(steps) == 0, (batch, steps))
-        return cls(
-            recurrence, Call(x, begins, start, np.full(batch, steps)), lambda r: function.final(given, r)
-        )
+        call = Call(x, begins, start, np.full(batch, steps))
+        return cls(recurrence, constants, call, lambda result: function.final(given, result))
 
     def finished(self, result: Any) -> Call:
         final = self._final(result)
@@ -177,7 +214,7 @@ def _flat(state: Tensor) -> np.ndarray:
     return array(state).reshape(len(state), 1, -1)
 
 
-def named_arrays(recurrence: MatrixState, joined: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
+def named_arrays(recurrence: Recurrence, joined: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
     """The arrays of an inputs file, from those of the joined calls."""
     arrays, state = dict(joined), recurrence.state[0]
     *pieces, flags = np.split(arrays.pop("inputs"), np.cumsum([part.size for part in recurrence.inputs]), -1)
@@ -193,15 +230,15 @@ def named_arrays(recurrence: MatrixState, joined: dict[str, np.ndarray]) -> dict
     return arrays
 
 
-Watcher = Callable[[Callable[..., Scan]], Callable[[Any], None]]
-"""Is handed a way to read a call that is about to start, and returns what to tell of its result."""
+Watcher = Callable[[Callable[[LayerCall], Scan]], Callable[[Any], None]]
+"""A function that is given a way to read a call before it starts, and returns one that takes its result."""
 
 
 @contextmanager
 def watched(home: ModuleType, watcher: Watcher) -> Iterator[None]:
     def watching(name: str, original: Callable[..., Any]) -> Callable[..., Any]:
         def function(*args: Any, **kwargs: Any) -> Any:
-            finish = watcher(lambda around=None: Scan.starting(name, args, kwargs, around))
+            finish = watcher(lambda around: Scan.starting(name, args, kwargs, around))
             result = original(*args, **kwargs)
             finish(result)
             return result

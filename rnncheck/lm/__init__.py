@@ -1,0 +1,1 @@
+"""A language model decoded with its recurrent states stored in narrow formats."""
