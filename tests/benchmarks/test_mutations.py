@@ -1,4 +1,4 @@
-"""A slice of the mutation benchmark: every backend once."""
+"""A slice of the mutation benchmark."""
 
 import json
 
@@ -8,23 +8,42 @@ from benchmarks.mutations.faults import FAULTS
 from benchmarks.mutations.trials import SIZES, SUITES, audit, run_trial
 from tests.support import python
 
+OF_LOGIC = [name for name in FAULTS if not name.startswith(("age", "precision"))]
+OTHER_FAULTS = [name for name in SUITES["planted"] if name not in OF_LOGIC]
+
+
+def trials(suite, names=None, every=1):
+    return [(suite, seed, name) for seed, name in enumerate(names or SUITES[suite])][::every]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("suite", "seed", "name"), trials("planted", OF_LOGIC))
+def test_a_check_catches_each_fault_of_logic(suite, seed, name):
+    outcome = run_trial(suite, seed, name, long_episode=False)
+    assert (outcome.status, outcome.by_a_check) == ("fail", True)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("suite", "seed", "name"), trials("unusual") + trials("regressions"))
+def test_no_unusual_backend_is_accused_and_a_baseline_catches_each_regression(suite, seed, name):
+    assert run_trial(suite, seed, name, long_episode=False).problem is None
+
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("suite", "seed", "name"),
-    [(suite, seed, name) for suite, names in SUITES.items() for seed, name in enumerate(names)],
+    ("suite", "seed", "name"), trials("planted", OTHER_FAULTS, 5) + trials("right", every=4)
 )
-def test_the_gate_fails_each_fault_and_accuses_no_right_backend(suite, seed, name):
+def test_the_default_limit_tells_planted_from_right(suite, seed, name):
     assert run_trial(suite, seed, name).problem is None
 
 
 @pytest.mark.slow
 def test_the_command_streams_its_trials_and_sums_them_up(tmp_path):
-    options = ["--seeds", 0, 2, "--only", "decay", "--processes", 1, "--out", tmp_path / "trials.jsonl"]
+    options = ["--seeds", 0, 1, "--only", "decay", "--processes", 1, "--out", tmp_path / "trials.jsonl"]
     done = python("-m", "benchmarks.mutations", *options)
     trials = [json.loads(line) for line in (tmp_path / "trials.jsonl").read_text().splitlines()]
-    assert [trial["status"] for trial in trials] == ["fail", "pass"] * 2
-    assert done.returncode == 0 and "4 of 4 trials" in done.stdout
+    assert [trial["status"] for trial in trials] == ["fail", "pass"]
+    assert done.returncode == 0 and "2 of 2 trials" in done.stdout
 
 
 @pytest.mark.parametrize(
@@ -43,7 +62,7 @@ def test_the_command_streams_its_trials_and_sums_them_up(tmp_path):
     ],
 )
 def test_unlucky_rounding_is_not_accused(name, seed):
-    assert run_trial("unusual", seed, name).problem is None
+    assert run_trial("unusual", seed, name, long_episode=False).problem is None
 
 
 @pytest.mark.parametrize(

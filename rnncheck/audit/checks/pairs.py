@@ -16,7 +16,7 @@ from rnncheck.audit.checks.calls import (
     first_deviation,
     interpolate,
 )
-from rnncheck.audit.checks.tolerance import Tolerance, along_the_steps
+from rnncheck.audit.checks.tolerance import Tolerance, along_the_steps, int8_references
 from rnncheck.audit.reference import TF32_UNIT
 from rnncheck.cells.inputs import LayerInputs
 
@@ -126,14 +126,21 @@ class Pair:
         noise they lie anywhere, unless a dynamic scale moves so little that it changes no rounding.
         """
         tolerance, call = self.tolerance, self.call
-        far = tolerance.run(call, interpolate(call.feed, other, scale)).y
+        far_call = CheckCall(call.network, interpolate(call.feed, other, scale), call.device)
+        far = tolerance.run(far_call).y
         gaps = torch.where(same, place_errors(far, found), 0.0)
         if not len(differing := (gaps.amax(0) > TF32_UNIT).nonzero()):
             return None
         step = int(differing[0])
         rows = gaps[:, step] > 0
         gap = float(gaps[rows, step].square().mean().sqrt())
-        allowed = TF32_UNIT + self._noise_and_unit()[0] + 2 * tolerance.unusual_noise
+        # The error of int8 sums that saturate follows a dynamic scale as smoothly as a leak would.
+        rounding = [
+            float(place_errors(in_int8.y, each.expected.y)[:, step].max())
+            for each in (call, far_call)
+            for in_int8 in int8_references(tolerance.box, tolerance.check_inputs, each)
+        ]
+        allowed = TF32_UNIT + self._noise_and_unit()[0] + 2 * max([tolerance.unusual_noise, *rounding])
         if not gap > allowed or int(rows.sum()) * found.shape[-1] < _ENOUGH_TO_CORRELATE:
             return None
 

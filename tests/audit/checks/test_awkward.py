@@ -131,3 +131,10 @@ def test_what_padding_holds_changes_no_figure(device):
 def test_a_time_major_module_with_inputs_that_could_be_either_is_refused():
     with pytest.raises(InputError, match="layout"):
         own_audit(weights=torch.nn.GRU(8, 4), inputs=X.transpose(0, 1))
+
+
+def test_int8_sums_that_saturate_under_a_dynamic_scale_are_no_leak():
+    pytest.importorskip("onnxruntime")
+    options = {"backends": "onnxruntime", "modes": "int8", "batch": 8, "hidden": 32, "input_size": 32}
+    (row,) = audit(**options, regime="slow", steps=16).rows
+    assert (row.wrong, row.checks["causality"]) == (None, "held")

@@ -138,6 +138,13 @@ def test_a_crash_on_planted_resets_is_inconclusive_if_the_workload_has_resets():
     assert codes == [3, 0]
 
 
+def test_activations_that_are_saved_in_bf16_are_drift():
+    options = {"batch": 2, "steps": 40, "hidden": 4, "reset_prob": 0.03, "seed": 88309}
+    row, report = one(UNUSUAL["activations saved in bf16"].backend, **options)
+    assert (report.gate.status, row.checks["gradients"]) == ("pass", "held")
+    assert row.rel_error < 1e-5 and row.grad_rel_error > 1e-3
+
+
 def test_noise_hides_no_fault():
     def noisy(y, at):
         return y * (1 + 0.05 * torch.randn_like(y))
