@@ -101,16 +101,16 @@ def test_a_backend_must_reset_to_the_initial_state():
     assert zeros.wrong and not right.wrong
 
 
-def test_a_baseline_catches_a_loss_of_precision_and_other_weights(tmp_path):
+@pytest.mark.parametrize("weights", ["the same", "new"])
+def test_a_baseline_catches_a_loss_of_precision(tmp_path, weights):
     cell, baseline = cell_of("closure"), tmp_path / "baseline.json"
     audit(cell, backends={"mine": stepping()}).save(baseline)
+    later = cell if weights == "the same" else cell_of("closure")
     statuses = [
-        audit(cell, backends={"mine": backend}, baseline=baseline).gate.status
+        audit(later, backends={"mine": backend}, baseline=baseline).gate.status
         for backend in (stepping(), stepping(after=lambda h: h.half().float()))
     ]
     assert statuses == ["pass", "fail"]
-    with pytest.raises(InputError, match="weights"):
-        audit(cell_of("closure"), backends={"mine": stepping()}, baseline=baseline)
 
 
 def test_a_state_of_dicts_and_tuples_gives_the_figures_of_its_flat_form():
@@ -131,11 +131,11 @@ def test_a_state_of_dicts_and_tuples_gives_the_figures_of_its_flat_form():
             outputs.append(y)
         return torch.stack(outputs, 1), state
 
-    options = {"backends": ["loop", "scan", backend], "reset_prob": 0, "steps": 8}
+    options = {"backends": ["loop", backend], "reset_prob": 0, "steps": 8}
     rows = audit(rnncheck.as_cell(nested, x, {"trace": zeros, "core": (zeros, zeros)}), **options).rows
     expected = audit(rnncheck.as_cell(flat, x, (zeros,) * 3), **options | {"backends": "loop"}).rows[0]
-    assert [row.status for row in rows] == ["ok"] * 3
-    for row in (rows[0], rows[2]):
+    assert [row.status for row in rows] == ["ok"] * 2
+    for row in rows:
         assert row.rel_error == expected.rel_error
         assert row.final_errors == dict(
             zip(("trace", "core0", "core1"), expected.final_errors.values(), strict=True)

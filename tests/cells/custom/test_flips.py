@@ -1,0 +1,71 @@
+"""A sample that rounding flips is left out of the errors, and a fault that looks like one is not."""
+
+import pytest
+import torch
+
+import rnncheck
+from rnncheck.cells.custom.flips import Flips
+from rnncheck.cells.inputs import LayerInputs
+from rnncheck.cells.network import Network
+from rnncheck.cells.stack import loop
+from tests.support import CPU
+
+
+class Rollout:
+    def __init__(self, network, feed, dtype=torch.float64):
+        (layer,) = network.placed(CPU, dtype).layers
+        with torch.no_grad():
+            self.y, self.state = loop(layer, network.place(feed, CPU, dtype))
+
+
+def near_tie_at(step):
+    """A cell that adds a sign to its state, and inputs in which row 1 has one that fp32 cannot tell."""
+    cell = rnncheck.as_cell(
+        lambda x, h: 0.5 * h + torch.sin(x["value"]) + (x["a"] > x["b"]),
+        {"value": torch.randn(2, 8), "a": torch.randn(2, 1), "b": torch.randn(2, 1)},
+        torch.zeros(2, 8),
+    )
+    inputs = {name: torch.randn(3, 60, *x.shape[1:]).double() for name, x in cell.example_inputs.items()}
+    inputs["a"][1, step], inputs["b"][1, step] = 1 + 1e-9, 1
+    network = Network(cell.layers_of(cell.module))
+    return network, LayerInputs(inputs, network.initial_state(3))
+
+
+@pytest.mark.parametrize("step", [0, 1, 20, 59])
+def test_the_steps_after_a_flip_are_left_out_until_the_rollouts_meet(step):
+    network, feed = near_tie_at(step)
+    found, expected, flips = Rollout(network, feed, torch.float32), Rollout(network, feed), Flips()
+    judged = flips.left_out(network, feed, found, expected, goes_on=False)
+    left_out = (~judged.valid).nonzero().tolist()
+    assert flips.count == 1 and left_out == [[1, step + n] for n in range(len(left_out))]
+    assert len(left_out) < 28  # The difference halves at every step.
+    assert judged.judged(found.y - expected.y).abs().max() < 2e-6
+
+
+def test_a_flip_is_followed_into_the_next_call():
+    network, feed = near_tie_at(28)
+    flips, ours, true = Flips(), None, None
+    for start in (0, 30):
+        part = feed.window(start, start + 30)
+        found = Rollout(network, part.starting_from(ours), torch.float32)
+        expected = Rollout(network, resumed := part.starting_from(true))
+        judged = flips.left_out(network, resumed, found, expected, goes_on=start > 0)
+        assert judged.judged(found.y - expected.y).abs().max() < 2e-6
+        ours, true = found.state, expected.state
+    assert flips.count == 1
+
+
+@pytest.mark.parametrize("fault", ["a choice that was no tie", "not finite"])
+def test_a_fault_is_no_flip(fault):
+    network, feed = near_tie_at(20)
+    faulty = feed.copy(CPU)
+    if fault == "not finite":
+        faulty.inputs["value"][1, 22] = torch.nan
+    else:
+        faulty.inputs["a"][0, 40], faulty.inputs["b"][0, 40] = (
+            feed.inputs["b"][0, 40],
+            feed.inputs["a"][0, 40],
+        )
+    found, expected = Rollout(network, faulty, torch.float32), Rollout(network, feed)
+    judged = Flips().left_out(network, feed, found, expected, goes_on=False)
+    assert not judged.judged(found.y - expected.y).abs().max() < 0.5
