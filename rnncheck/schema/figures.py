@@ -52,6 +52,10 @@ class DriftFigures(Section):
     """Error in the oldest window of ages, over the error two windows earlier."""
     levels_off_at: int | None = None
     """The age at which an error that rose at first, and is then flat, has stopped rising."""
+    flips: int | None = None
+    """How often a discrete choice in your own cell, such as a sample, fell otherwise than in float64."""
+    flipped_steps: float | None = None
+    """The fraction of the steps that no error counts, since they follow such a flip."""
 
 
 class GradientFigures(Section):
