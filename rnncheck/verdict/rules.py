@@ -25,6 +25,7 @@ RULES: tuple[Rule, ...] = (
     soundness.not_finite,
     soundness.excess,
     soundness.chaos,
+    soundness.flips,
     soundness.mismatches,
     soundness.violated_checks,
     soundness.later_inputs,

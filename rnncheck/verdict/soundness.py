@@ -235,6 +235,15 @@ def later_inputs(rows: Rows) -> Iterator[Claim]:
             yield Claim("remark", row, text)
 
 
+def flips(rows: Rows) -> Iterator[Claim]:
+    if flipped := [row for row in rows.sound if row.flips]:
+        text = (
+            "In {rows}, rounding flipped a discrete choice of your cell, such as a sample, that was nearly a "
+            "tie. That is not drift, so the errors leave out the steps that it changed: up to {share:percent}."
+        )
+        yield Claim("remark", flipped, text, share=max(row.flipped_steps or 0.0 for row in flipped))
+
+
 def missing_figures(rows: Rows) -> Iterator[Claim]:
     for row in rows.stable:
         if row.excess is None and "excess" in row.reasons:
