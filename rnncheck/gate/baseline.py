@@ -208,6 +208,9 @@ class _Comparison:
     def _hold_arithmetic(self) -> None:
         row, old, findings = self.row, self.old, self.findings
         for name, before, now in self._pairs(_observed):
+            if why := _outdated(name, row, old):
+                findings.skipped(row.key, name, why)
+                continue
             message = f"{name} changed from {before} to {now}"
             findings.check(row.key, now == before, message, name, str(now), str(before))
         if old.output_floor is not None:

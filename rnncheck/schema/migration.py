@@ -24,6 +24,7 @@ _RENAMED = {
 }
 _LATER_VERSIONS = ("onnxruntime", "fla_core", "transformers", "quantized_engine")
 _OTHER_SCAN = "version 1 timed scan in a worker process, after another warm-up"
+_OVER_ROUNDED = "version 1 rounded values that transformers keeps in fp32"
 _CUT_CALLS = "version 1 cut it into shorter calls"
 
 
@@ -76,6 +77,9 @@ def _not_finite(row: Json) -> list[str]:
 
 def _outdated(row: Json, report: Json) -> dict[str, str]:
     cell, backend = row["cell"], row["backend"]
+    if backend == "transformers" and row["mode"] in ("fp16", "bf16"):
+        held = [name for name, metric in METRICS.items() if metric.baseline]
+        return dict.fromkeys([*held, "output_dtype"], _OVER_ROUNDED)
     if not depends_on_call_length(cell, backend, row["mode"]):
         return dict.fromkeys(("forward_ms", "train_ms"), _OTHER_SCAN) if backend == "scan" else {}
     cut = ["long episode"]

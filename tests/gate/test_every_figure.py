@@ -16,6 +16,7 @@ KEYS = {"final_errors": "h", "shrink": "hh", "corner_errors": "steep decays", "l
 FIGURES = {name: metric.field.replace("*", KEYS.get(name, "")) for name, metric in METRICS.items()}
 DESCRIBING = ("_ci", "_spread", "_per_s", "_speedup", "growth", "repeat_noise", "compile_s", "output_floor")
 DESCRIBING += ("expected_error", "stream_gain", "stream_gap", "flipped_steps")
+DESCRIBING += ("overflow_log_decay", "state_underflow")
 """The ends of the numbers that describe a figure or a run, and are no measure of accuracy."""
 
 
