@@ -17,6 +17,7 @@ from rnncheck.backends.protocol import (
     substitution,
     with_one_mode,
 )
+from rnncheck.backends.reference import untimed_loop
 from rnncheck.backends.runner import compiled
 from rnncheck.cells.inputs import LayerInputs, State, Tensors
 from rnncheck.cells.protocol import PLAIN, Layer, Products
@@ -111,6 +112,7 @@ def _compiled_loop(
 
 def implement(request: Request) -> Implementation:
     execution = request.execution
-    if execution is EAGER and request.recurrence.has_matrix_state:
-        return stepwise(request, "loop", checkpointed_loop)
-    return stepwise(request, "loop", partial(_compiled_loop, execution) if execution.compiled else loop)
+    if execution is not EAGER:
+        return stepwise(request, "loop", partial(_compiled_loop, execution) if execution.compiled else loop)
+    form = checkpointed_loop if request.recurrence.has_matrix_state else loop
+    return stepwise(request, "loop", form if request.timed else partial(untimed_loop, form))

@@ -8,16 +8,16 @@ import torch
 from torch import Tensor
 
 from rnncheck.backends import cudnn
-from rnncheck.backends.protocol import Implementation, Request
+from rnncheck.backends.protocol import Implementation, Request, TorchForm
 from rnncheck.backends.runner import Cotangent, Result, Runner
 from rnncheck.cells.gated import torch_operator
 from rnncheck.cells.inputs import LayerInputs, State, Tensors, cast, is_continuous
 from rnncheck.cells.network import Network
-from rnncheck.cells.protocol import Layer
-from rnncheck.cells.stack import Rollout, checkpointed_loop, run_stack, unroll
+from rnncheck.cells.protocol import PLAIN, Layer, Products
+from rnncheck.cells.stack import Rollout, Step, checkpointed_loop, run_stack, unroll
 from rnncheck.formats.modes import IEEE
 
-_WINDOW = 32
+_WINDOW, _FEWEST_WINDOWS = 32, 4
 
 Loop = Callable[[State, State], tuple[Tensor, State]]
 """From a state and time-major sequences to the time-major outputs and the final state. It must not wait for
@@ -32,7 +32,7 @@ def _capture_stream(device: int) -> torch.cuda.Stream:
 
 def replayed(loop: Loop, state: State, sequences: State) -> tuple[Tensor, State]:
     whole_windows = len(sequences[0]) // _WINDOW
-    if whole_windows < 4:
+    if whole_windows < _FEWEST_WINDOWS:
         return loop(state, sequences)
     state, window = (
         tuple(part.clone() for part in parts) for parts in (state, [s[:_WINDOW] for s in sequences])
@@ -61,6 +61,40 @@ def replayed(loop: Loop, state: State, sequences: State) -> tuple[Tensor, State]
     return torch.cat(outputs), state
 
 
+def _can_replay(layer: Layer, feed: LayerInputs) -> bool:
+    """Whether this is a long forward pass on a GPU, of a built-in cell, whose step never waits for it."""
+    is_long_forward = feed.steps >= _FEWEST_WINDOWS * _WINDOW and not torch.is_grad_enabled()
+    is_built_in = layer.recurrence.is_linear or torch_operator(layer.recurrence) is not None
+    return feed.x.is_cuda and is_long_forward and is_built_in and feed.stored is None
+
+
+def _unroll_replayed(step: Step, inputs: Tensors, feed: LayerInputs) -> tuple[Tensor, State]:
+    def loop(state: State, sequences: State) -> tuple[Tensor, State]:
+        batch_first = [sequence.transpose(0, 1) for sequence in sequences]
+        resets = None if feed.resets is None else batch_first.pop()
+        window = dict(zip(inputs, batch_first, strict=True))
+        y, final = unroll(step, window, LayerInputs(window, state, resets))
+        return y.transpose(0, 1), final
+
+    sequences = [*inputs.values(), *([] if feed.resets is None else [feed.resets])]
+    y, final = replayed(loop, feed.state, tuple(each.transpose(0, 1) for each in sequences))
+    return y.transpose(0, 1).contiguous(), final
+
+
+def untimed_loop(
+    form: TorchForm, layer: Layer, feed: LayerInputs, products: Products = PLAIN
+) -> tuple[Tensor, State]:
+    """The step loop `form`, replayed where it can be: to launch its kernels takes longer than to run them."""
+    if not _can_replay(layer, feed):
+        return form(layer, feed, products)
+    recurrence, params = layer.recurrence, layer.params
+
+    def step(now: Tensors, state: State) -> tuple[Tensor, State]:
+        return recurrence.step(params, now, state, products)
+
+    return _unroll_replayed(step, recurrence.prepare(params, feed.inputs, products), feed)
+
+
 _STATE_BIAS = -1 / 8
 """A state may be stored by truncation, whose errors add up. With the checks' margin, this covers that."""
 
@@ -87,7 +121,7 @@ def reference(
     rollout = (
         cudnn.rollout
         if is_quicker and torch_operator(network.recurrence)
-        else partial(run_stack, checkpointed_loop)
+        else partial(run_stack, partial(untimed_loop, checkpointed_loop))
     )
     return run_plainly(rollout, network, feed, device, cotangent, torch.float64)
 
@@ -153,17 +187,9 @@ def _stepping_form(layer: Layer, feed: LayerInputs) -> tuple[Tensor, State]:
         prepared = recurrence.prepare(params, {name: values.contiguous() for name, values in now.items()})
         return recurrence.step(params, prepared, state)
 
-    if not (feed.x.is_cuda and torch_operator(recurrence) and feed.stored is None):
-        return unroll(step, feed.inputs, feed, look_ahead=True)
-
-    def loop(state: State, sequences: State) -> tuple[Tensor, State]:
-        x, *resets = (sequence.transpose(0, 1) for sequence in sequences)
-        y, final = unroll(step, {"x": x}, LayerInputs({"x": x}, state, resets[0] if resets else None))
-        return y.transpose(0, 1), final
-
-    sequences = [feed.x] if feed.resets is None else [feed.x, feed.resets]
-    y, final = replayed(loop, feed.state, tuple(each.transpose(0, 1) for each in sequences))
-    return y.transpose(0, 1).contiguous(), final
+    if _can_replay(layer, feed):
+        return _unroll_replayed(step, feed.inputs, feed)
+    return unroll(step, feed.inputs, feed, look_ahead=True)
 
 
 def stepping(network: Network, feed: LayerInputs, device: torch.device) -> Result:
