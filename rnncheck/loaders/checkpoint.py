@@ -14,6 +14,7 @@ from rnncheck.loaders import recording
 from rnncheck.loaders.containers import Source, read
 from rnncheck.loaders.contents import (
     CELL_BY_GATE_COUNT,
+    IRREGULAR_LIST,
     Contents,
     DiscoveredRNN,
     Parts,
@@ -138,7 +139,8 @@ def _groups(weights: Contents) -> dict[str, _Group]:
     def holds_weights(group: _Group) -> bool:
         # An optimizer's moments or a table of statistics may be keyed by parameter name too.
         entries = (entry for parts in group.slots.values() for entry in parts.items())
-        return any(key in weights.tensors and not re.match(r"\.(?!original|\d)", end) for end, key in entries)
+        arrays = [end for end, key in entries if weights.others.get(key) in (None, IRREGULAR_LIST)]
+        return any(not re.match(r"\.(?!original|\d)", suffix) for suffix in arrays)
 
     return {name: group for name, group in groups.items() if holds_weights(group)}
 

@@ -22,6 +22,7 @@ ALREADY_INT8 = (
     "The weights are stored in int8, and the reference takes them as they are. What they lost when they "
     "were quantised is not measured: audit the float model for that."
 )
+IRREGULAR_LIST = "list with text, nulls or uneven rows"
 CELL_BY_GATE_COUNT = {len(cell.gates): cell for cell in (GRU, LSTM, RNN)}
 _MAX_ENTRIES = 5_000_000
 """The most entries in a source. Each counts once for every level of its nesting."""
@@ -173,9 +174,9 @@ def flatten(origin: str, tree: object, lists_are_arrays: bool = False) -> Conten
         name, node, above = pending.pop()
         if any(node is ancestor for ancestor in above):
             continue
-        if lists_are_arrays and isinstance(node, list | tuple):
-            node = _as_array(node)
-        if children := _children(node):
+        if lists_are_arrays and isinstance(node, list | tuple) and (node := _as_array(node)) is None:
+            contents.others[name] = IRREGULAR_LIST
+        elif children := _children(node):
             entries += len(children) * (1 + len(above))
             if entries > _MAX_ENTRIES:
                 raise contents.error("it holds too many entries. Save the arrays that are needed alone.")
@@ -197,17 +198,19 @@ def flatten(origin: str, tree: object, lists_are_arrays: bool = False) -> Conten
 
 
 def _as_array(items: Sequence[object]) -> object:
-    """Nested lists as an array, if they hold only numbers and have a shape. Or else as they are."""
+    """Nested lists of numbers as an array, or None if they make none. Lists of objects stay as they are."""
     first: Any = items
     sizes: list[int] = []
     while isinstance(first, list | tuple) and first and len(sizes) < _MAX_AXES:
         sizes.append(len(first))
         first = first[0]
-    if isinstance(first, int | float) and 8 * math.prod(sizes) <= limits.FILE_BYTES:
+    if not isinstance(first, int | float | str | None):
+        return items
+    if 8 * math.prod(sizes) <= limits.FILE_BYTES:
         with suppress(ValueError):
             if (array := np.array(items)).dtype.kind in "biuf":
                 return array.astype(np.float64, copy=False)  # Many writers spell 1.0 as 1.
-    return items
+    return None
 
 
 def _children(node: object) -> list[tuple[object, object]]:

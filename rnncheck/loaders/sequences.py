@@ -13,7 +13,7 @@ from rnncheck.cells.inputs import LayerInputs, State, Stored, Tensors, is_contin
 from rnncheck.cells.network import Network
 from rnncheck.cells.protocol import Part
 from rnncheck.errors import InputError
-from rnncheck.loaders.contents import Contents, listing, shape
+from rnncheck.loaders.contents import IRREGULAR_LIST, Contents, listing, shape
 from rnncheck.loaders.linear_inputs import check_gates
 
 _SOLE_INPUT = ("inputs", "input", "x")
@@ -107,7 +107,12 @@ def roles_of(contents: Contents, inputs: Sequence[Part], state: Sequence[str], w
             raise contents.error(f"{key.partition('.')[0]} is a list or a mapping. Make it one array.")
         elif key in contents.tensors and not name.startswith("next."):
             unknown.append(key)
-        elif contents.others.get(key) in ("list", "tuple", "numpy object") and _RISKY_NAME.search(name):
+        elif contents.others.get(key) in (
+            "list",
+            "tuple",
+            "numpy object",
+            IRREGULAR_LIST,
+        ) and _RISKY_NAME.search(name):
             raise _risky_name_error(contents, key, state)
     if len(inputs) == 1 and not found["inputs", 0]:
         found["inputs", 0] = [_unnamed_input(contents, unknown, inputs[0])]

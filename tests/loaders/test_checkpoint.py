@@ -299,7 +299,8 @@ def test_a_state_dict_of_lists(tmp_path, encoding):
     [
         ('{"w_ih": [[1]], "w_hh": [[1]], "w_hh": [[2]]}', "both called w_hh"),
         ('{"w_ih": [[1]], "w_hh": [[NaN]]}', "w_hh holds NaN"),
-        ('{"w_ih": [[1], [1, 2]], "w_hh": [[1]]}', r"w_ih\.0"),
+        ('{"w_ih": [[1], [1, 2]], "w_hh": [[1]]}', "w_ih is of type list with .* uneven rows"),
+        ('{"w_ih": [[null]], "w_hh": [["1"]]}', "w_ih is of type list with text, nulls"),
         ('{"w_ih": [[1]], "w_hh": [[1', "damaged or incomplete.*line 1"),
     ],
 )

@@ -108,6 +108,7 @@ def test_a_flipped_bit_is_refused_or_harmless(tmp_path, save):
     assert refused > 100
 
 
+@pytest.mark.slow
 def test_no_flipped_bit_in_an_archives_directory_loses_an_array(tmp_path):
     path, state = tmp_path / "w.npz", nn.GRU(1, 2).state_dict()
     np.savez(path, **state)
