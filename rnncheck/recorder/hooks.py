@@ -11,7 +11,6 @@ import torch
 from torch import Tensor
 
 from rnncheck import limits
-from rnncheck.cells.matrix import MatrixState
 from rnncheck.errors import InputError, summary
 from rnncheck.loaders.contents import join, label
 from rnncheck.loaders.live import Recurrent
@@ -170,7 +169,7 @@ class Recorder:
 
         def finish(result: Any) -> None:
             if track and scan:
-                self.attempt(track, lambda: self.keep_scan(track, scan.recurrence, scan.finished(result)))
+                self.attempt(track, lambda: self.keep_scan(track, scan, scan.finished(result)))
 
         return torch.compiler.disable(finish)
 
@@ -241,11 +240,13 @@ class Recorder:
                 return other
         return track
 
-    def keep_scan(self, track: Track, recurrence: MatrixState, call: Call) -> None:
+    def keep_scan(self, track: Track, scan: scans.Scan, call: Call) -> None:
         if track.joiner is None:
-            widths = {part.name: part.size for part in recurrence.state}
+            widths = {part.name: part.size for part in scan.recurrence.state}
             track.joiner = CallJoiner(widths, False, self.room(), by_reset=True)
-            track.linear = recurrence
+            track.linear, track.weights = scan.recurrence, scan.constants
+        elif not all(np.array_equal(track.weights[name], now) for name, now in scan.constants.items()):
+            raise NotRecorded(CHANGED)
         if not track.joiner.add(call):
             raise NotRecorded(FULL)
 

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from rnncheck.cells.matrix import MatrixState
+from rnncheck.cells.protocol import Recurrence
 from rnncheck.loaders import recording
 from rnncheck.loaders.contents import join, label
 from rnncheck.loaders.live import Recurrent, Traits, cell_of
@@ -29,7 +29,7 @@ class Track:
     def __init__(self, name: str, layer: torch.nn.Module) -> None:
         self.name = name
         self.refused = snapshot.refusal(layer) if isinstance(layer, Recurrent) else None
-        self.linear: MatrixState | None = None
+        self.linear: Recurrence | None = None
         """The recurrence of one of transformers' layers, once a call has shown its sizes."""
         self.joiner: CallJoiner | None = None
         self.phases, self.heads = Phases(0), Heads(0)
@@ -99,7 +99,7 @@ class Track:
         if joiner is None or not joiner.steps:
             return {}
         if self.linear:
-            named = scans.named_arrays(self.linear, joiner.arrays())
+            named = scans.named_arrays(self.linear, joiner.arrays()) | self.weights
             return {feeds + name: values for name, values in named.items()}
 
         collection, training = self.phases.collection(), self.phases.training()
