@@ -54,6 +54,13 @@ class Subject:
             type(self.prompt_tokens) is int and self.prompt_tokens > 0
         ):
             raise InputError(f"--prompt-tokens must be a whole number from 1 up, not {self.prompt_tokens!r}.")
+        is_a_path = (
+            isinstance(self.model, os.PathLike) or os.path.isabs(self.name) or self.name.startswith(".")
+        )
+        if isinstance(self.model, str | os.PathLike) and is_a_path and not os.path.isdir(self.name):
+            raise InputError(
+                f"there is no folder {self.name}. Give a model's folder, or its name on the hub."
+            )
         if self.tokens is not None and self.text is not None:
             raise InputError("give tokens or text, not both.")
 

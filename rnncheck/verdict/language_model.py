@@ -15,7 +15,7 @@ _MOST = 0.75
 """The share of the damage that counts as most of it."""
 _NEGLIGIBLE = 1e-10
 """A KL that the rounding of fp32 can cause."""
-_SERVER_DTYPES = {"fp32": "float32", "fp16": "float16", "bf16": "bfloat16"}
+_SERVER_DTYPES = {"fp16": "float16", "bf16": "bfloat16"}
 
 
 def size(n: int | None) -> str:
@@ -48,7 +48,8 @@ def smallest_within(rows: Iterable[Row], budget: float) -> Row | None:
 
 
 def _server_lines(row: Row) -> list[str]:
-    dtype = _SERVER_DTYPES.get(str(row.state_dtype))
+    """The options that store a state so. They store it at every step, which costs more than every N."""
+    dtype = _SERVER_DTYPES.get(str(row.state_dtype)) if (row.state_every or 1) == 1 else None
     return (
         [f"--mamba-ssm-cache-dtype {dtype}  # vLLM", f"--mamba-ssm-dtype {dtype}  # SGLang"] if dtype else []
     )
@@ -59,12 +60,17 @@ def _shown_for(steps: int, is_growing: bool) -> str:
     return f" That is shown for {steps:,} decoded steps{caveat}."
 
 
+def _how_often(report: Report) -> str:
+    every = report.config.matrix.state_every or 1
+    return f", every {every} steps" * (every > 1)
+
+
 def _plan(report: Report, plan: LayerPlan, within: str) -> Claim:
     dtypes = list(plan.state_dtypes.values())
     rare, usual = sorted(dict.fromkeys(dtypes), key=dtypes.count)
     layers = [layer for layer, dtype in plan.state_dtypes.items() if dtype == rare]
-    text = "Store the state of {layers} in {rare}, and the others in {usual}: {size} for each sequence. "
-    text += "A run of that plan has a KL of {kl}, {within}."
+    text = "Store the state of {layers} in {rare}, and the others in {usual}" + _how_often(report)
+    text += ": {size} for each sequence. A run of that plan has a KL of {kl}, {within}."
     return Claim(
         "recommendation",
         [row for row in report.rows if row.state_dtype in dtypes],
@@ -81,7 +87,7 @@ def _plan(report: Report, plan: LayerPlan, within: str) -> Claim:
 
 def _one_format(report: Report, row: Row, budget: float, within: str, is_second: bool) -> Claim:
     text = "With one format for all layers, use" if is_second else "Store the state in"
-    text += " {state_dtype}" + ": {size} for each sequence" * bool(row.state_bytes)
+    text += " {state_dtype}" + _how_often(report) + ": {size} for each sequence" * bool(row.state_bytes)
     text += ". Its KL is {kl}, {within}."
     if not is_second:
         text += _shown_for(report.workloads[0].steps, row.trend == "growing")
