@@ -20,12 +20,13 @@ from rnncheck.audit.probes import prerounding
 from rnncheck.audit.reference import ReferenceSegment
 from rnncheck.backends.decoding import Storage, decoding
 from rnncheck.backends.emulation import ArithmeticModel, emulation
+from rnncheck.backends.kernel import KernelBackend
 from rnncheck.backends.protocol import Backend, Implementation, Unsupported
 from rnncheck.backends.reference import reference, run_plainly
 from rnncheck.backends.runner import Result
 from rnncheck.backends.user import find_backend
-from rnncheck.cells.inputs import LayerInputs
-from rnncheck.cells.linear import CHUNK, NEAR_ONE
+from rnncheck.cells.inputs import LayerInputs, Tensors
+from rnncheck.cells.linear import CHUNK, HUGE, NEAR_ONE
 from rnncheck.cells.network import Network
 from rnncheck.cells.protocol import Recurrence
 from rnncheck.errors import summary
@@ -40,6 +41,7 @@ _CORNER_ROWS = 2
 _NAMING_STEPS = 16
 _TRIED_LOG_DECAYS = [-digits / 10**places for places in range(3, -2, -1) for digits in range(10, 100)]
 """Every log decay of two digits from -0.01 to -990."""
+_HUGE_LOG_DECAYS = [-digit * 10.0**power for power in range(3, 9) for digit in range(1, 10)]
 
 
 @dataclass(frozen=True)
@@ -80,18 +82,31 @@ def corner_figures(box: BlackBox, corners: dict[str, Corner]) -> LinearFigures:
     )
 
 
-def overflow_log_decay(box: BlackBox, corner: Corner) -> float | None:
-    """The mildest log decay that makes the outputs not finite, when every step of `corner` has it."""
-    (layer,) = corner.network.layers
+def _overflows(box: BlackBox, corner: Corner, inputs: Tensors) -> bool:
+    return not box.run(corner.network, replace(corner.feed, inputs=inputs)).y.isfinite().all()
 
-    def overflows(log_decay: float) -> bool:
-        inputs = layer.recurrence.with_log_decays(layer.params, corner.feed.inputs, torch.tensor(log_decay))
-        return not box.run(corner.network, replace(corner.feed, inputs=inputs)).y.isfinite().all()
 
-    if layer.recurrence.gate is None:
+def overflow_log_decay(box: BlackBox, corners: dict[str, Corner]) -> float | None:
+    """The mildest log decay that makes the outputs not finite: at every step, or else in the huge corner."""
+    (layer,), recurrence = corners[NEAR_ONE].network.layers, corners[NEAR_ONE].network.recurrence
+
+    def at_every_step(log_decay: float) -> bool:
+        inputs = recurrence.with_log_decays(
+            layer.params, corners[NEAR_ONE].feed.inputs, torch.tensor(log_decay)
+        )
+        return _overflows(box, corners[NEAR_ONE], inputs)
+
+    def when_bounded(log_decay: float) -> bool:
+        inputs = recurrence.bounded(layer.params, log_decay).in_domain(corners[HUGE].feed.inputs)
+        return _overflows(box, corners[HUGE], inputs)
+
+    if recurrence.gate is None:
         return None
-    first = bisect_left(_TRIED_LOG_DECAYS, True, key=overflows)
-    return _TRIED_LOG_DECAYS[first] if 0 < first < len(_TRIED_LOG_DECAYS) else None
+    first = bisect_left(_TRIED_LOG_DECAYS, True, key=at_every_step)
+    if first < len(_TRIED_LOG_DECAYS):
+        return _TRIED_LOG_DECAYS[first] if first else None
+    # There it is down to how sums happen to round, so bisection would not do.
+    return next(filter(when_bounded, _HUGE_LOG_DECAYS), None) if HUGE in corners else None
 
 
 class HeadErrors:
@@ -175,16 +190,27 @@ class Server:
     """Whether the backend was asked only to decode, so that it need not take a longer call."""
 
 
+def _stepped(box: BlackBox) -> BlackBox:
+    carrying = replace(box.implementation, no_initial_state=None, no_final_state=None)
+    return replace(box, implementation=decoding(carrying, box.request, "fp32"))
+
+
+def _cannot_decode(backend: Backend, implementation: Implementation) -> str | None:
+    """Why the backend cannot carry a state from one call of one step to the next, if it cannot."""
+    has_decode = isinstance(backend, KernelBackend) and backend.decode is not None
+    return None if has_decode else implementation.no_initial_state or implementation.no_final_state
+
+
 def server_of(name: str, backend: Backend, box: BlackBox, audited: Collection[str]) -> Server:
     """The row's server. A backend with no partner prefills in one call, and decodes in a call a step."""
-    if missing := box.implementation.no_initial_state or box.implementation.no_final_state:
+    if missing := _cannot_decode(backend, box.implementation):
         raise Unsupported(missing)
     entry, request = catalog.BACKENDS.get(name), replace(box.request, state_dtype=None, state_every=1)
     if entry is None or entry.partner is None:
         if box.request.state_dtype:
             whole = replace(box, implementation=backend(request), request=request)
             return Server(whole, box, name, may_only_decode=True)
-        return Server(box, replace(box, implementation=decoding(box.implementation, request, "fp32")), name)
+        return Server(box, _stepped(box), name)
     try:
         other = find_backend(entry.partner)(request)
     except Unsupported as error:
@@ -220,11 +246,14 @@ def serving_figures(server: Server, network: Network, feed: LayerInputs, expecte
             raise
         figures.reasons = {"prefill_decode_gap": f"it takes only one step at a time ({summary(error)})"}
         return figures
+    figures.prefill_decode_gap = ratio(float((decoded - prefilled).norm()), float(truth.norm()))
+    if server.prefill.implementation.no_final_state:
+        return figures
     cached = server.prefill.run(network, feed.window(0, half)).state
     resumed = late.starting_from(tuple(part.to(torch.float32) for part in cached))
-    figures.prefill_decode_gap = ratio(float((decoded - prefilled).norm()), float(truth.norm()))
     figures.handover_error = relative_error(outputs(server.decode, resumed), truth)
-    figures.second_prefill_error = relative_error(outputs(server.prefill, resumed), truth)
+    if not server.prefill.implementation.no_initial_state:
+        figures.second_prefill_error = relative_error(outputs(server.prefill, resumed), truth)
     return figures
 
 
@@ -263,7 +292,7 @@ def hard_corners(finished: RowContext) -> Section:
     corners = _corners(finished)
     figures = corner_figures(finished.box, corners)
     if not all(math.isfinite(error or 0.0) for error in figures.corner_errors.values()):
-        figures.overflow_log_decay = overflow_log_decay(finished.box, corners[NEAR_ONE])
+        figures.overflow_log_decay = overflow_log_decay(finished.box, corners)
     return figures
 
 
@@ -272,7 +301,7 @@ def overflow(finished: RowContext) -> Section | None:
     """The stage for a row whose rollout was not finite, which gets no other."""
     if finished.row.status != "nonfinite":
         return None
-    return LinearFigures(overflow_log_decay=overflow_log_decay(finished.box, _corners(finished)[NEAR_ONE]))
+    return LinearFigures(overflow_log_decay=overflow_log_decay(finished.box, _corners(finished)))
 
 
 @_measures("rounded_inputs", "on a probe's inputs")
@@ -282,9 +311,8 @@ def rounded_inputs(finished: RowContext) -> Section:
     in_prefill = prerounding.rounded_inputs(probe)
     figures = LinearFigures(rounded_inputs=in_prefill, state_format=prerounding.state_format(probe))
     # A user's function may call another kernel when it is given a single step.
-    if implementation.is_function and not (implementation.no_initial_state or implementation.no_final_state):
-        stepped = replace(box, implementation=decoding(implementation, box.request, "fp32"))
-        in_decode = prerounding.rounded_inputs(replace(probe, box=stepped))
+    if implementation.is_opaque and not _cannot_decode(finished.backend, implementation):
+        in_decode = prerounding.rounded_inputs(replace(probe, box=_stepped(box)))
         figures.rounded_in_decode = dict(sorted(in_decode.items() - in_prefill.items()))
     return figures
 

@@ -1,7 +1,6 @@
 """The Triton kernels of fla-core (flash-linear-attention), or with no GPU a model of their arithmetic."""
 
 import os
-from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import partial
 from importlib import import_module
@@ -11,8 +10,8 @@ from typing import Any
 from torch import Tensor
 
 from rnncheck.backends.emulation import ArithmeticModel, emulation
+from rnncheck.backends.operators import Operator, keywords_for
 from rnncheck.backends.protocol import Implementation, Request, Unsupported, with_one_mode
-from rnncheck.cells.episodes import Sequences
 from rnncheck.cells.inputs import LayerInputs, State
 from rnncheck.cells.linear import READ, FlaOperators
 from rnncheck.cells.protocol import Layer, ParallelForm
@@ -28,25 +27,12 @@ FP32_VARIABLE = "TRITON_F32_DEFAULT"
 _VARIABLES = (FP32_VARIABLE, "FLA_TRIL_PRECISION", "FLA_USE_FAST_OPS", "FLA_DISABLE_BACKEND_DISPATCH")
 _TRUNCATING = MODES["tf32"].kernel
 _FP32_PRODUCTS = {name: MODES[name].kernel for name in ("tf32", "tf32x3", "ieee")}
+_HOW_CALLED = "always called with cu_seqlens, and tuned on short timings unless Triton had the results"
 _TOO_FINE = "this row needs a GPU: its error comes from the GPU's own exp and sums, which are not emulated"
 
 
-def packed(
-    operator: Callable[..., Any], keywords: Mapping[str, str], layer: Layer, feed: LayerInputs
-) -> tuple[Tensor, State]:
-    """One call of `operator` on all episodes, joined into one row.
-
-    Every argument goes by keyword: their order and their defaults differ from one operator to the next.
-    """
-    sequences, inputs = Sequences.of(feed), layer.recurrence.prepare(layer.params, feed.inputs)
-    y, finals = operator(
-        **{keywords.get(name, name): x.flatten(0, 1)[None].contiguous() for name, x in inputs.items()},
-        scale=1.0,
-        initial_state=sequences.initial[0].contiguous(),
-        output_final_state=True,
-        cu_seqlens=sequences.bounds,
-    )
-    return y[0].unflatten(0, (feed.batch, feed.steps)), (finals[sequences.last][None],)
+def _form(operator: Operator, layer: Layer, feed: LayerInputs) -> tuple[Tensor, State]:
+    return operator.run(replace(feed, inputs=layer.recurrence.prepare(layer.params, feed.inputs)))
 
 
 def _operators(request: Request) -> FlaOperators:
@@ -58,20 +44,24 @@ def _operators(request: Request) -> FlaOperators:
     return operators
 
 
-def _on_gpu(request: Request, package: str, prefix: str, keywords: Mapping[str, str]) -> Implementation:
+def _on_gpu(request: Request, package: str, prefix: str) -> Implementation:
     if os.environ.get("TRITON_INTERPRET", "0") not in ("", "0"):
         raise Unsupported("TRITON_INTERPRET is set, so the kernels would not run on the GPU")
     try:
-        operator = getattr(import_module(f"fla.ops.{package}"), prefix + package)
+        function = getattr(import_module(f"fla.ops.{package}"), prefix + package)
     except (ImportError, AttributeError) as error:
         raise Unsupported(f"needs fla-core: pip install fla-core ({summary(error)})") from error
+    operator = Operator(
+        function, keywords_for(function, prefix + package, request.recurrence), always_packs=True
+    )
     return Implementation(
-        partial(run_stack, partial(packed, operator, keywords)),
+        partial(run_stack, partial(_form, operator)),
         dtype=request.dtype,
-        notes=tuple(f"{name} is {os.environ[name]}" for name in _VARIABLES if name in os.environ),
+        notes=(_HOW_CALLED, *(f"{name} is {os.environ[name]}" for name in _VARIABLES if name in os.environ)),
         third_party=True,
+        compiles_kernels=True,
         slow_start=True,
-        same_as=(operator, request.dtype),
+        same_as=(function, request.dtype),
     )
 
 
@@ -106,7 +96,7 @@ def chunk(request: Request) -> Implementation:
     form = request.recurrence.forms()["chunk"]
     arithmetic = _chunk_arithmetic(request, operators, form)
     if request.on_gpu:
-        found = _on_gpu(request, operators.package, "chunk_", operators.chunk_keywords)
+        found = _on_gpu(request, operators.package, "chunk_")
         found = replace(found, no_gradients=_refused_backward(operators))
     elif not operators.is_emulated:
         raise Unsupported(
@@ -128,7 +118,7 @@ def chunk(request: Request) -> Implementation:
 def recurrent(request: Request) -> Implementation:
     operators = _operators(request)
     if request.on_gpu:
-        found = _on_gpu(request, operators.package, "fused_recurrent_", operators.recurrent_keywords)
+        found = _on_gpu(request, operators.package, "fused_recurrent_")
         if not operators.recurrent_backward:
             found = replace(found, no_gradients="fla's recurrent delta rules have no backward pass")
     elif request.mode.is_16_bit or request.state_dtype not in (None, "fp32"):

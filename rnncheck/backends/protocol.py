@@ -35,6 +35,8 @@ class Request:
     state_dtype: str | None = None
     state_every: int = 1
     """The steps from one store of the state to the next."""
+    grad: bool = True
+    """Whether the audit wants gradients."""
     timed: bool = True
     """False where only the results count. A backend may then launch the same kernels in a quicker way, and
     a call need not wait for the GPU."""
@@ -117,6 +119,16 @@ class Implementation:
     """What a user must do for its products to keep fp32's bits, if choosing a mode does not do that."""
     same_as: Hashable = None
     """Rows that agree in this and in their execution are one computation, which is run once."""
+
+    @property
+    def tunes_kernels(self) -> bool:
+        """Whether most of the kernels that it compiles are candidates for Triton's autotuner."""
+        return self.compiles_kernels and self.slow_start
+
+    @property
+    def is_opaque(self) -> bool:
+        """Whether it is someone's code of which nothing is known, such as whether it works in chunks."""
+        return self.third_party and self.chunk is None and self.form is loop
 
     @property
     def upper_bound(self) -> bool:

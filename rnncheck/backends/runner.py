@@ -5,7 +5,9 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any, TypeVar, cast
+from unittest import mock
 
 import torch
 from torch import Tensor
@@ -50,6 +52,13 @@ def compiler_settings(execution: Execution) -> Iterator[None]:
         inductor.patch(emulate_precision_casts=execution.keeps_casts),
     ):
         yield
+
+
+def _short_timings() -> AbstractContextManager[Any]:
+    """A context in which Triton's autotuner times each candidate for 25 ms, and not for 125."""
+    from triton import testing
+
+    return mock.patch.object(testing, "do_bench", partial(testing.do_bench, warmup=5, rep=20))
 
 
 _Result = TypeVar("_Result")
@@ -150,6 +159,9 @@ class Runner:
             pinned(tf32=implementation.tf32, third_party=implementation.third_party),
             compiler_settings(self.request.execution),
             torch.set_grad_enabled(cotangent is not None),
+            # On a GPU, backward has a thread of its own, which no signal reaches while a kernel is tuned.
+            torch.autograd.set_multithreading_enabled(not implementation.third_party),
+            _short_timings() if implementation.tunes_kernels else nullcontext(),
         ):
             if not (self.request.timed or implementation.third_party):  # Others may use streams of their own.
                 return self._execute(cotangent)

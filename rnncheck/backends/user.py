@@ -1,8 +1,6 @@
 """A user's own function as a backend, and finding any backend by its name."""
 
-import inspect
 from collections.abc import Callable, Mapping
-from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -11,6 +9,8 @@ import torch
 from torch import Tensor
 
 from rnncheck import catalog
+from rnncheck.backends.kernel import KernelBackend, as_backend
+from rnncheck.backends.operators import names_q_k_and_v, parameters_of
 from rnncheck.backends.protocol import Backend, Implementation, Request, Unsupported
 from rnncheck.backends.runner import compiled
 from rnncheck.cells.inputs import LayerInputs, State
@@ -19,12 +19,6 @@ from rnncheck.cells.stack import in_calls, restart
 from rnncheck.errors import InputError
 
 Function = Callable[..., Any]
-
-
-def _has_lengths(function: Function) -> bool:
-    with suppress(TypeError, ValueError):  # Some callables have no signature.
-        return "lengths" in inspect.signature(getattr(function, "forward", function)).parameters
-    return False
 
 
 @dataclass(frozen=True)
@@ -65,7 +59,8 @@ class _Caller:
 
 
 def implement_function(function: Function, request: Request) -> Implementation:
-    caller = _Caller(compiled(request.execution, function), request.mode.name, _has_lengths(function))
+    takes_lengths = "lengths" in parameters_of(function)
+    caller = _Caller(compiled(request.execution, function), request.mode.name, takes_lengths)
     # The projection is the function's own business, but the flags that it finds are ours to set.
     projection = request.projection
     return Implementation(
@@ -73,7 +68,7 @@ def implement_function(function: Function, request: Request) -> Implementation:
         request.arithmetic(projection.library, request.mode.kernel),
         tf32=projection.allows_tf32,
         chunk=None,
-        takes_lengths=caller.takes_lengths,
+        takes_lengths=takes_lengths,
         is_function=True,
         third_party=True,
     )
@@ -88,12 +83,12 @@ def _without_int8(backend: Backend, request: Request) -> Implementation:
 
 def find_backend(name: str, functions: Mapping[str, Callable[..., Any]] | None = None) -> Backend:
     """One of the caller's `functions`, a backend of ours, or `package.module:function`."""
-    if functions and name in functions:
-        return partial(implement_function, functions[name])
     if name in catalog.BACKENDS:
         entry = catalog.BACKENDS[name]
         return catalog.load(entry) if entry.has_int8 else partial(_without_int8, catalog.load(entry))
-    function = catalog.load_users(name, "backend")
+    function = functions[name] if functions and name in functions else catalog.load_users(name, "backend")
     if not callable(function):
         raise InputError(f"the backend {name!r} is a {type(function).__name__}, not a function.")
-    return partial(implement_function, function)
+    if isinstance(function, KernelBackend):
+        return function
+    return as_backend(function) if names_q_k_and_v(function) else partial(implement_function, function)

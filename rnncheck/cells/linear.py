@@ -1,8 +1,8 @@
 """What the linear recurrences share: their gates, the steps of a parallel form, and library bindings."""
 
 import copy
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any, Self
 
 import numpy as np
@@ -22,7 +22,7 @@ LONGEST_MEMORY = 4096
 """The steps that the slowest head takes to decay by a factor of e."""
 _SHORTEST_MEMORY = {"default": 1, "slow": 1, "long-memory": 256}
 
-NEAR_ONE, STEEP, CORRELATED = "decays near 1", "steep decays", "correlated keys"
+NEAR_ONE, STEEP, HUGE, CORRELATED = "decays near 1", "steep decays", "huge log decays", "correlated keys"
 
 
 class LinearRecurrence(Recurrence):
@@ -220,9 +220,6 @@ class FlaOperators:
 
     package: str
     """The package below `fla.ops`, whose operators have this name after `chunk_` and `fused_recurrent_`."""
-    chunk_keywords: Mapping[str, str] = field(default_factory=dict)
-    """The chunked operator's keyword for each input that it calls otherwise."""
-    recurrent_keywords: Mapping[str, str] = field(default_factory=dict)
     fp32_products: tuple[str, ...] = ()
     """The chunked form's products whose operands stay fp32 when the inputs have 16 bits."""
     exact_products: tuple[str, ...] = ()
@@ -242,10 +239,15 @@ TransformersCall = Callable[[Callable[..., Any], Tensors, State], tuple[Tensor, 
 
 @dataclass(frozen=True)
 class TransformersPaths:
-    """A cell's binding to a model in transformers: two functions by name, each with the way to call it."""
+    """A cell's binding to a model in transformers: two functions by name, each with the way to call it.
+
+    A function in fla's convention needs none.
+    """
 
     model: str
-    prefill: tuple[str, TransformersCall]
-    decode: tuple[str, TransformersCall]
+    prefill: tuple[str, TransformersCall | None]
+    decode: tuple[str, TransformersCall | None]
     chunk: int | None
     notes: tuple[str, ...] = ()
+    computed_in_fp32: tuple[str, ...] = ()
+    """The cell's inputs that the functions work out for themselves, and so never round to 16 bits."""

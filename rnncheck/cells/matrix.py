@@ -37,7 +37,8 @@ from rnncheck.cells.protocol import (
 )
 from rnncheck.errors import InputError
 
-LARGE_BETA, HUGE = "betas above 1", "huge log decays"
+LARGE_BETA = "betas above 1"
+_LONGEST_CHUNK = 4096
 _LARGEST_WRITE = 2.1
 """2, and what rounding a unit key to bf16 can add."""
 
@@ -82,7 +83,12 @@ class Rule(CellFactory):
             for count in range(1, q[2] + 1)
             if q[2] % count == 0 and all(_repeated(arrays[n], count).equal(arrays[n]) for n in "qk")
         )
-        return Layer(MatrixState(rule, heads, key_size, value_size, q[2], repeats), {})
+        recurrence = MatrixState(rule, heads, key_size, value_size, q[2], repeats)
+        if (chunk := arrays.get("chunk_size")) is not None:
+            if chunk.numel() != 1 or not 1 <= chunk.item() <= _LONGEST_CHUNK:
+                raise InputError(f"chunk_size must be one number, from 1 to {_LONGEST_CHUNK}.")
+            recurrence.model_chunk = int(chunk)
+        return Layer(recurrence, {})
 
 
 MAMBA2 = Rule("mamba2", decays_by_key=False, delta=False)
@@ -105,6 +111,8 @@ class MatrixState(linear.LinearRecurrence):
     """
 
     gate = "g"
+    model_chunk = 256
+    """The length of a Mamba-2 model's own chunks: transformers' default, or the recorded one."""
 
     def __init__(
         self,
@@ -198,7 +206,8 @@ class MatrixState(linear.LinearRecurrence):
         return chunks.joined(y).to(narrow), (state,)
 
     def bindings(self) -> tuple[object, ...]:
-        return _BINDINGS.get(self.rule, ())
+        own_chunks = (_mamba2_paths(self.model_chunk),) if self.rule == MAMBA2 else ()
+        return (*_BINDINGS.get(self.rule, ()), *own_chunks)
 
     def known_mistakes(self) -> Mistakes:
         yield from (decays_last("g", "k"), reads_first("k"), scales_queries(self.key_size))
@@ -273,7 +282,7 @@ class MatrixState(linear.LinearRecurrence):
         # also swallow the small decays, in any kernel, so only the steps that wipe the state are judged.
         wiping, huge = slice(0, None, 3), usual["g"].clone()
         huge[wiping] = in_fp32(-rng.uniform(1e8, 4e8, huge[wiping].shape))
-        return corners | {HUGE: HardInputs(layer, {**usual, "g": huge}, wiping)}
+        return corners | {linear.HUGE: HardInputs(layer, {**usual, "g": huge}, wiping)}
 
 
 def _recalls_undecayed(layer: Layer, now: Tensors, state: State) -> tuple[Tensor, State]:
@@ -281,12 +290,11 @@ def _recalls_undecayed(layer: Layer, now: Tensors, state: State) -> tuple[Tensor
     return step_without(layer, now, (decayed + written - state[0],), "k", "g")
 
 
-_MAMBA2_CHUNK = 256
-
-
 # Mamba-2 decays by exp(dt * A) and writes dt * x. With dt = 1, the log decay goes in as an A for each step,
 # which transformers' torch paths broadcast. Its state is ours transposed.
-def _mamba2_prefill(scan: Callable[..., Any], inputs: Tensors, state: State) -> tuple[Tensor, State]:
+def _mamba2_prefill(
+    scan: Callable[..., Any], inputs: Tensors, state: State, chunk: int
+) -> tuple[Tensor, State]:
     g, v = inputs["g"], inputs["v"]
     y, final = scan(
         v,
@@ -294,48 +302,40 @@ def _mamba2_prefill(scan: Callable[..., Any], inputs: Tensors, state: State) -> 
         A=g,
         B=inputs["k"],
         C=inputs["q"],
-        chunk_size=min(_MAMBA2_CHUNK, g.shape[1]),
+        chunk_size=min(chunk, g.shape[1]),
         initial_states=state[0].mT,
         return_final_states=True,
     )
-    return y.to(v.dtype), (final.mT,)
+    return y, (final.mT,)
 
 
 def _mamba2_decode(update: Callable[..., Any], inputs: Tensors, state: State) -> tuple[Tensor, State]:
     q, k, v, g = (inputs[name][:, 0] for name in "qkvg")
+    v = v.to(k.dtype)  # Unlike prefill, decode takes the product dt * x in the model's dtype.
     updated = state[0].mT.clone(memory_format=torch.contiguous_format)
     y = update(updated, v, dt=torch.ones_like(v), A=g[..., None, None], B=k, C=q)
     return y[:, None], (updated.mT,)
 
 
-def _gated_delta(rule: Callable[..., Any], inputs: Tensors, state: State) -> tuple[Tensor, State]:
-    # It divides the query by √K. It works in fp32, so undoing that in fp32 adds no rounding to 16 bits.
-    query = inputs["q"].float() * inputs["q"].shape[-1] ** 0.5
-    gates = {"g": inputs["g"], "beta": inputs["beta"]}
-    y, final = rule(query, inputs["k"], inputs["v"], **gates, initial_state=state[0], output_final_state=True)
-    return y.to(inputs["v"].dtype), (final,)
+def _mamba2_paths(chunk: int) -> TransformersPaths:
+    prefill = ("mamba2_chunk_scan", partial(_mamba2_prefill, chunk=chunk))
+    decode = ("mamba2_selective_state_update", _mamba2_decode)
+    return TransformersPaths("mamba2", prefill, decode, chunk, computed_in_fp32=("v",))
 
 
 # With a decay by key, fla's decayed operands stay fp32 whatever the inputs are.
 _by_key = partial(FlaOperators, fp32_products=(linear.SCORES,), exact_products=(linear.NEAR_SCORES,))
 _BINDINGS: dict[Rule, tuple[object, ...]] = {
-    MAMBA2: (
-        FlaOperators("simple_gla", hopper_backward=False),
-        TransformersPaths(
-            "mamba2",
-            ("mamba2_chunk_scan", _mamba2_prefill),
-            ("mamba2_selective_state_update", _mamba2_decode),
-            _MAMBA2_CHUNK,
-        ),
-    ),
-    GLA: (_by_key("gla", recurrent_keywords={"g": "gk"}),),
+    MAMBA2: (FlaOperators("simple_gla", hopper_backward=False),),
+    GLA: (_by_key("gla"),),
     GATED_DELTA: (
         FlaOperators("gated_delta_rule", exact_for_fp32=(linear.SOLVED_VALUES,), recurrent_backward=False),
         TransformersPaths(
             "qwen3_next",
-            ("torch_chunk_gated_delta_rule", _gated_delta),
-            ("torch_recurrent_gated_delta_rule", _gated_delta),
+            ("torch_chunk_gated_delta_rule", None),
+            ("torch_recurrent_gated_delta_rule", None),
             64,
+            computed_in_fp32=("q", "k"),  # It normalises them itself.
         ),
     ),
     KDA: (_by_key("kda", recurrent_backward=False),),

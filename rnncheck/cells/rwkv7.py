@@ -40,14 +40,12 @@ from rnncheck.cells.protocol import (
 from rnncheck.errors import InputError
 
 _PRODUCTS = (WRITE, SOLVED_KEYS, SOLVED_VALUES, RECALL, linear.SCORES, linear.NEAR_SCORES, READ, MIX)
-_FLA_KEYWORDS = {"q": "r", "g": "w"}
 
 
 class Rwkv7(linear.LinearRecurrence):
     name, gate = "rwkv7", "g"
-    steepest_log_decay = -math.exp(
-        -0.5
-    )  # The model's g is this times a sigmoid, and its kernels rely on that.
+    # The model's g is this times a sigmoid, and its kernels rely on that.
+    steepest_log_decay = -math.exp(-0.5)
 
     def __init__(self, heads: int, key_size: int, value_size: int) -> None:
         self.heads, self.key_size, self.value_size = heads, key_size, value_size
@@ -75,11 +73,7 @@ class Rwkv7(linear.LinearRecurrence):
         return {"chunk": ParallelForm(_chunked, _PRODUCTS, linear.CHUNK)}
 
     def bindings(self) -> tuple[object, ...]:
-        return (
-            linear.FlaOperators(
-                "rwkv7", _FLA_KEYWORDS, _FLA_KEYWORDS, is_emulated=False, recurrent_backward=False
-            ),
-        )
+        return (linear.FlaOperators("rwkv7", is_emulated=False, recurrent_backward=False),)
 
     def known_mistakes(self) -> Mistakes:
         yield from (decays_last("g", "k", "b"), reads_first("k", "b"), scales_queries(self.key_size))

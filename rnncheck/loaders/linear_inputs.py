@@ -68,6 +68,8 @@ def network_for(contents: Contents, name: str, cells: Sequence[str] | None = Non
             f"{contents.overview()}"
         )
     arrays = {array: contents.values(key) for array, key in keys.items()}
+    if "chunk_size" in contents.tensors:
+        arrays["chunk_size"] = contents.values("chunk_size")
     with _naming(contents):
         layer = factory.from_arrays(arrays)
     if cells and layer.recurrence.name not in cells:

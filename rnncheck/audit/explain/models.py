@@ -258,7 +258,7 @@ def _linear_models(subject: Subject) -> list[Model]:
             forms = [(chunked, dict.fromkeys(chunked.products, EXACT) | arithmetic, state)]
         else:
             forms = [(loop, {}, state)]
-        if implementation.is_function:
+        if implementation.is_opaque:
             guesses = dict.fromkeys([mode.library, mode.kernel if mode.is_16_bit else MODES["tf32"].kernel])
             forms += [(chunked, dict.fromkeys(chunked.products, guess), "fp32") for guess in guesses]
     operands = [part.name for part in recurrence.inputs if not part.keep_fp32]

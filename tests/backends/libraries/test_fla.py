@@ -1,37 +1,16 @@
-"""fla's kernels on a GPU, and without one the packing of resets and the emulation."""
-
-from functools import partial
+"""fla's kernels on a GPU, and without one the emulation."""
 
 import pytest
 import torch
 
 from benchmarks.linear_fla import pretended_times
-from rnncheck.backends.fla import FP32_VARIABLE, packed
+from rnncheck.backends.fla import FP32_VARIABLE
 from rnncheck.backends.protocol import Unsupported
-from rnncheck.backends.reference import reference, run_plainly
-from rnncheck.cells.inputs import LayerInputs
+from rnncheck.backends.reference import reference
 from rnncheck.cells.protocol import Sizes
-from rnncheck.cells.stack import loop, run_stack
 from tests.linear import CPU, MATRIX_CELLS, awkward, cotangent_for, distance, drawn, errors, requested, run
 
 REAL = Sizes(input_size=1, hidden=64, heads=4, key_size=64)
-
-
-@pytest.mark.parametrize("stored", [False, True])
-def test_resets_reach_an_operator_as_packed_sequences(stored):
-    network, feed = awkward("kda", stored)
-
-    def operator(*, scale, initial_state, output_final_state, cu_seqlens, gk, **inputs):
-        assert cu_seqlens.tolist() == [0, 64, 65, 149, 150, 157, 250, 300, 450]
-        whole = LayerInputs({**inputs, "g": gk}, ())
-        results = [
-            loop(network.layers[0], whole.window(start, stop).starting_from((state[None, None],)))
-            for start, stop, state in zip(cu_seqlens, cu_seqlens[1:], initial_state, strict=False)
-        ]
-        return torch.cat([y for y, _ in results], 1), torch.cat([final[0] for _, (final,) in results])
-
-    found = run_plainly(partial(run_stack, partial(packed, operator, {"g": "gk"})), network, feed, CPU)
-    assert max(errors(found, network, feed).values()) < 1e-6
 
 
 def test_with_no_gpu_a_row_is_emulated_or_declined(monkeypatch):

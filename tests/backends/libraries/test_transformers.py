@@ -1,6 +1,7 @@
 """transformers' torch paths, which we did not write, against our step."""
 
 from functools import partial
+from importlib import import_module
 from pathlib import Path
 
 import pytest
@@ -8,6 +9,8 @@ import pytest
 from rnncheck.backends.decoding import decoding
 from rnncheck.backends.protocol import Unsupported
 from rnncheck.backends.runner import Runner
+from rnncheck.backends.transformers import _torch_path
+from rnncheck.cells.linear import TransformersPaths
 from tests.linear import awkward, cotangent_for, drawn, errors, requested, run
 
 pytest.importorskip("transformers")
@@ -33,8 +36,10 @@ def test_decode_is_our_step(cell, device):
 
 @each_cell
 def test_no_wrapper_is_left_that_could_run_another_kernel(cell):
-    for path in requested("transformers", "ieee", *drawn(cell))[0].rollout.args[0].args:
-        assert "/transformers/models/" in Path(path.args[0].__code__.co_filename).as_posix()
+    paths = drawn(cell)[0].recurrence.binding(TransformersPaths)
+    module = import_module(f"transformers.models.{paths.model}.modeling_{paths.model}")
+    for name, _ in (paths.prefill, paths.decode):
+        assert "/transformers/models/" in Path(_torch_path(module, name).__code__.co_filename).as_posix()
 
 
 def test_it_declines_the_cells_that_transformers_lacks():

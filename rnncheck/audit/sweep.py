@@ -1,0 +1,236 @@
+"""A linear cell's row at the sizes where kernels break, and the smallest call that shows a fault."""
+
+import tempfile
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Literal
+
+import numpy as np
+import torch
+
+from rnncheck import atomic, catalog
+from rnncheck.audit.checks import mistakes
+from rnncheck.audit.checks.calls import MARGIN, CheckCall, final_errors, leaf_errors, output_errors
+from rnncheck.audit.finished import RowContext
+from rnncheck.audit.reference import TF32_UNIT
+from rnncheck.backends.kernel import KernelBackend
+from rnncheck.backends.runner import Cotangent, Result
+from rnncheck.cells.inputs import LayerInputs
+from rnncheck.cells.network import Network, RandomInputs, draw_cotangent, draw_network
+from rnncheck.cells.protocol import Sizes
+from rnncheck.errors import summary
+from rnncheck.schema.figures import CheckFigures, Section
+from rnncheck.text import listing
+
+Size = tuple[int, int]
+"""K and V."""
+Kind = Literal["zeros", "state", "backward", "resets"]
+"""A call starts from zeros, or from a state, which may come with a backward pass and then with resets too."""
+
+SIZES = ((7, 13), (33, 17), (64, 64), (32, 128), (128, 64), (128, 128))
+_CHUNKS = (16, 32, 64, 128)
+LENGTHS = (1, 2, *(chunk + offset for chunk in _CHUNKS for offset in (-1, 0, 1)))
+_WHOLE_CHUNKS = 256
+_LEAST_FAULT, _SURE_FAULT = 1e-4, 0.1
+
+
+@dataclass(frozen=True)
+class _Shape:
+    """All that tells one of the sweep's calls from another."""
+
+    size: Size
+    steps: int
+    kind: Kind
+    rows: int = 2
+
+    def __str__(self) -> str:
+        more = {"zeros": "", "resets": ", with resets"}.get(self.kind, ", from a state")
+        return f"B={self.rows}, T={self.steps}, K={self.size[0]}, V={self.size[1]}{more}"
+
+
+def _own_size(network: Network) -> Size:
+    sizes = network.recurrence.sizes
+    return sizes["key_size"], sizes.get("value_size", network.recurrence.width)
+
+
+def _call(like: Network, shape: _Shape, device: torch.device) -> CheckCall:
+    """A call that is the first rows and steps of any larger one of its size and kind."""
+    recurrence, (key_size, value_size), longest = like.recurrence, shape.size, _WHOLE_CHUNKS
+    sizes = Sizes(1, value_size, recurrence.heads, key_size, recurrence.sizes.get("key_heads"))
+    network = like.first_layer()
+    if shape.size != _own_size(like):
+        network = draw_network(catalog.load(catalog.CELLS[recurrence.name]), sizes, 1, "default", 0, 0)
+    network = network.bounded(recurrence.steepest_log_decay)
+    (state,) = network.initial_state(2)
+    state = state if shape.kind == "zeros" else draw_cotangent(state.shape, 0)
+    inputs = RandomInputs(network.recurrence, (state,), longest, 0.0, 0, 0).window(0, longest).inputs
+    resets = torch.stack([torch.arange(longest) % period == 1 for period in (69, 32)])
+    feed = LayerInputs(inputs, (state,), resets if shape.kind == "resets" else None)
+    return CheckCall(network, feed.window(0, shape.steps).rows(shape.rows), device)
+
+
+def _declines(error: BaseException) -> bool:
+    """Whether an error is the way in which kernels say that a size is not theirs."""
+    cause = error.__cause__ or error
+    is_stated = isinstance(cause, AssertionError | NotImplementedError) or type(error.__cause__) is ValueError
+    return is_stated or type(cause).__module__.startswith("triton")
+
+
+@dataclass(eq=False)
+class _Sweep:
+    context: RowContext
+    declined: dict[Size, str] = field(default_factory=dict)
+    _faults: dict[_Shape, str | None] = field(default_factory=dict)
+
+    def call(self, shape: _Shape) -> CheckCall:
+        """The call of this shape, which the rows that have the same abilities share."""
+        shared, implementation = self.context.check_inputs, self.context.box.implementation
+        takes_state = not implementation.no_initial_state
+        backward = shape.kind in ("backward", "resets") and self.has_gradients
+
+        def make() -> CheckCall:
+            call = _call(shared.network, shape, shared.device)
+            if not takes_state:
+                call.feed = call.feed.starting_from(call.network.initial_state(shape.rows))
+            if backward:
+                y = draw_cotangent((shape.rows, shape.steps, call.network.output_size), 1)
+                call.cotangent = Cotangent(y)
+            return call
+
+        return shared.keep((shape, takes_state, backward), make)
+
+    @property
+    def has_gradients(self) -> bool:
+        return self.context.box.request.grad and not self.context.box.implementation.no_gradients
+
+    @property
+    def allowed(self) -> float:
+        """A multiple of the row's own error. If that is a fault's, then of its mode's rounding."""
+        row, rounding = self.context.row, 2.0 ** -(self.context.box.request.mode.library.format.bits + 1)
+        usual = max(row.rel_error or 0.0, row.grad_rel_error or 0.0)
+        if row.wrong or MARGIN * usual > _SURE_FAULT:
+            usual = max(rounding, TF32_UNIT)
+        return max(MARGIN * usual, _LEAST_FAULT)
+
+    def result(self, shape: _Shape) -> Result:
+        call = self.call(shape)
+        return self.context.box.run(call.network, call.feed, call.cotangent)
+
+    def fault(self, shape: _Shape) -> str | None:
+        """What is wrong in the call of this shape, in words."""
+        if shape not in self._faults:
+            self._faults[shape] = None if shape.size in self.declined else self._fault(shape)
+        return self._faults[shape]
+
+    def _fault(self, shape: _Shape) -> str | None:
+        try:
+            call, found = self.call(shape), self.result(shape)
+        except Exception as error:
+            if not _declines(error):
+                return f"it fails ({summary(error.__cause__ or error)})"
+            self.declined[shape.size] = summary(error.__cause__ or error)
+            return None
+        errors = {"the outputs are": float(output_errors(call, found).max())}
+        if not self.context.box.implementation.no_final_state:
+            errors["the final state is"] = float(final_errors(call.feed, found.state, call.expected.state))
+        errors |= {
+            f"the gradient of {name} is": error for name, error in leaf_errors(call, found.grads).items()
+        }
+        faults = (f"{what} off by {error:.1e}" for what, error in errors.items() if not error <= self.allowed)
+        return next(faults, None)
+
+    def shapes(self, size: Size) -> Iterator[_Shape]:
+        """The calls at one size, the shortest first."""
+        row = self.context.row
+        with_resets = row.checks.get("resets") != "not checked" and "resets" not in row.informing_checks
+        for steps in LENGTHS:
+            yield _Shape(size, steps, "backward")
+            if steps in (1, 65):  # A call with no backward pass may take other kernels, as decode does.
+                yield from (_Shape(size, steps, "zeros"), _Shape(size, steps, "state"))
+            if steps in (2, 129) and with_resets:
+                yield _Shape(size, steps, "resets")
+
+    def smallest(self, shape: _Shape) -> _Shape:
+        """A call that fails as `shape` does, with as little in it as was found to be needed."""
+        kinds: list[Kind] = ["zeros", "state", "backward", shape.kind]
+        shape = next(each for kind in kinds if self.fault(each := replace(shape, kind=kind)))
+        shape = next(each for n in range(1, shape.steps + 1) if self.fault(each := replace(shape, steps=n)))
+        return replace(shape, rows=1) if self.fault(replace(shape, rows=1)) else shape
+
+    def known_mistake(self, shape: _Shape) -> str | None:
+        """The mistake in the equations, the state or the resets that gives this call's outputs."""
+        kind = {"zeros": mistakes.of_equations, "resets": mistakes.of_resets}.get(shape.kind)
+        longer = replace(shape, steps=max(shape.steps, 8))  # Several mistakes agree on the first step.
+        if not (self.fault(longer) or "").startswith("the outputs"):
+            return None
+        found = self.result(longer).y
+        return mistakes.name_mistake(
+            kind or mistakes.of_initial_states, self.call(longer), found, self.allowed
+        )
+
+    def likely_mistake(self, shape: _Shape, sizes: list[Size]) -> str | None:
+        """The mistake that the sizes and the lengths at which the row fails point to."""
+        failing = [size for size in sizes if self.fault(replace(shape, size=size, rows=2))]
+        working = [size for size in sizes if size not in failing and size not in self.declined]
+        if working and all(k % 2 or v % 2 for k, v in failing):
+            return "it lacks a mask for a K or V that does not fill its last block"
+        if any(k == v for k, v in working) and all(k != v for k, v in failing) and len(failing) > 1:
+            return "it takes K for V somewhere, as in a stride"
+        if working:
+            places = listing(f"{k} by {v}" for k, v in failing)
+            return f"the fault is in a path or a block size that is taken only where K by V is {places}"
+        if shape.kind == "resets":
+            return None
+        if not self.fault(replace(shape, steps=_WHOLE_CHUNKS)):
+            is_decode = shape.steps == 1 and not self.fault(replace(shape, steps=2))
+            return "its path for one step is wrong" if is_decode else "it mishandles a chunk that is not full"
+        if shape.steps - 1 in _CHUNKS:
+            return f"it carries the state wrongly from one chunk of {shape.steps - 1} steps to the next"
+        return "it has the wrong strides between rows" if shape.rows > 1 else None
+
+
+def _save(call: CheckCall) -> Path:
+    """The path of a new inputs file that holds `call`. It is in a new folder, so it replaces nothing."""
+    feed, network = call.feed, call.network
+    arrays = {**feed.inputs, **network.layers[0].params, "initial_state": feed.state[0][0]}
+    arrays |= {} if feed.resets is None else {"resets": feed.resets}
+    path = Path(tempfile.mkdtemp(prefix="rnncheck-"), "call.npz")
+    with atomic.replacing(path) as file:
+        np.savez(file, **{name: values.numpy() for name, values in arrays.items()})
+    return path
+
+
+def sweep(context: RowContext) -> Section | None:
+    """The stage for the check of sizes, and for the smallest call that shows a kernel's fault."""
+    row, backend, network = context.row, context.backend, context.case.network
+    if not (context.sweeps or (row.wrong and isinstance(backend, KernelBackend))):
+        return None
+    figures = CheckFigures(checks=dict(row.checks), check_notes=dict(row.check_notes))
+    if "key_size" not in network.recurrence.sizes or row.state_dtype or context.box.implementation.emulated:
+        if context.sweeps:
+            figures.checks["sizes"] = "not checked"
+            figures.check_notes["sizes"] = "it is for linear cells' rows that run here, with no state dtype"
+        return figures
+    run = _Sweep(context)
+    sizes = sorted({_own_size(network), *SIZES * context.sweeps}, key=lambda size: (size[0] * size[1], size))
+    failing = next((shape for size in sizes for shape in run.shapes(size) if run.fault(shape)), None)
+    wrong = row.wrong
+    if failing:
+        shape = run.smallest(failing)
+        mistake, known = run.likely_mistake(shape, sizes), run.known_mistake(shape)
+        figures.failing_call = str(_save(run.call(shape)))
+        found = f"with {shape}, {run.fault(shape)}"
+        wrong = f"{wrong}. The smallest call that shows a fault: {found}" if wrong else found
+        if (mistake := known or mistake) and mistake not in wrong:
+            wrong += f". Likely, {mistake}"
+        wrong += f". --inputs {figures.failing_call} repeats that call"
+    if wrong and isinstance(backend, KernelBackend) and (ignored := backend.ignored(context.box.request)):
+        wrong = f"it accepts {listing(ignored)} and ignores {'them' if ignored[1:] else 'it'}: {wrong}"
+    figures.wrong = wrong
+    if context.sweeps:
+        is_all_declined = run.declined.keys() >= set(SIZES)
+        figures.checks["sizes"] = "violated" if failing else "not checked" if is_all_declined else "held"
+        if declined := [f"K={k}, V={v} ({why})" for (k, v), why in run.declined.items()]:
+            figures.check_notes["sizes"] = f"it declines {'; '.join(declined)}"
+    return figures
