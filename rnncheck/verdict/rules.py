@@ -28,6 +28,7 @@ RULES: tuple[Rule, ...] = (
     soundness.flips,
     soundness.mismatches,
     soundness.violated_checks,
+    soundness.declined_sizes,
     soundness.later_inputs,
     soundness.missing_figures,
     soundness.workload_notes,

@@ -208,7 +208,9 @@ def overflow(rows: Rows) -> Iterator[Claim]:
                 "{rows} overflow{s/} once the log decay of a step reaches {log_decay:decimal}. If that is "
                 "outside {its/their} domain, give --min-log-decay {limit}."
             )
-            limit = f"{_DOMAIN_MARGIN * row.overflow_log_decay:.2g}"
+            # Among huge log decays, chance decides which ones overflow, so the limit keeps well away.
+            margin = _DOMAIN_MARGIN if row.overflow_log_decay > -1e3 else 0.1
+            limit = f"{margin * row.overflow_log_decay:.2g}"
             yield Claim("not_finite", row, text, log_decay=row.overflow_log_decay, limit=limit)
 
 

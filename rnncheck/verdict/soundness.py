@@ -226,6 +226,12 @@ def violated_checks(rows: Rows) -> Iterator[Claim]:
         yield Claim("violated_check", group, text, checks=listing(map(check_name, checks)), note=why)
 
 
+def declined_sizes(rows: Rows) -> Iterator[Claim]:
+    for row in rows.named:
+        if row.checks.get("sizes") == "held" and (why := row.check_notes.get("sizes")):
+            yield Claim("not_measured", row, "Not every size was checked in {rows}: {why}.", why=why)
+
+
 def later_inputs(rows: Rows) -> Iterator[Claim]:
     for row in rows.sound:
         if row.prefix_invariant is False and row.backend not in catalog.BACKENDS and not row.repeat_noise:
@@ -239,7 +245,7 @@ def flips(rows: Rows) -> Iterator[Claim]:
     if flipped := [row for row in rows.sound if row.flips]:
         text = (
             "In {rows}, rounding flipped a discrete choice of your cell, such as a sample, that was nearly a "
-            "tie. That is not drift, so the errors leave out the steps that it changed: up to {share:percent}."
+            "tie. That is not drift, so the errors leave out the steps it changed: up to {share:percent}."
         )
         yield Claim("remark", flipped, text, share=max(row.flipped_steps or 0.0 for row in flipped))
 

@@ -26,6 +26,7 @@ from tests.reports import TF32, TRUNCATING, checked, found, judge, long_episode,
         ({"rel_error": 2e-3, "gain": -1e-3}, "biased", {"side": "small", "size": 1e-3}),
         ({"reasons": {"excess": "nothing plain ran"}}, "not_measured", {"why": "nothing plain ran"}),
         ({"flips": 2, "flipped_steps": 0.1}, "remark", {"share": 0.1}),
+        (checked(sizes=("held", "it declines K=96")), "not_measured", {"why": "it declines K=96"}),
         ({"excess": 40.0}, "excess", {"excess": 40.0}),
         (
             {"grad_rel_error": None, "reasons": {"grad_rel_error": "it has no backward"}},
