@@ -18,7 +18,7 @@ _NO_GRADIENT = 1e-12
 
 
 def ratio(part: float, whole: float) -> float:
-    """part / whole, where nothing out of nothing is no error."""
+    """The quotient part / whole, which is 0 where both are."""
     return part / whole if whole else 0.0 if part == 0 else math.inf
 
 
@@ -27,7 +27,7 @@ def wide(values: Tensor) -> Tensor:
 
 
 def _norms(found: Tensor, expected: Tensor) -> Tensor:
-    """Of the difference and of `expected`, to be read in one go: on a shared GPU, each read is a wait."""
+    """The norms of the difference and of `expected`, in one tensor, since each read from a GPU waits."""
     expected = wide(expected)
     return torch.stack([(wide(found).to(expected) - expected).norm(), expected.norm()])
 
@@ -37,7 +37,7 @@ def relative_error(found: Tensor, expected: Tensor) -> float:
 
 
 def relative_to_usual(squared_errors: Tensor, squared_sizes: Tensor) -> Tensor:
-    """Relative errors of parts of a whole. A part that is near zero is held to the parts' usual size."""
+    """The relative errors of a whole's parts. A part that is near zero is held to their usual size."""
     scale = torch.maximum(squared_sizes, squared_sizes.mean()).clamp(min=torch.finfo(torch.float64).tiny)
     return (squared_errors / scale).sqrt()
 
@@ -55,7 +55,7 @@ unit_errors = partial(_errors_summed_over, (0, 1))
 
 
 def gradient_errors(found: Mapping[str, Tensor], expected: Mapping[str, Tensor]) -> dict[str, float]:
-    """A gradient that is zero in truth, as that of a bias before a norm is, is held to the largest one."""
+    """The relative error of each gradient. One that is zero in truth is held to the largest one's size."""
     if not expected:
         return {}
     norms = torch.stack([_norms(found[name], grad) for name, grad in expected.items()]).tolist()
@@ -67,7 +67,7 @@ def gradient_errors(found: Mapping[str, Tensor], expected: Mapping[str, Tensor])
 
 
 def worst(errors: Mapping[str, float]) -> tuple[str, float]:
-    """NaN counts as the largest."""
+    """The name and the size of the largest error. NaN counts as the largest."""
     return max(errors.items(), key=lambda item: math.inf if math.isnan(item[1]) else item[1])
 
 
@@ -76,13 +76,14 @@ def worst_gradient(found: Mapping[str, Tensor], expected: Mapping[str, Tensor]) 
 
 
 SHORT = 8
-"""Steps in which rounding has no time to build up."""
+"""The number of steps in which rounding has no time to build up."""
 
 
 @dataclass(frozen=True)
 class BlackBox:
-    """Libraries choose kernels by a call's shape, so an experiment must have the shape that it speaks for.
+    """A row's backend, to be called on any network and feed.
 
+    Libraries choose kernels by a call's shape, so an experiment must have the shape that it speaks for.
     The recurrent product has B rows, in a call of any length. The input product has B·T, and cuBLAS may
     take TF32 for many rows and not for few.
     """
@@ -90,26 +91,30 @@ class BlackBox:
     implementation: Implementation
     request: Request
     resets: Tensor | None
-    """Those of the rollout's first call."""
+    """The resets of the rollout's first call."""
     steps: int
-    """Of that call."""
+    """The length of that call."""
     _last: list[Network] = field(default_factory=list, init=False, compare=False)
 
     def runner(self, network: Network, feed: LayerInputs) -> Runner:
-        if (
-            not self.implementation.third_party
-        ):  # Our own code leaves its weights alone, so calls can share a copy.
+        # Our own code leaves its weights alone, so its calls can share one copy.
+        if not self.implementation.third_party:
             if not self._last or self._last[0] is not network:
                 self._last[:] = network, network.placed(self.request.device, self.implementation.dtype)
             network = self._last[1]
         return Runner(self.implementation, self.request, network, feed)
 
     def run(self, network: Network, feed: LayerInputs, cotangent: Cotangent | None = None) -> Result:
-        return self.runner(network, feed).run(cotangent)
+        try:
+            return self.runner(network, feed).run(cotangent)
+        except Exception as error:
+            if self.implementation.third_party:  # A kernel's refusal of a shape often does not name it.
+                error.add_note(f"(in a call with B={feed.batch} and T={feed.steps})")
+            raise
 
     @property
     def is_our_step_loop(self) -> bool:
-        """Its steps depend on nothing but their inputs and their state."""
+        """Whether it is a step loop of ours, whose steps depend only on their inputs and their state."""
         implementation = self.implementation
         return implementation.stepwise and not (implementation.third_party or self.request.state_dtype)
 
@@ -142,7 +147,7 @@ class BlackBox:
         return self.outputs(network, repeated, state)[:, 0].to("cpu", torch.float64)
 
     def first_steps(self, network: Network, starts: list[LayerInputs], steps: int) -> list[Tensor]:
-        """`first_step` for each of these feeds of one step.
+        """The result of `first_step` for each of these feeds of one step.
 
         In a step loop of ours, a step is the same wherever it stands, and a long call is slow. So there they
         share one call, in which resets put their states in.

@@ -28,16 +28,18 @@ from rnncheck.schema.report import Workload
 
 @dataclass(frozen=True)
 class Collector:
+    """The way in which a policy's experience is collected, one step at a time."""
+
     run: Callable[..., Result] = stepping
-    """Takes a network, a feed and `device`."""
+    """A function of a network, a feed and `device`."""
     label: str | None = None
-    """None for fp32 stepping."""
+    """The setting that collects, or None for fp32 stepping."""
 
 
 def find_collector(
     setting: str, like: Request, projection: str | None, functions: Mapping[str, Callable[..., Any]]
 ) -> Collector:
-    """`setting` is a backend, a mode and perhaps an execution. `like` is any row's request."""
+    """The collector of a backend, a mode and perhaps an execution. `like` is any row's request."""
     name, mode, execution = [*setting.split(), EAGER.name][:3]
     request = Request(
         MODES[mode],
@@ -78,7 +80,7 @@ def find_collector(
 
 @dataclass(frozen=True)
 class Objects:
-    """What only a Python caller can hand over, in place of files and names."""
+    """The objects that a Python caller hands over in place of files and names."""
 
     weights: Any = None
     inputs: Any = None
@@ -89,35 +91,38 @@ class Objects:
 
 @dataclass(frozen=True)
 class Draw:
+    """One network with its inputs. Several show how much a figure varies."""
+
     network: Network
     inputs: RandomInputs | LayerInputs
 
 
 @dataclass(frozen=True)
 class Case:
-    """One cell's share of a workload."""
+    """The networks and inputs that one cell has in a workload."""
 
     record: Workload
-    """As it is known before anything has run."""
+    """The report's entry for it, as far as that is known before anything has run."""
     draws: tuple[Draw, ...]
     call_steps: int
-    """Steps in each call to a backend. The state is carried from call to call."""
+    """The steps in each call to a backend. The state is carried from call to call."""
     seed: int
     has_resets: bool = False
     """Whether any falls after step 0."""
     policy: Policy | None = None
     long_episode: "Case | None" = None
     known_stable: bool = False
-    """Its weights are drawn so that it cannot be chaotic, and no twin has to show that."""
+    """Whether its weights are drawn so that it cannot be chaotic, which spares the perturbed reference."""
     collector: Collector = field(default_factory=Collector)
 
     @property
     def network(self) -> Network:
-        """That of the first draw, on which the probes and the checks are made."""
+        """The first draw's network, on which the probes and the checks are made."""
         return self.draws[0].network
 
     @property
     def streamed(self) -> bool:
+        """Whether the rollout is cut into several calls, because one would not fit in memory."""
         return self.call_steps < self.record.steps
 
     @cached_property
@@ -132,7 +137,7 @@ class Case:
 
 
 _DENSE_BYTES = 1 << 30
-"""Stored states are hashed as one for every step, unless a block of them would be larger than this."""
+"""The size of a block of stored states up to which they are hashed as one for every step."""
 _DRAWN_TOGETHER = 8 * BLOCK
 
 
@@ -158,7 +163,7 @@ def _stored_states(block: LayerInputs) -> Sequence[Tensor]:
 
 
 def ages(feed: LayerInputs, before: Tensor) -> Tensor:
-    """[B, T] on the CPU: each step's number in its episode, from 1. `before` [B] is the last step's."""
+    """The number [B, T] of each step in its episode, from 1. `before` [B] is that of the step before."""
     steps = torch.arange(1, feed.steps + 1)
     if (resets := feed.episode_resets()) is None:
         return before[:, None] + steps
@@ -167,7 +172,7 @@ def ages(feed: LayerInputs, before: Tensor) -> Tensor:
 
 
 class _Episodes:
-    """Counts the episodes' lengths, a block at a time. Padding is no part of an episode."""
+    """A count of the episodes' lengths, taken a block at a time. Padding is no part of an episode."""
 
     def __init__(self, batch: int) -> None:
         self.age = torch.zeros(batch, dtype=torch.long)
@@ -195,7 +200,7 @@ class _Episodes:
 
 
 def _blocks(inputs: RandomInputs | LayerInputs) -> Iterator[tuple[int, LayerInputs]]:
-    """Each with its first step. Those of one window are drawn side by side."""
+    """The blocks, each with its first step. Those of one window are drawn side by side."""
     for start in range(0, inputs.steps, _DRAWN_TOGETHER):
         window = inputs.window(start, start + _DRAWN_TOGETHER)
         for offset in range(0, window.steps, BLOCK):

@@ -31,9 +31,9 @@ _GPU_BYTES_PER_WORKER = 3 << 30
 _LENGTHS = (1, 8, 131)
 """The lengths of the audit's own calls that get kernels of their own."""
 _MOST_ROWS = 4096
-"""Steps times the batch. Longer calls get the same kernels, and would only take more memory."""
+"""The most steps times the batch. Longer calls get the same kernels, and would only take more memory."""
 _RESET_PROBS = (0.0, 0.5)
-"""Calls with and without resets have different kernels, so two processes can share a job."""
+"""The two parts of a job, since calls with and without resets have different kernels."""
 
 
 @dataclass(frozen=True)
@@ -91,7 +91,7 @@ def missing_kernels(plan: AuditPlan) -> dict[Key, Job]:
 
 
 def _process_count(jobs: Sequence[Job], workers: int | None) -> int:
-    """How many processes to start. None for a single job, which its row compiles as quickly."""
+    """The number of processes to start. It is 0 for a single job, which its row compiles as quickly."""
     if len(jobs) < 2:
         return 0
     free_bytes = torch.cuda.mem_get_info(jobs[0].request.device)[0]

@@ -12,17 +12,17 @@ from rnncheck.cells.inputs import LayerInputs, Tensors
 from rnncheck.schema.figures import DriftFigures, LongEpisodeFigures, Trend
 
 GROWING = 1.25
-"""Late error over early error. A random walk gives 2, and saturated drift gives 1."""
+"""The ratio of late to early error past which it grows. A random walk gives 2, and level drift 1."""
 
 _MIN_STEPS = 32
 _SETTLED = 16
-"""Up to this age the state is still filling, in any network."""
+"""The age up to which the state is still filling, in any network."""
 _RISEN, _LEVEL = 1.5, 0.85
 
 
 @dataclass(frozen=True)
 class Curve:
-    """One point for each window, which ends at `steps[i]`. Windows double in length."""
+    """The error and the gain in windows that end at `steps`, each twice as long as the last."""
 
     steps: list[int]
     errors: list[float]
@@ -58,7 +58,7 @@ _EE, _RR, _ER, _E, _N = range(5)
 _EARLY = range(9, 17)
 """The steps against which the long episode's growth is taken."""
 _RARE = 0.01
-"""Ages that fewer of the steps reach come from too few episodes to be compared with the others."""
+"""The fraction of the steps that must reach an age, for it to be compared with the others."""
 
 
 def student_t(freedom: int) -> float:
@@ -83,6 +83,8 @@ def _curve(ends: list[int], windows: Tensor) -> Curve:
 
 
 class Drift:
+    """The sums of a rollout's errors by row, by step and by age, from which its figures follow."""
+
     def __init__(self, draws: int, batch: int, steps: int) -> None:
         self.ends = sorted({-(-steps >> halvings) for halvings in range(steps.bit_length() + 1)})
         self.by_row = torch.zeros(draws, batch, 5, dtype=torch.float64)
@@ -92,7 +94,7 @@ class Drift:
         self.age, self.oldest = torch.zeros(batch, dtype=torch.long), 1
 
     def add(self, draw: int, start: int, feed: LayerInputs, found: Tensor, expected: Tensor) -> Tensor:
-        """Returns [B, T]: the relative error of each row at each step. Padding has none."""
+        """Adds a segment, and returns the relative error [B, T] of each row at each step."""
         r = feed.judged(expected)
         e = feed.judged(found.to(r) - r)
         count = feed.judged(r.new_full((*r.shape[:2], 1), r.shape[2]))

@@ -33,7 +33,7 @@ VARIABLES = (
     "FLA_FLASH_QLA",
     "FLA_DISABLE_BACKEND_DISPATCH",
 )
-"""Those that change numerics."""
+"""The environment variables that change numerics."""
 
 _PARALLEL_STEP = 1 << 21
 _CONTAINER_CORES = Path("/sys/fs/cgroup/cpu.max")
@@ -103,7 +103,7 @@ def describe(device: torch.device) -> Environment:
 
 @contextmanager
 def isolated(device: torch.device) -> Iterator[None]:
-    """torch as a fresh process has it, whatever the caller is in the middle of; all is put back after."""
+    """A block in which torch is as in a fresh process. The caller's settings are put back after it."""
     gpus = [device.index] if device.type == "cuda" else []
     with ExitStack() as stack:
         stack.callback(torch.set_default_dtype, torch.get_default_dtype())
@@ -122,7 +122,7 @@ def isolated(device: torch.device) -> Iterator[None]:
 
 
 def cores() -> int:
-    """Those that this process may keep busy."""
+    """The number of cores that this process may keep busy."""
     allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     quota, period = _CONTAINER_CORES.read_text().split() if _CONTAINER_CORES.exists() else ("max", "1")
     return allowed if quota == "max" else min(allowed, max(int(quota) // int(period), 1))
@@ -130,8 +130,11 @@ def cores() -> int:
 
 @contextmanager
 def threads_for(device: torch.device, workload: Workload) -> Iterator[None]:
-    """One CPU thread for small steps. More gain nothing, and on a busy machine they wait on each other
-    at every operation, which makes an audit ten or more times slower."""
+    """A block with one CPU thread if the steps are small.
+
+    More gain nothing, and on a busy machine they wait on each other at every operation, which makes an
+    audit ten or more times slower.
+    """
     before = torch.get_num_threads()
     if device.type != "cpu" or workload.batch * workload.hidden**2 < _PARALLEL_STEP:
         torch.set_num_threads(1)

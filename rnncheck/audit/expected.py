@@ -13,6 +13,8 @@ from rnncheck.audit.linear import hard_corners
 from rnncheck.audit.plain import Errors, Pass, errors_of, largest, nudged, plain_boxes, plain_mode
 from rnncheck.audit.reference import FP32_UNIT
 from rnncheck.cells.custom.cell import CustomCell
+from rnncheck.cells.gated import plain_cell
+from rnncheck.cells.protocol import Recurrence
 from rnncheck.errors import summary
 from rnncheck.formats.modes import Mode
 from rnncheck.metrics import DEFAULT_MAX_EXCESS
@@ -160,12 +162,19 @@ class Expectations:
             high = [name for name, ratio in ratios.items() if ratio > DEFAULT_MAX_EXCESS / 2]
             if any(ratios[name] < _BEYOND_CHANCE for name in high) and _is_down_to_chance(along):
                 raise_to(plain.redrawn(along), high, _LUCKY)
-            # A value that rounds to the other side of a kink, as of a ReLU, changes the gradient by a jump.
-            # In a user's cell, a discrete choice can do that to the outputs too.
-            is_own_cell = isinstance(along.reference.case.network.recurrence, CustomCell)
-            if jumpy := [name for name in high if is_own_cell or name == "grad_rel_error"]:
+            if jumpy := [name for name in high if _may_jump(name, along.reference.case.network.recurrence)]:
                 raise_to(plain.pushed(along), jumpy, _JUMP * _JUMP_UNITS)
         return expected
+
+
+def _may_jump(figure: str, recurrence: Recurrence) -> bool:
+    """Whether one rounding can change this figure by a jump.
+
+    A value that lands on the other side of a kink, as of a ReLU, does that to the gradient. In a user's cell,
+    a discrete choice can do it to the outputs too.
+    """
+    is_smooth = plain_cell(recurrence) or recurrence.has_matrix_state
+    return isinstance(recurrence, CustomCell) or (figure == "grad_rel_error" and not is_smooth)
 
 
 def _is_down_to_chance(along: Pass) -> bool:

@@ -19,7 +19,7 @@ class RowContext:
     first: ReferenceSegment
     """The rollout's first call, with float64's answer."""
     check_inputs: CheckInputs
-    """Planted inputs. Its `keep` holds whatever all the rows of the case share."""
+    """The planted inputs. Its `keep` holds whatever all the rows of the case use."""
     backend: Backend
     audited: Sequence[str]
     """The names of all the backends in the audit."""

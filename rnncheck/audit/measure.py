@@ -143,7 +143,7 @@ def audit_case(
         return _measure(computation, shared)
 
     def stand_in(plain: BlackBox) -> Row | None:
-        """The row that is this plain implementation, if there is one. It is measured ahead of its turn."""
+        """The row that is this plain implementation, if there is one. It may be a later one."""
         for key, computation in computations.items():
             box = computation.rollout.box
             if is_like(box, plain) and can_stand_in(measured(key).row, box):
@@ -283,6 +283,8 @@ def _long_figures(row: Row, episode: DriftAccumulator, reference: Reference) -> 
         return LongEpisodeFigures(reasons={"long_rel_error": why, "wrong": why})
     elif reference.sensitivity.dynamics is None:
         why = "the long episode's float64 reference is not finite, or is all zero"
+    elif episode.flips.count and not episode.drift.by_step[-1].any():
+        why = "a discrete choice flipped in every row of the long episode, which never met float64 again"
     else:
         figures = episode.drift.of_long_episode()
         if not math.isfinite(figures.long_rel_error or 0.0):

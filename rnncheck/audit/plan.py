@@ -24,7 +24,7 @@ from rnncheck.schema.row import RowSpec
 
 @dataclass(frozen=True)
 class Entry:
-    """One row, before it runs."""
+    """A row, before it runs."""
 
     asked: RowSpec
     backend: Backend
@@ -35,7 +35,7 @@ class Entry:
         return f"{self.asked.cell} {setting(self.asked)}"
 
     def implement(self, case: Case | None = None) -> Implementation:
-        """For the row's own case, or for another one such as its long episode."""
+        """The implementation for the row's own case, or for another such as its long episode."""
         request = self.request_for(case) if case else self.request
         if request.execution.needs_16_bits and not request.mode.is_16_bit:
             raise Unsupported(f"{request.execution.name} needs the mode fp16 or bf16")
@@ -45,7 +45,7 @@ class Entry:
         )
 
     def identity(self, implementation: Implementation) -> Hashable:
-        """Rows that agree in this are one computation."""
+        """The key in which rows agree that are one computation."""
         same_as = implementation.same_as
         return self.label if same_as is None else (same_as, self.asked.execution)
 
@@ -65,8 +65,10 @@ class Entry:
 
 @dataclass(frozen=True)
 class AuditPlan:
+    """Every case of an audit, with its rows."""
+
     config: Config
-    """Resolved."""
+    """The config with every default filled in."""
     cases: list[tuple[Case, list[Entry]]]
 
 
@@ -90,7 +92,7 @@ def _axes(case: Case, matrix: Matrix, device: torch.device) -> tuple[list[str], 
 def _entries(
     case: Case, matrix: Matrix, given: Matrix, objects: Objects, device: torch.device
 ) -> list[Entry]:
-    """`matrix` is resolved, and `given` is as the user wrote it."""
+    """The rows of a case. `matrix` is resolved, and `given` is as the user wrote it."""
     record, entries = case.record, []
     settings = matrix.settings(record.backends, record.modes)
     if matrix.state_dtypes and not any(state_dtype for *_, state_dtype in settings):
@@ -136,7 +138,7 @@ def _named(workloads: list[WorkloadConfig]) -> list[WorkloadConfig]:
 
 
 def _shared(configs: Sequence[WorkloadConfig]) -> WorkloadConfig:
-    """What a workload's cells agree on. Each may have defaults of its own."""
+    """The options that a workload's cells agree on. Each may have defaults of its own."""
     first, *others = configs
     differing = [name for name, value in first if any(getattr(other, name) != value for other in others)]
     return first.model_copy(update=dict.fromkeys(differing))
@@ -149,7 +151,7 @@ def _with_axes(case: Case, own: tuple[list[str], list[str]], matrix: Matrix) -> 
 
 
 def _sources(config: Config, objects: Objects, device: torch.device) -> Iterator[list[tuple[Source, Any]]]:
-    """For each workload, its cells' sources, each with the workload as its defaults fill it in."""
+    """The sources of each workload's cells, each with the workload as its defaults fill it in."""
     cells = config.matrix.cells
     asked = [each for given in config.workloads for each in for_each_module(given, cells, objects)]
     for workload in _named(asked):

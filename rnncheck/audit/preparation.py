@@ -35,7 +35,7 @@ _EVERY_MODULE = "all"
 
 @dataclass(frozen=True)
 class Source:
-    """One cell of a workload, before anything is drawn."""
+    """A cell of a workload, before anything is drawn."""
 
     cell: str
     network: Network | CellFactory
@@ -181,7 +181,7 @@ class Footprint:
     inputs: int
     width: int
     layers: int
-    """Each direction counts."""
+    """The number of layers, in which each direction counts."""
     weights: int
     state: int = 0
 
@@ -193,7 +193,7 @@ class Footprint:
 
     @classmethod
     def before_drawing(cls, sizes: Sizes, layers: int) -> "Footprint":
-        """That of an LSTM, which has the most weights."""
+        """The footprint of an LSTM, which has the most weights."""
         weights = 4 * sizes.hidden * (sizes.input_size + sizes.hidden * (2 * layers - 1))
         return cls(sizes.input_size, sizes.hidden, layers, weights)
 
@@ -201,7 +201,7 @@ class Footprint:
 def needed_bytes(
     device: torch.device, size: Footprint, *, batch: int, steps: int, draws: int, grad: bool
 ) -> tuple[float, float]:
-    """On the host and on the GPU. `steps` are those of one call."""
+    """The memory needed on the host and on the GPU. `steps` are those of one call."""
     values = _VALUES_WITH_GRAD * size.layers if grad else _VALUES_WITHOUT
     per_step = size.width * (values + draws) + size.inputs * (4.5 + draws / 2)  # Draws are kept in fp32.
     states = size.state * size.layers * _STATES_PER_STEP * (math.isqrt(steps) if grad else 1)
@@ -236,7 +236,7 @@ def check_fits(
 
 
 LONG_EPISODE = 4
-"""Times the workload's steps."""
+"""The long episode's length, in multiples of the workload's steps."""
 _LONG_REGIME = "slow"
 
 
@@ -246,6 +246,8 @@ def _cut_note(what: str, steps: int, call_steps: int) -> list[str]:
 
 
 class _Preparation:
+    """The steps from one source to its case."""
+
     def __init__(self, source: Source, config: Any, run: Run, device: torch.device) -> None:
         """`config` is a `WorkloadConfig` with its defaults filled in."""
         self.source, self.config, self.run, self.device = source, config, run, device
@@ -354,7 +356,7 @@ class _Preparation:
 
 
 def prepare(source: Source, config: Any, run: Run, objects: Objects, device: torch.device) -> Case:
-    """`config` is a named `WorkloadConfig` that has `source`'s defaults."""
+    """The case of `source`. `config` is a named `WorkloadConfig` that has its defaults."""
     head = config.head if objects.head is None else objects.head
     preparation = _Preparation(source, config, run, device)
     if source.weights is None or not isinstance(source.network, Network):

@@ -12,6 +12,7 @@ from rnncheck.audit.blackbox import SHORT, step_errors
 from rnncheck.audit.case import Case
 from rnncheck.backends.reference import perturbed_reference, reference
 from rnncheck.backends.runner import Cotangent, Result
+from rnncheck.cells.custom.flips import Flips
 from rnncheck.cells.inputs import LayerInputs, State
 from rnncheck.cells.network import Network, draw_cotangent
 from rnncheck.config.model import SIZES
@@ -20,7 +21,7 @@ from rnncheck.schema.row import Dynamics
 FP32_UNIT, TF32_UNIT = 2.0**-24, 2.0**-11
 
 CHAOS = 1000
-"""An amplification past this turns one TF32 rounding into an error as large as the outputs."""
+"""The amplification that turns one TF32 rounding into an error as large as the outputs."""
 
 _PARTED = 0.1
 _SATURATING = 100
@@ -29,15 +30,15 @@ _LARGEST_GRADIENT = 1e12
 
 @dataclass(frozen=True)
 class Sensitivity:
-    """What the reference and its twins have shown, up to some step."""
+    """A case's sensitivity to rounding, as its reference and the perturbed ones show it up to some step."""
 
     finite: bool = True
     silent: bool = True
-    """Every output is zero, so no relative error exists."""
+    """Whether every output is zero, so that no relative error exists."""
     amplification: float = 0.0
     horizon: int | None = None
     exploded: bool = False
-    """The true gradients are so large that a rollout which has parted from the reference may overflow."""
+    """Whether the true gradients are so large that a rollout which has left the reference may overflow."""
 
     @property
     def dynamics(self) -> Dynamics | None:
@@ -67,23 +68,23 @@ class Sensitivity:
 
 @dataclass(frozen=True)
 class ReferenceSegment:
-    """One call's worth of one draw, on the audit's device, with float64's answer."""
+    """The part of a draw that a backend gets in one call, on the audit's device, with float64's answer."""
 
     draw: int
     start: int
     last: bool
     network: Network
     feed: LayerInputs
-    """Its state is the one before step 0 of the draw."""
+    """The inputs, with the state from before step 0 of the draw."""
     state: State | None
-    """The reference's before this segment, unless it is a draw's first."""
+    """The reference's state before this segment, unless it is a draw's first."""
     expected: Result
     cotangent: Cotangent | None
-    """Gradients are audited on the first draw."""
+    """The direction of the gradients, which are audited on the first draw."""
     stepped: Tensor | None
     """The collector's outputs, on the first draw of a network that can be stepped."""
     sensitivity: Sensitivity
-    """Of the case, up to the end of this segment."""
+    """The case's sensitivity, up to the end of this segment."""
 
     def feed_after(self, carried: State | None) -> LayerInputs:
         """The feed for a backend whose last call ended in `carried`."""
@@ -120,13 +121,14 @@ def _in_pieces(
 def segments(
     case: Case, device: torch.device, *, grad: bool, stepped: bool = True
 ) -> Iterator[ReferenceSegment]:
-    """Runs the reference a call at a time, and keeps nothing but its states."""
+    """The reference, a call at a time. Nothing is kept between the calls but the states."""
     sensitivity = Sensitivity()
     for index, draw in enumerate(case.draws):
         network, steps = draw.network, draw.inputs.steps
         perturbed_states: dict[float, State | None] = dict.fromkeys(
             _perturbation_units(case, network, draw.inputs.window(0, SHORT))
         )
+        flips = {unit: Flips() for unit in perturbed_states}
         state = stepped_state = None
         for start in range(0, steps, case.call_steps):
             feed = draw.inputs.window(start, start + case.call_steps).copy(device)
@@ -150,7 +152,8 @@ def segments(
                 run = partial(perturbed_reference, unit=unit)
                 perturbed = _in_pieces(run, network, feed.starting_from(perturbed_state), device)
                 perturbed_states[unit] = perturbed.state
-                sensitivity = sensitivity.with_perturbed(start, unit, outputs, feed.judged(perturbed.y))
+                judged = flips[unit].left_out(network, resumed, perturbed, expected, goes_on=start > 0).judged
+                sensitivity = sensitivity.with_perturbed(start, unit, judged(outputs), judged(perturbed.y))
             if cotangent is not None and (sensitivity := sensitivity.with_gradients(expected)).exploded:
                 cotangent = None
             last = start + feed.steps == steps

@@ -2,28 +2,32 @@
 
 import math
 from collections.abc import Callable, Iterator
+from dataclasses import replace
+from functools import partial
 from typing import Protocol
 
 import torch
 from torch import Tensor
 
-from rnncheck.audit.blackbox import BlackBox, gradient_errors, worst
+from rnncheck.audit.blackbox import BlackBox, gradient_errors, ratio, worst
 from rnncheck.audit.case import Case
 from rnncheck.audit.checks.rollout import FlaggedSegments
 from rnncheck.audit.drift import Drift
 from rnncheck.audit.linear import HeadErrors
 from rnncheck.audit.policy import SteppingGap
 from rnncheck.audit.reference import ReferenceSegment
-from rnncheck.audit.streaming import Streaming
 from rnncheck.audit.timing import RERUNS, Repeats, moves_the_error
+from rnncheck.backends.cpu import frame_by_frame
 from rnncheck.backends.protocol import Unsupported
+from rnncheck.backends.reference import reference
 from rnncheck.backends.runner import Cotangent, Result
+from rnncheck.cells.custom.flips import Flips
 from rnncheck.cells.inputs import State
 from rnncheck.cells.network import Network
 from rnncheck.errors import summary
 from rnncheck.metrics import held_figures
-from rnncheck.schema.figures import GradientFigures, RepeatFigures, Section
-from rnncheck.schema.row import RowStatus
+from rnncheck.schema.figures import DeployedFigures, DriftFigures, GradientFigures, RepeatFigures, Section
+from rnncheck.schema.row import RowStatus, Status
 
 
 class Tally(Protocol):
@@ -34,6 +38,48 @@ class Tally(Protocol):
     def figures(self) -> Section: ...
 
 
+class Streaming:
+    """An int8 row's errors when it is fed frame by frame. It does nothing for any other row.
+
+    A call's inputs have one scale, so a runtime that gets one step in each call rounds them otherwise.
+    """
+
+    def __init__(self, box: BlackBox, case: Case) -> None:
+        self.case, self.is_quantised = case, box.request.mode.is_quantised
+        rollout = partial(frame_by_frame, box.implementation.rollout)
+        self.box = replace(box, implementation=replace(box.implementation, rollout=rollout))
+        self.drift = Drift(case.record.draws, case.record.batch, case.record.steps)
+        self.carried: State | None = None
+        self.squared_gap = self.squared_size = 0.0
+
+    def add(self, segment: ReferenceSegment, result: Result) -> None:
+        """`result` is what the row gave for this segment in one call."""
+        if not self.is_quantised or segment.network.bidirectional:
+            return
+        feed, expected = segment.feed_after(self.carried), segment.expected.y
+        found = self.box.run(segment.network, feed)
+        self.carried = found.state
+        self.drift.add(segment.draw, segment.start, feed, found.y, expected)
+        self.squared_gap += float(feed.judged(found.y.double() - result.y).square().sum())
+        self.squared_size += float(feed.judged(expected).square().sum())
+
+    def figures(self) -> DeployedFigures:
+        if not self.is_quantised:
+            return DeployedFigures()
+        if self.carried is None:
+            return DeployedFigures(reasons={"stream_rel_error": "a bidirectional RNN cannot be streamed"})
+        drift = self.drift.figures("none")
+        return DeployedFigures(
+            stream_rel_error=drift.rel_error,
+            stream_gain=drift.gain,
+            stream_gap=math.sqrt(ratio(self.squared_gap, self.squared_size)),
+            stream_trend=drift.trend,
+            stream_growth=drift.growth,
+            stream_curve_rel_error=drift.curve_rel_error,
+            whole_call_steps=self.case.call_steps,
+        )
+
+
 Tallies = tuple[Callable[[BlackBox, Case], Tally], ...]
 TALLIES: Tallies = (SteppingGap.of, Streaming, HeadErrors)
 
@@ -42,9 +88,9 @@ def failure(error: BaseException) -> RowStatus:
     """The status of a row whose backend raised."""
     if isinstance(error, Unsupported):
         return RowStatus(status="unsupported", reason=str(error))
-    return RowStatus(
-        status="unsupported" if isinstance(error, NotImplementedError) else "error", reason=summary(error)
-    )
+    shapes = [note for note in getattr(error, "__notes__", ()) if note.startswith("(in a call with")]
+    status: Status = "unsupported" if isinstance(error, NotImplementedError) else "error"
+    return RowStatus(status=status, reason=" ".join([summary(error), *shapes[-1:]]))
 
 
 def _step_weights(network: Network) -> set[str]:
@@ -77,9 +123,10 @@ class DriftAccumulator:
         self.box, self.case, record = box, case, case.record
         self.drift = Drift(record.draws, record.batch, record.steps)
         self.gradients = GradientFigures()
+        self.flips = Flips()
         self.carried: State | None = None
         self.error: BaseException | None = None
-        """What the backend raised. That costs this row alone."""
+        """The exception that the backend raised, which costs this row alone."""
 
     def take(self, segment: ReferenceSegment) -> None:
         if self.error is not None:
@@ -96,9 +143,28 @@ class DriftAccumulator:
 
     def run(self, segment: ReferenceSegment) -> tuple[Result, Tensor]:
         """The backend's result, and its relative error [B, T] at each place."""
-        feed, expected = segment.feed_after(self.carried), segment.expected
-        found = self.box.run(segment.network, feed, self.cotangent(segment))
+        found = self.box.run(segment.network, segment.feed_after(self.carried), self.cotangent(segment))
+        errors = self.add(*self._without_flips(segment, found))
         self.carried = tuple(part.clone() for part in found.state)
+        return found, errors
+
+    def _without_flips(self, segment: ReferenceSegment, found: Result) -> tuple[ReferenceSegment, Result]:
+        """Both, with the steps after a flipped choice neither judged nor differentiated."""
+        network, resumed = segment.network, segment.feed.starting_from(segment.state)
+        judged = self.flips.left_out(network, resumed, found, segment.expected, goes_on=segment.start > 0)
+        if judged is resumed:
+            return segment, found
+        segment = replace(segment, feed=replace(segment.feed, valid=judged.valid))
+        if (whole := self.cotangent(segment)) is None or whole.y is None:
+            return segment, found
+        cotangent = Cotangent(judged.judged(whole.y))
+        expected = reference(network, resumed, resumed.x.device, cotangent)
+        found = self.box.run(network, segment.feed_after(self.carried), cotangent)
+        return replace(segment, expected=expected, cotangent=cotangent), found
+
+    def add(self, segment: ReferenceSegment, found: Result) -> Tensor:
+        """Adds a result to the sums, and returns its relative error [B, T] at each place."""
+        feed, expected = segment.feed, segment.expected
         judged = feed.decoded() if self.box.request.state_dtype else feed
         errors = self.drift.add(segment.draw, segment.start, judged, found.y, expected.y)
         if segment.last:
@@ -108,7 +174,7 @@ class DriftAccumulator:
             self.gradients = gradient_figures(found, segment)
         for tally in self.tallies:
             tally.add(segment, found)
-        return found, errors
+        return errors
 
     def sections(self) -> Iterator[Section]:
         yield self.drift.figures(self.case.record.interval_over)
@@ -127,7 +193,7 @@ class RowAccumulator(DriftAccumulator):
         self.reruns: list[DriftAccumulator] = []
         self.output_dtype: str | None = None
         self.repeats: Repeats | None = None
-        """None for an emulated row."""
+        """The repeated calls. An emulated row has none."""
 
     def run(self, segment: ReferenceSegment) -> tuple[Result, Tensor]:
         if self.repeats is None and not self.box.implementation.emulated:
@@ -135,7 +201,6 @@ class RowAccumulator(DriftAccumulator):
         if segment.cotangent is not None and (why := self.box.implementation.no_gradients):
             self.gradients = GradientFigures(reasons={"grad_rel_error": why})
         found, errors = super().run(segment)
-        self.flagged.watch(segment, found, errors)
         self.output_dtype = self.output_dtype or str(found.y.dtype).removeprefix("torch.")
         if self.repeats is not None:
             self.repeats.watch(segment, found)
@@ -147,14 +212,21 @@ class RowAccumulator(DriftAccumulator):
             rerun.run(segment)
         return found, errors
 
+    def add(self, segment: ReferenceSegment, found: Result) -> Tensor:
+        errors = super().add(segment, found)
+        self.flagged.watch(segment, found, errors)
+        return errors
+
     def sections(self) -> Iterator[Section]:
+        if self.flips.count:
+            yield DriftFigures(flips=self.flips.count, flipped_steps=self.flips.fraction_left_out)
         if self.repeats is not None:
             yield self.repeats.noise
             yield self._rerun_figures()
         yield from super().sections()
 
     def _is_random(self, repeats: Repeats, errors: Tensor) -> bool:
-        """`errors` are those of the first segment, at each place."""
+        """Whether the row's errors differ between runs. `errors` are those of the first segment."""
         passes = [
             (repeats.noise.repeat_noise, float(errors.square().mean().sqrt())),
             (repeats.noise.grad_repeat_noise, self.gradients.grad_rel_error),

@@ -19,14 +19,14 @@ from rnncheck.schema.row import Key, Row, RowStatus
 __all__ = ["Interrupted", "Objects", "run_audit", "run_plan"]
 
 Progress = Callable[[int, int, str], None]
-"""(rows done, rows in all, what is running)"""
+"""A callback that gets the rows done, the rows in all, and what is running."""
 
 _NO_OBJECTS = Objects()
 _NOT_RUN = RowStatus(status="error", reason="not run")
 
 
 class Interrupted(KeyboardInterrupt):
-    """Ctrl-C, with the rows that were finished."""
+    """A Ctrl-C, with the rows that were finished."""
 
     def __init__(self, report: Report) -> None:
         super().__init__()

@@ -10,11 +10,10 @@ from rnncheck.backends.runner import Cotangent, Result, Runner
 from rnncheck.config.model import Gate
 from rnncheck.schema.figures import RepeatFigures, Throughput
 
-# Timing stops at the first of these (calls, milliseconds in all) that is reached.
 QUICK = ((50, 0), (5, 50), (3, 400), (2, 800), (1, 2000))
-"""A gate cannot judge a saved time that has one sample, so fewer calls would change its verdicts."""
+"""The (calls, milliseconds in all) at the first of which timing stops. A gate cannot judge one sample."""
 THOROUGH = ((100, 0), (9, 500), (5, 2000))
-"""For when speed is gated."""
+"""The same, where speed is gated."""
 
 Effort = tuple[tuple[int, int], ...]
 
@@ -25,6 +24,8 @@ def effort_for(gate: Gate) -> Effort:
 
 @dataclass(frozen=True)
 class Timing:
+    """The milliseconds of some calls, and the last one's peak of memory."""
+
     samples: tuple[float, ...] = ()
     peak_bytes: int | None = None
 
@@ -70,11 +71,11 @@ def topped_up(warm: Timing, call: Callable[[], Result], effort: Effort) -> Timin
 
 _WARM_UP_STEPS = 32
 RERUNS = 4
-"""Of the whole rollout, for a row whose errors differ between runs. Where one sensitive step makes most of an
+"""The further rollouts of a row whose errors differ between runs. Where one sensitive step makes most of an
 error, two runs can be ten times apart, so a baseline needs to see the spread."""
 _FP32_NOISE = 1e-6
-"""Up to this, two runs differ as fp32 sums in another order do."""
-_SHARE_OF_THE_ERROR = 1 / 8
+"""The difference between two runs that fp32 sums in another order can make."""
+_FRACTION_OF_THE_ERROR = 1 / 8
 
 
 def moves_the_error(noise: float | None, error: float | None, amplification: float) -> bool:
@@ -82,7 +83,9 @@ def moves_the_error(noise: float | None, error: float | None, amplification: flo
 
     A sensitive network's errors lie along one direction, where two runs can be close by chance.
     """
-    return (noise or 0.0) * max(amplification, 1.0) > max(_FP32_NOISE, _SHARE_OF_THE_ERROR * (error or 0.0))
+    return (noise or 0.0) * max(amplification, 1.0) > max(
+        _FP32_NOISE, _FRACTION_OF_THE_ERROR * (error or 0.0)
+    )
 
 
 def _again(first: Result, runner: Runner, cotangent: Cotangent | None) -> tuple[RepeatFigures, Result]:
@@ -94,7 +97,7 @@ def _again(first: Result, runner: Runner, cotangent: Cotangent | None) -> tuple[
 
 
 class Repeats:
-    """Watches the calls of a rollout, and adds those that are needed on its first segment.
+    """The times of a rollout's calls, and the further calls on its first segment that timing needs.
 
     A step loop takes seconds for a call, and its steps are the same at any length. So a few steps warm it
     up and show its noise, and every call of the rollout is a sample of its time. Anything else may compile

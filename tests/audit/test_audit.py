@@ -140,3 +140,11 @@ def test_a_module_in_eval_is_audited_with_gradients_and_left_alone():
     assert 0 < row.grad_rel_error < 1e-5 and row.stepping_error is None
     assert not rnn.training and all(p.grad is None and not p.requires_grad for p in rnn.parameters())
     assert torch.get_num_threads() == threads and torch.equal(torch.get_rng_state(), state)
+
+
+def test_the_error_of_a_backend_that_refuses_a_length_gives_that_length():
+    def whole_chunks_only(rnn, x, state, resets, mode):
+        assert x.shape[1] % 64 == 0
+
+    (row,) = audit(backends=[whole_chunks_only]).rows
+    assert row.status == "error" and row.reason.endswith("(in a call with B=4 and T=48)")

@@ -36,7 +36,10 @@ def test_it_moves_no_other_figure_and_only_its_own_limit_judges_it():
     options = {"backends": "loop,triton", "modes": "bf16", "max_rel_error": 1e-2}
     without, with_it = (audit(**options, long_episode=each) for each in (False, True))
     for a, b in zip(without.rows, with_it.rows, strict=True):
-        assert {n: v for n, v in b.flat().items() if not n.startswith("long_")}.items() <= a.flat().items()
+        others = {
+            n: v for n, v in b.flat().items() if not n.startswith(("long_", "expected.long_", "excess"))
+        }
+        assert others.items() <= a.flat().items()
     assert without.gate == with_it.gate
     codes = [
         audit(**options, long_episode=each, max_long_error=1e-4).gate.exit_code for each in (True, False)

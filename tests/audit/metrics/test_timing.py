@@ -48,6 +48,8 @@ def test_nothing_is_timed_while_other_processes_compile(monkeypatch):
         events.append(x.shape[1])
         return faults.right(rnn, x, state, resets, mode)
 
-    monkeypatch.setattr(run, "compiling", lambda jobs, say: nullcontext(lambda: events.append("waited")))
+    monkeypatch.setattr(
+        run, "compiling", lambda jobs, workers, say: nullcontext(lambda: events.append("waited"))
+    )
     audit(backends=[noted], no_timing=False)
     assert events.index("waited") < events.index(SMALL["steps"])
