@@ -20,15 +20,14 @@ from rnncheck.audit.linear import HeadErrors
 from rnncheck.audit.probes.arithmetic import mismatch
 from rnncheck.audit.reference import Reference
 from rnncheck.audit.rollout import DriftAccumulator
-from rnncheck.backends.emulation import ArithmeticModel, QuantisedProducts, predicted
+from rnncheck.backends.emulation import ArithmeticModel, QuantisedProducts, emulation, predicted
 from rnncheck.backends.protocol import Implementation, Request, Unsupported
-from rnncheck.backends.reference import perturbed_values, replayed
+from rnncheck.backends.reference import perturbed_values, untimed_loop
 from rnncheck.backends.user import find_backend
-from rnncheck.cells.gated import torch_operator
-from rnncheck.cells.inputs import LayerInputs, State, Tensors
+from rnncheck.cells.inputs import LayerInputs, State
 from rnncheck.cells.network import Network
-from rnncheck.cells.protocol import PLAIN, Layer, Products
-from rnncheck.cells.stack import loop, run_stack, unroll
+from rnncheck.cells.protocol import Layer
+from rnncheck.cells.stack import loop, run_stack
 from rnncheck.formats.matmul import Product
 from rnncheck.formats.modes import EAGER, IEEE, MODES, Mode, Quantiser
 from rnncheck.metrics import held_figures
@@ -53,28 +52,6 @@ def plain_mode(request: Request, implementation: Implementation) -> Mode:
     return MODES[_PLAIN_MODES[coarsest]]
 
 
-def _replayed_loop(layer: Layer, feed: LayerInputs, products: Products = PLAIN) -> tuple[Tensor, State]:
-    """`loop` for a GPU, where launching a step's kernels takes several times as long as running them."""
-    if torch.is_grad_enabled() or feed.stored is not None:
-        return loop(layer, feed, products, look_ahead=True)
-    recurrence, params = layer.recurrence, layer.params
-    prepared = recurrence.prepare(params, feed.inputs, products)
-
-    def step(now: Tensors, state: State) -> tuple[Tensor, State]:
-        return recurrence.step(params, now, state, products)
-
-    def window(state: State, sequences: State) -> tuple[Tensor, State]:
-        batch_first = [sequence.transpose(0, 1) for sequence in sequences]
-        resets = None if feed.resets is None else batch_first.pop()
-        inputs = dict(zip(prepared, batch_first, strict=True))
-        y, final = unroll(step, inputs, LayerInputs(inputs, state, resets))
-        return y.transpose(0, 1), final
-
-    sequences = [*prepared.values(), *([] if feed.resets is None else [feed.resets])]
-    y, final = replayed(window, feed.state, tuple(sequence.transpose(0, 1) for sequence in sequences))
-    return y.transpose(0, 1), final
-
-
 def _in_int8(request: Request) -> Implementation:
     recurrence, stored = request.recurrence, request.network.stored_int8
 
@@ -86,15 +63,15 @@ def _in_int8(request: Request) -> Implementation:
 
 
 def _implement(backend: str, request: Request) -> Implementation:
-    found, mode, recurrence = find_backend(backend)(request), request.mode, request.recurrence
-    can_replay = request.on_gpu and found.form is loop and torch_operator(recurrence)
-    form = _replayed_loop if can_replay else found.form
-    if mode.allows_tf32 and found.arithmetic and not recurrence.unseen_product:
-        # Also on a GPU, where cuBLAS skips TF32 at some shapes and a right kernel need not.
-        model = ArithmeticModel.of(dict.fromkeys(found.arithmetic, Product.all_in(mode.library)))
-        emulated = predicted(request, model, found.arithmetic, form=form)
-        return found if found.emulated and request.batch > 1 else emulated
-    return replace(found, rollout=partial(run_stack, _replayed_loop)) if can_replay else found
+    found, mode = find_backend(backend)(request), request.mode
+    if not (mode.allows_tf32 and found.arithmetic) or request.recurrence.unseen_product:
+        return found
+    # TF32 is emulated at every shape, also on a GPU: cuBLAS skips it at some, and a right kernel need not.
+    model = ArithmeticModel.of(dict.fromkeys(found.arithmetic, Product.all_in(mode.library)))
+    emulated = predicted(request, model, found.arithmetic, form=found.form)
+    if request.on_gpu and found.form is loop:
+        return replace(emulated, rollout=emulation(model, partial(untimed_loop, loop)))
+    return emulated
 
 
 def plain_boxes(case: Case, mode: Mode, device: torch.device) -> list[BlackBox]:
@@ -115,8 +92,7 @@ def is_like(box: BlackBox, plain: BlackBox) -> bool:
         return False
     if ours.same_as is not None and ours.same_as == theirs.same_as:
         return True
-    is_step_loop = theirs.form in (loop, _replayed_loop)
-    return is_step_loop and box.is_our_step_loop and ours.arithmetic == theirs.arithmetic != {}
+    return theirs.form is loop and box.is_our_step_loop and ours.arithmetic == theirs.arithmetic != {}
 
 
 def can_stand_in(row: Row, box: BlackBox) -> bool:

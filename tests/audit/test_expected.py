@@ -7,12 +7,9 @@ import torch
 
 from benchmarks.mutations.kernel import Kernel, rounded
 from rnncheck import as_cell
-from rnncheck.audit import plain
 from rnncheck.audit.rollout import DriftAccumulator
-from rnncheck.backends.reference import run_plainly
-from rnncheck.cells.stack import loop, run_stack
 from rnncheck.metrics import DEFAULT_MAX_EXCESS
-from tests.support import CPU, audit, by, case, own_audit
+from tests.support import audit, by, own_audit
 
 MATRIX = {"cells": "mamba2", "batch": 2, "heads": 2, "hidden": 8, "input_size": None, "reset_prob": 0}
 
@@ -159,15 +156,3 @@ def test_a_cell_of_the_user_s_has_expected_errors():
     rows = own_audit(cells=own, batch=4, steps=8, modes="ieee,tf32").rows
     assert [row.expected_error for row in rows] == [row.rel_error for row in rows]
     assert rows[1].expected_error > 100 * rows[0].expected_error
-
-
-@pytest.mark.parametrize("resets", [0, 0.1])
-def test_the_replayed_loop_is_the_step_loop(device, resets, monkeypatch):
-    if device == CPU:
-        monkeypatch.setattr(plain, "replayed", lambda window, state, sequences: window(state, sequences))
-    network, feed, _ = case("lstm", steps=150, resets=resets)
-    found, expected = (
-        run_plainly(lambda *call, form=form: run_stack(form, *call), network, feed, device)
-        for form in (plain._replayed_loop, loop)
-    )
-    torch.testing.assert_close((found.y, found.state), (expected.y, expected.state))
