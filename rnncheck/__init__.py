@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     import rnncheck.nn as nn
     import rnncheck.testing as testing
     from rnncheck.api import compare
+    from rnncheck.backends.kernel import as_backend
     from rnncheck.cells.custom.wrap import as_cell
     from rnncheck.formats.flags import get_recurrent_matmul_precision, set_recurrent_matmul_precision
     from rnncheck.formats.matmul import emulated_dot
@@ -24,6 +25,7 @@ if TYPE_CHECKING:
 __all__ = [
     "InputError",
     "Report",
+    "as_backend",
     "as_cell",
     "capture",
     "compare",
@@ -39,6 +41,7 @@ __all__ = [
 # Imported on first use: `--help`, `gate` and `report` must not pay for torch.
 _HOMES = {
     "Report": "report",
+    "as_backend": "backends.kernel",
     "as_cell": "cells.custom.wrap",
     "capture": "recorder.hooks",
     "compare": "api",

@@ -79,6 +79,7 @@ RUN: dict[str, Option] = {
     "no_long_episode": (bool, None, "Skip the long episode."),
 }
 EFFORT: dict[str, Option] = {
+    "sweep": (bool, None, "Also check a linear cell at the K, V and T where kernels break."),
     "no_timing": (bool, None, "Skip the timing."),
     "workers": (int, "N", "The most processes that compile kernels side by side."),
 }

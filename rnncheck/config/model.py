@@ -214,6 +214,7 @@ class Run(_Settings):
     grad: bool = True
     timing: bool = True
     long_episode: bool = True
+    sweep: bool = False
     collect: Annotated[str, _name(_row_name)] | None = None
     """The backend and mode that collect the rollouts which the policy figures are measured against."""
 

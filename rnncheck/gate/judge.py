@@ -19,6 +19,7 @@ from rnncheck.schema.row import Key, Row
 from rnncheck.text import count, listing
 
 _Report = TypeVar("_Report", bound=Report)
+_USUAL_LOG_DECAY = -1e4
 _FOLLOWS = 10
 """Up to this many times the outputs' error, that of a final state, a head or a gradient follows from it."""
 
@@ -114,11 +115,19 @@ def _with_gross_errors(row: Row, limits: Collection[str]) -> Row:
     return row.model_copy(update={"wrong": next(undecided, None)})
 
 
+def _is_a_librarys_far_limit(row: Row, figure: str) -> bool:
+    """Whether a built-in backend overflows only on gates that few models have. Its user cannot mend that."""
+    is_far = (row.overflow_log_decay or 0.0) < _USUAL_LOG_DECAY
+    return is_far and figure == "corner_errors.huge log decays" and row.backend in catalog.BACKENDS
+
+
 def _judge_finite(row: Row, workload: Workload, findings: Findings) -> None:
     for figure in row.not_finite if row.status == "ok" else ():
         metric = metric_of(figure)
         if figure in row.expected and row.expected[figure] is None:
             findings.notes.append(f"{figure} is not finite in {row.mode}, nor is a right implementation's.")
+        elif _is_a_librarys_far_limit(row, figure):
+            findings.notes.append(f"{row.backend} overflows from a log decay of {row.overflow_log_decay:g}.")
         elif metric and thresholds.is_chaotic(metric, row, workload):
             findings.undecided(row.key, f"{figure} is not finite, on a chaotic workload", figure)
         else:

@@ -152,6 +152,8 @@ class CheckFigures(Section):
     """By check, what was planted and what happened, or why it was not checked."""
     informing_checks: list[str] = []
     """The violated checks that fail nothing, since the workload does not depend on what they check."""
+    failing_call: str | None = None
+    """The path of an inputs file with the smallest call that was found to show a kernel's fault."""
     state_grad_error: float | None = None
     """The worst error among the gradients through the final state and of the initial state."""
     batch_invariant: bool | None = None
