@@ -8,6 +8,7 @@ from rnncheck.cells.custom.flips import Flips
 from rnncheck.cells.inputs import LayerInputs
 from rnncheck.cells.network import Network
 from rnncheck.cells.stack import loop
+from tests.cells.custom.steps import dreamer
 from tests.support import CPU
 
 
@@ -69,3 +70,24 @@ def test_a_fault_is_no_flip(fault):
     found, expected = Rollout(network, faulty, torch.float32), Rollout(network, feed)
     judged = Flips().left_out(network, feed, found, expected, goes_on=False)
     assert not judged.judged(found.y - expected.y).abs().max() < 0.5
+
+
+@pytest.mark.slow
+def test_an_audit_names_flipped_samples_and_still_catches_a_fault():
+    def forgetful(module, x, state, resets, mode):
+        outputs = []
+        for t in range(resets.shape[1]):
+            y, state = module({name: values[:, t] for name, values in x.items()}, state)
+            state["deter"] = state["deter"] * (0.5 if t == 70 else 1)
+            outputs.append(y)
+        return torch.stack(outputs, 1), state
+
+    cell = rnncheck.as_cell(*dreamer(hidden=32, groups=16, classes=8))
+    options = {"cells": cell, "batch": 8, "steps": 96, "reset_prob": 0, "max_excess": 10, "device": "cpu"}
+    options |= {"timing": False, "long_episode": False}
+    report = rnncheck.compare(backends="loop", modes="tf32", **options)
+    (tf32,) = report.rows
+    assert (report.gate.status, report.workloads[0].dynamics) == ("pass", "stable")
+    assert tf32.flips and tf32.rel_error < 1e-3 and tf32.grad_rel_error < 2e-3
+    assert any("flipped" in conclusion.text for conclusion in report.verdict)
+    assert rnncheck.compare(backends=forgetful, modes="ieee", grad=False, **options).gate.status == "fail"
