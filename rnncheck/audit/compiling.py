@@ -7,12 +7,13 @@ Whatever fails in one of them, its row compiles for itself.
 import hashlib
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from functools import partial
 from itertools import product
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import torch
 
@@ -44,6 +45,8 @@ class Job:
     request: Request
     steps: int
     grad: bool
+    tunes: bool = False
+    """Whether its kernels have many candidates for Triton's autotuner, which all the processes share."""
 
     @property
     def cache(self) -> Any:
@@ -53,6 +56,7 @@ class Job:
 
         request = self.request
         shapes = [tuple(weight.shape) for weight in request.network.weights()]
+        shapes += [part.shape for part in request.recurrence.inputs]
         versions = __version__, triton.__version__, torch.cuda.get_device_name(request.device)
         facts = versions, self.backend, request.mode, request.projection, request.batch, shapes, self.grad
         return get_cache_manager(hashlib.sha256(repr(facts).encode()).hexdigest())
@@ -62,11 +66,11 @@ class Job:
         implementation, network = find_backend(self.backend)(request), request.network
         state = network.initial_state(request.batch)
         longest = min(self.steps, max(_MOST_ROWS // request.batch, 2))
-        for steps in {min(length, longest) for length in _LENGTHS}:
+        for steps in {min(length, longest) for length in ([longest] if self.tunes else _LENGTHS)}:
             feed = RandomInputs(network.recurrence, state, steps, reset_prob, 0, 0).window(0, steps)
             runner = Runner(implementation, request, network, feed)
             y = runner.run().y
-            if self.grad and steps > 1:
+            if self.grad and steps > 1 and not implementation.no_gradients:
                 runner.run(Cotangent(y))
         self.cache.put(str(time.perf_counter() - began), f"compiled-{reset_prob}", binary=False)
 
@@ -83,8 +87,9 @@ def missing_kernels(plan: AuditPlan) -> dict[Key, Job]:
     for case, entries in plan.cases:
         for entry in entries:
             with suppress(Exception):  # Its row will say why.
-                if entry.request.on_gpu and entry.implement().compiles_kernels:
-                    job = Job(entry.asked.backend, entry.request, case.call_steps, plan.config.run.grad)
+                if entry.request.on_gpu and (found := entry.implement()).compiles_kernels:
+                    grad, tunes = plan.config.run.grad, found.tunes_kernels
+                    job = Job(entry.asked.backend, entry.request, case.call_steps, grad, tunes)
                     if job.seconds is None:
                         jobs[entry.asked.key] = job
     return jobs
@@ -92,18 +97,42 @@ def missing_kernels(plan: AuditPlan) -> dict[Key, Job]:
 
 def _process_count(jobs: Sequence[Job], workers: int | None) -> int:
     """The number of processes to start. It is 0 for a single job, which its row compiles as quickly."""
-    if len(jobs) < 2:
+    parts = sum(_MOST_WORKERS if job.tunes else len(_RESET_PROBS) for job in jobs)
+    if parts <= len(_RESET_PROBS):
         return 0
     free_bytes = torch.cuda.mem_get_info(jobs[0].request.device)[0]
     allowed = workers or min(_MOST_WORKERS, cores() - 2)
-    count = min(allowed, len(jobs) * len(_RESET_PROBS), free_bytes // _GPU_BYTES_PER_WORKER)
+    count = min(allowed, parts, free_bytes // _GPU_BYTES_PER_WORKER)
     return count if count > 1 else 0
 
 
-def _compile(parts: Sequence[tuple[float, Job]]) -> None:
+def _only_compiling(number: int, count: int) -> AbstractContextManager[Any]:
+    """A context in which an autotuned kernel is not launched, and every `count`-th candidate is compiled."""
+    from triton.runtime.autotuner import Autotuner
+
+    order: dict[object, int] = {}  # Every process meets the candidates in the same order.
+
+    def run(tuner: Any, *args: Any, **kwargs: Any) -> None:
+        tuner.nargs = dict(zip(tuner.arg_names, args, strict=False))
+        dtypes = tuple(getattr(value, "dtype", None) for value in (*args, *kwargs.values()))
+        for config in tuner.prune_configs(kwargs):
+            if order.setdefault((tuner, str(config), dtypes), len(order)) % count == number:
+                with suppress(Exception):  # The second call builds the launcher, with a C compiler.
+                    tuner.fn.run(*args, **kwargs | config.all_kwargs() | {"warmup": True})._init_handles()
+
+    return mock.patch.object(Autotuner, "run", run)
+
+
+def _compile(jobs: Sequence[Job], number: int, count: int) -> None:
+    """The work of one of `count` processes."""
     torch.set_num_threads(1)
-    for reset_prob, job in parts:
-        with suppress(Exception), torch.cuda.device(job.request.device):
+    own = list(product(_RESET_PROBS, (job for job in jobs if not job.tunes)))[number::count]
+    for reset_prob, job in [*own, *product(_RESET_PROBS, (job for job in jobs if job.tunes))]:
+        with (
+            suppress(Exception),
+            torch.cuda.device(job.request.device),
+            _only_compiling(number, count) if job.tunes else nullcontext(),
+        ):
             job.run(reset_prob)
             torch.cuda.empty_cache()
 
@@ -113,8 +142,8 @@ def compiling(
     jobs: Sequence[Job], workers: int | None, say: Callable[[str], None]
 ) -> Iterator[Callable[[], None]]:
     """Starts `jobs` in at most `workers` processes, and gives the function that waits for them."""
-    parts, count = list(product(_RESET_PROBS, jobs)), _process_count(jobs, workers)
-    with side_by_side([partial(_compile, parts[number::count]) for number in range(count)]) as processes:
+    count = _process_count(jobs, workers)
+    with side_by_side([partial(_compile, jobs, number, count) for number in range(count)]) as processes:
 
         def wait() -> None:
             for process in processes:

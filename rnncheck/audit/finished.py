@@ -23,3 +23,5 @@ class RowContext:
     backend: Backend
     audited: Sequence[str]
     """The names of all the backends in the audit."""
+    sweeps: bool = False
+    """Whether the check of sizes was asked for."""

@@ -23,10 +23,11 @@ from rnncheck.audit.policy import bias_figures
 from rnncheck.audit.probes import arithmetic
 from rnncheck.audit.reference import Reference
 from rnncheck.audit.rollout import DriftAccumulator, RowAccumulator, failure
+from rnncheck.audit.sweep import sweep
 from rnncheck.audit.timing import effort_for
 from rnncheck.backends.protocol import Implementation, Request
 from rnncheck.config.model import Config
-from rnncheck.errors import summary
+from rnncheck.errors import InputError, summary
 from rnncheck.formats.codecs import codec_of
 from rnncheck.formats.modes import BF16, EAGER, FP16, FP32
 from rnncheck.schema.figures import ArithmeticFigures, CheckFigures, LongEpisodeFigures, Section
@@ -35,7 +36,7 @@ from rnncheck.schema.report import Workload
 from rnncheck.schema.row import Row, RowStatus, WhatRan
 from rnncheck.text import listing
 
-STAGES: tuple[Callable[[RowContext], Section | None], ...] = (bias_figures, *LINEAR_STAGES)
+STAGES: tuple[Callable[[RowContext], Section | None], ...] = (bias_figures, *LINEAR_STAGES, sweep)
 """Experiments that only some rows have. Each gives None where it does not apply, and raising is an error."""
 
 _STATE_IGNORED = "the backend does not go on from the state that it is given"
@@ -117,6 +118,8 @@ def audit_case(
             if (key := entry.identity(implementation)) not in computations:
                 computations[key] = _Computation.of(entry, implementation, case, config)
             planned.append(implementation)
+        except InputError:  # A user's kernel does not fit the cell.
+            raise
         except Exception as error:
             planned.append(failure(error))
 
@@ -200,7 +203,9 @@ def _measure(computation: _Computation, shared: _Shared) -> _Measured:
         if opening is None or shared.reference.sensitivity.dynamics is None:
             return _Measured(row)
         audited = config.matrix.backends or ()
-        context = RowContext(row, case, box, opening[0], shared.check_inputs, entry.backend, audited)
+        context = RowContext(
+            row, case, box, opening[0], shared.check_inputs, entry.backend, audited, config.run.sweep
+        )
         stages = STAGES if row.status == "ok" else (overflow,)
         sections += filter(None, (stage(context) for stage in stages))
     except (Exception, SystemExit) as error:
@@ -246,7 +251,7 @@ def _checks_and_probes(tolerance: Tolerance, rollout: RowAccumulator, shared: _S
 
     seen = arithmetic.observe(box, check_inputs)
     yield ArithmeticFigures(products=arithmetic.readings(seen, {}))
-    if _ignores_its_state(checks):
+    if _ignores_its_state(checks) or box.implementation.no_initial_state:
         yield ArithmeticFigures(reasons=dict.fromkeys(("step_rel_error", "shrink"), _STATE_IGNORED))
     else:
         step_error, shrinks = arithmetic.single_steps(box, check_inputs, seen)

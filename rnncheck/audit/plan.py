@@ -90,7 +90,7 @@ def _axes(case: Case, matrix: Matrix, device: torch.device) -> tuple[list[str], 
 
 
 def _entries(
-    case: Case, matrix: Matrix, given: Matrix, objects: Objects, device: torch.device
+    case: Case, matrix: Matrix, given: Config, objects: Objects, device: torch.device
 ) -> list[Entry]:
     """The rows of a case. `matrix` is resolved, and `given` is as the user wrote it."""
     record, entries = case.record, []
@@ -103,7 +103,7 @@ def _entries(
         raise InputError(f"--state-every cannot exceed the {case.call_steps:,} steps of one call.")
     for name in filter(catalog.names_code, matrix.state_dtypes or ()):
         catalog.load_users(name, "state dtype")  # So that a wrong name is refused before anything runs.
-    own = own_setting(record, settings, given)
+    own = own_setting(record, settings, given.matrix)
     for backend, mode, execution, state_dtype in dict.fromkeys([*settings, *filter(None, [own])]):
         is_own = (backend, mode, execution, state_dtype) == own
         projection = None if is_own else matrix.projection
@@ -122,7 +122,7 @@ def _entries(
         request = Request(
             *modes, device, case.network, record.batch, case.has_resets, EXECUTIONS[execution], state_dtype
         )
-        request = replace(request, state_every=asked.state_every or 1)
+        request = replace(request, state_every=asked.state_every or 1, grad=given.run.grad)
         entries.append(Entry(asked, find_backend(backend, objects.backends), request))
     return entries
 
@@ -181,7 +181,7 @@ def plan_audit(config: Config, objects: Objects, device: torch.device) -> AuditP
     cases = [_with_axes(case, own, matrix) for case, own in zip(cases, axes, strict=True)]
     planned = []
     for case in cases:
-        entries = _entries(case, matrix, config.matrix, objects, device)
+        entries = _entries(case, matrix, config, objects, device)
         if collect := config.run.collect:
             collector = find_collector(collect, entries[0].request, projection, objects.backends)
             case = replace(case, collector=collector)

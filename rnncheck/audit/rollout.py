@@ -131,18 +131,18 @@ class DriftAccumulator:
     def take(self, segment: ReferenceSegment) -> None:
         if self.error is not None:
             return
-        # On a GPU, backward has a thread of its own, which Ctrl-C cannot reach while a kernel is tuned.
-        with torch.autograd.set_multithreading_enabled(not self.box.implementation.slow_start):
-            try:
-                self.run(segment)
-            except (Exception, SystemExit) as error:
-                self.error = error.with_traceback(None)
+        try:
+            self.run(segment)
+        except (Exception, SystemExit) as error:
+            self.error = error.with_traceback(None)
 
     def cotangent(self, segment: ReferenceSegment) -> Cotangent | None:
         return None if self.box.implementation.no_gradients else segment.cotangent
 
     def run(self, segment: ReferenceSegment) -> tuple[Result, Tensor]:
         """The backend's result, and its relative error [B, T] at each place."""
+        if (why := self.box.implementation.no_final_state) and segment.start:
+            raise Unsupported(f"the rollout takes several calls, and {why}")
         found = self.box.run(segment.network, segment.feed_after(self.carried), self.cotangent(segment))
         errors = self.add(*self._without_flips(segment, found))
         self.carried = tuple(part.clone() for part in found.state)
@@ -167,7 +167,7 @@ class DriftAccumulator:
         feed, expected = segment.feed, segment.expected
         judged = feed.decoded() if self.box.request.state_dtype else feed
         errors = self.drift.add(segment.draw, segment.start, judged, found.y, expected.y)
-        if segment.last:
+        if segment.last and not self.box.implementation.no_final_state:
             names = [part.name for part in segment.network.recurrence.state]
             self.drift.add_final(feed, *(dict(zip(names, r.state, strict=True)) for r in (found, expected)))
         if found.grads:

@@ -112,7 +112,7 @@ def test_the_command_ends_at_once_and_keeps_its_finished_rows(tmp_path, number):
 )
 def test_workers_and_the_gpu_s_memory_cap_the_compilers(monkeypatch, jobs, workers, count):
     monkeypatch.setattr(torch.cuda, "mem_get_info", lambda _: (30 << 30, 0))
-    job = SimpleNamespace(request=SimpleNamespace(device=CPU))
+    job = SimpleNamespace(request=SimpleNamespace(device=CPU), tunes=False)
     assert compiling._process_count([job] * jobs, workers) == count
 
 
