@@ -33,6 +33,7 @@ def assert_no_drift(weights: Any = None, inputs: Any = None, **options: Any) -> 
     report = compare(weights=weights, inputs=inputs, **options)
     if report.gate is None or report.gate.status != "pass":
         headline, lines = gate_outcome(report)
-        causes = [each.text for each in report.verdict if each.kind in ("excess", "explained_excess")]
+        kinds = ("excess", "explained_excess", "not_finite")
+        causes = [each.text for each in report.verdict if each.kind in kinds]
         raise AssertionError("\n  ".join(map(printable, [headline, *lines, *causes])))
     return report
