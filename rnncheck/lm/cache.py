@@ -108,6 +108,16 @@ def _moved(found: Tensor, expected: Tensor) -> bool:
 
 
 @dataclass(frozen=True)
+class Reach:
+    """Whether a model goes on from the states in its cache. If not, a KL of zero would be false."""
+
+    unreached: list[str]
+    """The layers whose cached state moves neither their next state nor the logits."""
+    failure: str | None
+    """Why nothing can be measured, if no state is carried on or none reaches the logits."""
+
+
+@dataclass(frozen=True)
 class Prefilled:
     """A model after the prompt. Its cache is only ever copied."""
 
@@ -137,11 +147,8 @@ class Prefilled:
     def layers(self) -> list[str]:
         return list(dict.fromkeys(state.layer for state in self.states))
 
-    def unreached_layers(self) -> list[str]:
-        """The layers in which a gross change to the cached state moves neither the next state nor logits.
-
-        Refuses a model in which no state is carried on, or none reaches the logits.
-        """
+    def reach(self) -> Reach:
+        """One step in which each row but the first has a gross change to one of its states."""
         rows = self.tokens.new_zeros(1 + len(self.states))
         cache, generator = selected(self.cache, rows), torch.Generator(rows.device).manual_seed(0)
         for row, state in enumerate(self.states, 1):
@@ -158,13 +165,11 @@ class Prefilled:
                 carried.add(state.layer)
             if _moved(call.logits[row], call.logits[0]):
                 read.add(state.layer)
-        if not (read and carried):
-            effect = "is not carried from step to step" if read else "does not change its logits"
-            raise InputError(
-                f"what {self.model.family} caches as a recurrent state {effect}. So there is no state here "
-                "whose format could be measured."
-            )
-        return [layer for layer in self.layers if layer not in read | carried]
+        effect = "is not carried from step to step" if read else "does not change its logits"
+        failure = (
+            None if read and carried else f"what {self.model.family} caches as a recurrent state {effect}"
+        )
+        return Reach([layer for layer in self.layers if layer not in read | carried], failure)
 
     def final_cache_bytes(self) -> float:
         """The size of one sequence's whole cache after the last step, if it grows as it did in the prompt."""

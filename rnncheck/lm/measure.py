@@ -12,6 +12,7 @@ from torch import Tensor
 from rnncheck.audit.drift import Curve, ratio_interval
 from rnncheck.errors import InputError
 from rnncheck.formats.codecs import WIDE, StateCodec, codec_of
+from rnncheck.lm.cache import Reach
 from rnncheck.lm.model import Model
 from rnncheck.lm.trials import Decoder, Outcome, Tick, Trial, in_one_call, kl_between
 from rnncheck.schema.figures import CheckFigures, DriftFigures, LinearFigures, Trend
@@ -81,24 +82,24 @@ def trials_for(decoder: Decoder, codecs: Sequence[StateCodec]) -> list[Trial]:
     return [*map(decoder.uniform, [*codecs, *ranges]), *alone]
 
 
-def _windows(kl: Tensor) -> tuple[list[int], Tensor]:
-    """The last step of each window of steps, and the mean KL [B, windows]. Windows double in length."""
+def _windows(kl: Tensor) -> dict[int, Tensor]:
+    """The KLs in windows of steps that double in length, by each window's last step."""
     steps = kl.shape[1]
     ends = sorted({-(-steps >> halvings) for halvings in range(steps.bit_length() + 1)})
-    return ends, torch.stack([kl[:, start:end].mean(1) for start, end in pairwise([0, *ends])], 1)
+    return {end: kl[:, start:end] for start, end in pairwise([0, *ends])}
 
 
 def _trend(kl: Tensor) -> Trend | None:
-    """That of the median sequence, since one hard passage can outweigh all others in the mean."""
-    ends, means = _windows(kl)
-    errors = means.quantile(0.5, 0).sqrt()  # A KL grows as an error's square.
-    return Curve(ends, errors.tolist(), []).trend if kl.any() else None
+    """The trend of the median step, since one hard passage can outweigh all others in the mean."""
+    windows = _windows(kl)
+    errors = [float(window.median().sqrt()) for window in windows.values()]  # A KL is a squared error.
+    return Curve(list(windows), errors, []).trend if kl.any() else None
 
 
 def _token_figures(outcome: Outcome, reference: Outcome) -> TokenFigures:
     kl = outcome.kl
-    ends, means = _windows(kl)
-    figures = TokenFigures(logit_kl=float(kl.mean()), kl_curve_steps=ends, kl_curve=means.mean(0).tolist())
+    means = {end: float(window.mean()) for end, window in _windows(kl).items()}
+    figures = TokenFigures(logit_kl=float(kl.mean()), kl_curve_steps=[*means], kl_curve=[*means.values()])
     if not kl.isfinite().all():
         return figures
     sequence, step = divmod(int(kl.argmax()), kl.shape[1])
@@ -112,7 +113,10 @@ def _token_figures(outcome: Outcome, reference: Outcome) -> TokenFigures:
     return figures
 
 
-def row_of(decoder: Decoder, spec: RowSpec, unreached: Sequence[str], wrong: str | None) -> Row:
+def row_of(decoder: Decoder, spec: RowSpec, reach: Reach, wrong: str | None) -> Row:
+    status = RowStatus(status="ok", dynamics="stable")  # The tokens are given, so no choice is fed back.
+    if reach.failure:
+        return Row.of(spec, status, CheckFigures(wrong=wrong, reasons={"logit_kl": reach.failure}))
     codec, outcomes = codec_of(str(spec.state_dtype)), decoder.outcomes
     outcome = outcomes[decoder.uniform(codec)]
     figures, cause = _token_figures(outcome, outcomes[decoder.reference]), LinearFigures()
@@ -122,7 +126,7 @@ def row_of(decoder: Decoder, spec: RowSpec, unreached: Sequence[str], wrong: str
     alone = {layer: outcomes.get(decoder.mixed(codec, [layer])) for layer in decoder.prefilled.layers}
     if codec.is_narrow:
         figures.layer_kl = {
-            layer: None if layer in unreached else float(each.kl.mean())
+            layer: None if layer in reach.unreached else float(each.kl.mean())
             for layer, each in alone.items()
             if each
         }
@@ -133,7 +137,6 @@ def row_of(decoder: Decoder, spec: RowSpec, unreached: Sequence[str], wrong: str
         figures.state_overflows = math.isfinite(in_range) and not math.isfinite(kl)
         if math.isfinite(kl):
             cause.state_underflow = 1 - in_range / kl if kl > in_range else 0.0
-    status = RowStatus(status="ok", dynamics="stable")  # The tokens are given, so no choice is fed back.
     if not math.isfinite(kl):
         step = int(outcome.kl.isfinite().all(0).int().argmin()) + 1
         why = f", since the state saturates {codec.format.name}'s range" if figures.state_overflows else ""

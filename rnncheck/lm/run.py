@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
+from numbers import Integral
 from typing import Any
 
 import torch
@@ -30,6 +31,7 @@ from rnncheck.text import listing
 from rnncheck.verdict.language_model import kl_budget
 
 PROMPT_TOKENS, STEPS = 256, 512
+_MOST_TOKENS = 1 << 24
 _CELL = "lm"
 _TICK_EVERY = 16
 
@@ -50,23 +52,24 @@ class Subject:
     """The state dtypes that were given as callables, by name."""
 
     def __post_init__(self) -> None:
-        if self.prompt_tokens is not None and not (
-            type(self.prompt_tokens) is int and self.prompt_tokens > 0
-        ):
-            raise InputError(f"--prompt-tokens must be a whole number from 1 up, not {self.prompt_tokens!r}.")
-        is_a_path = (
-            isinstance(self.model, os.PathLike) or os.path.isabs(self.name) or self.name.startswith(".")
-        )
-        if isinstance(self.model, str | os.PathLike) and is_a_path and not os.path.isdir(self.name):
+        prompt = self.prompt_tokens
+        if prompt is not None and not (isinstance(prompt, Integral) and prompt > 0):
+            raise InputError(f"--prompt-tokens must be a whole number from 1 up, not {prompt!r}.")
+        if self.tokens is not None and self.text is not None:
+            raise InputError("give tokens or text, not both.")
+        is_a_path = self.is_named and (os.path.isabs(self.name) or self.name.startswith("."))
+        if is_a_path and not os.path.isdir(self.name):
             raise InputError(
                 f"there is no folder {self.name}. Give a model's folder, or its name on the hub."
             )
-        if self.tokens is not None and self.text is not None:
-            raise InputError("give tokens or text, not both.")
+
+    @property
+    def is_named(self) -> bool:
+        return isinstance(self.model, str | os.PathLike)
 
     @property
     def name(self) -> str:
-        if isinstance(self.model, str | os.PathLike):
+        if self.is_named:
             return os.path.expanduser(self.model)
         return getattr(self.model, "name_or_path", "") or f"<{type(self.model).__name__}>"
 
@@ -75,14 +78,16 @@ def _tokens(transformers: Any, subject: Subject, sizes: WorkloadConfig) -> tuple
     """The tokens, unless the model is to sample them, and how many of each sequence are its prompt."""
     if subject.tokens is not None:
         tokens = text.given_tokens(subject.tokens)
-        prompt = subject.prompt_tokens or min(PROMPT_TOKENS, max(tokens.shape[1] // 2, 1))
+        prompt = int(subject.prompt_tokens or 0) or min(PROMPT_TOKENS, max(tokens.shape[1] // 2, 1))
         if tokens.shape[1] < prompt + (sizes.steps or 1):
             raise InputError(
                 f"the text is too short: its sequences have {tokens.shape[1]:,} tokens, and a prompt of "
                 f"{prompt:,} must leave {sizes.steps or 1:,} to decode."
             )
         return tokens[: sizes.batch, : sizes.steps and prompt + sizes.steps], prompt
-    prompt = subject.prompt_tokens or PROMPT_TOKENS
+    prompt = int(subject.prompt_tokens or PROMPT_TOKENS)
+    if (total := (sizes.batch or text.SEQUENCES) * (prompt + (sizes.steps or STEPS))) > _MOST_TOKENS:
+        raise InputError(f"that is {total:,} tokens in all, and the limit is {_MOST_TOKENS:,}.")
     if subject.text is None:
         return None, prompt
     words = text.read_text(subject.text)
@@ -121,11 +126,11 @@ def _workload(subject: Subject, sizes: WorkloadConfig, model: Model, prefilled: 
 
 
 def _prefill(
-    subject: Subject, config: Config, device: torch.device, transformers: Any, ticker: Any
+    subject: Subject, config: Config, device: torch.device, transformers: Any, ticker: Callable[[str], Tick]
 ) -> Prefilled:
     sizes = config.workloads[0]
     tokens, prompt = _tokens(transformers, subject, sizes)
-    if isinstance(subject.model, str | os.PathLike):
+    if subject.is_named:
         model = Model.load(transformers, subject.name, device, subject.trust_remote_code)
     else:
         model = Model.copy_of(subject.model, device)
@@ -146,35 +151,35 @@ def _measure(report: Report, subject: Subject, in_fp32: Prefilled, ticker: Calla
     matrix, (workload,), model = report.config.matrix, report.workloads, in_fp32.model
     names, (mode,), record = matrix.state_dtypes or [], matrix.modes or ["ieee"], workload.language_model
     assert record is not None
-    if unreached := in_fp32.unreached_layers():
-        workload.notes.append(
-            f"Changing the cached state of layer {listing(unreached)} changes nothing. Such a layer forgets "
-            "at once, or keeps its state elsewhere, and then the figures leave it out."
-        )
+    reach = in_fp32.reach()
     decoder = stepped = Decoder(in_fp32, matrix.state_every or 1, subject.functions)
     if MODES[mode].is_16_bit:
         stepped.run([], ticker("decoding in fp32"))
         narrow = model.in_dtype(getattr(torch, MODES[mode].library.format.dtype))
         prefilled = Prefilled.of(narrow, in_fp32.tokens, in_fp32.prompt_tokens)
         decoder = Decoder(prefilled, stepped.every, subject.functions)
-    decoder.run(measure.trials_for(decoder, [codec_of(name) for name in names]), ticker("decoding"))
+    codecs = [] if reach.failure else [codec_of(name) for name in names]
+    decoder.run(measure.trials_for(decoder, codecs), ticker("decoding"))
+
     ticker("the text in one call, in fp32 and bf16")(0, 1)
     yardsticks = measure.Yardsticks.of(model, stepped)
-    workload.floor_kl, record.path_kl = yardsticks.floor_kl, measure.finite(yardsticks.path_kl.mean())
-    workload.notes += [f"There is no floor_kl: {yardsticks.no_floor}."] if yardsticks.no_floor else []
-    record.perplexity = measure.finite(torch.tensor(decoder.outcomes[decoder.reference].surprise).exp())
-
     wrong = yardsticks.disagreement(model.device)
-    for name in names:
-        spec = RowSpec(
-            workload=workload.name,
-            cell=_CELL,
-            backend="transformers",
-            mode=mode,
-            state_dtype=name,
-            state_every=matrix.state_every,
+    if reach.failure and not wrong:  # If the paths differ too, decode has lost its state, which is a finding.
+        raise InputError(f"{reach.failure}. So there is no state here whose format could be measured.")
+    workload.floor_kl, record.path_kl = yardsticks.floor_kl, measure.finite(yardsticks.path_kl.mean())
+    record.perplexity = measure.finite(torch.tensor(decoder.outcomes[decoder.reference].surprise).exp())
+    if yardsticks.no_floor:
+        workload.notes.append(f"There is no floor_kl: {yardsticks.no_floor}.")
+    if reach.unreached:
+        workload.notes.append(
+            f"Changing the cached state of layer {listing(reach.unreached)} changes nothing. Such a layer "
+            "forgets at once, or does not go on from the cache, and then the figures leave it out."
         )
-        report.rows.append(measure.row_of(decoder, spec, unreached, wrong))
+
+    shared = {"workload": workload.name, "cell": _CELL, "backend": "transformers", "mode": mode}
+    for name in names:
+        spec = RowSpec.model_validate(shared | {"state_dtype": name, "state_every": matrix.state_every})
+        report.rows.append(measure.row_of(decoder, spec, reach, wrong))
     if not wrong and (budget := kl_budget(report)) is not None:
         record.plan = measure.plan_by_layer(decoder, report.rows, budget, ticker("decoding a plan by layer"))
 

@@ -101,6 +101,7 @@ def test_a_function_by_name_and_a_text_from_windows_give_the_same_figures(lm):
     ("options", "words"),
     [
         ("--steps 500", "too short: it has 85 tokens"),
+        ("--steps 90000000", "the limit is"),
         ("--text missing.txt", "cannot read the text"),
         ("--prompt-tokens 0", "from 1 up"),
         ("--state-dtypes int4", "unknown state dtype"),

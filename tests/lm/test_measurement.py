@@ -158,7 +158,9 @@ def test_a_decode_path_that_decays_a_little_too_fast_is_wrong(monkeypatch):
     from transformers.models.qwen3_5 import modeling_qwen3_5 as home
 
     right = home.torch_recurrent_gated_delta_rule
-    monkeypatch.setattr(home, right.__name__, lambda *a, g, **more: right(*a, g=g - 1e-3, **more))
+    monkeypatch.setattr(
+        home, "torch_recurrent_gated_delta_rule", lambda *a, g, **more: right(*a, g=g - 1e-3, **more)
+    )
     report = audit(model, state_dtypes="fp32,bf16")
     assert all("one call and prefill followed by steps differ" in row.wrong for row in report.rows)
     assert report.gate.status == "fail" and not found(report, "recommendation")
@@ -179,7 +181,7 @@ def test_a_state_that_is_kept_outside_the_cache_never_reads_as_zero(hidden_layer
         state = initial_state[:1].expand_as(initial_state) if is_hidden else initial_state
         return right(*arguments, initial_state=state, **more)
 
-    monkeypatch.setattr(home, right.__name__, ignoring)
+    monkeypatch.setattr(home, "torch_recurrent_gated_delta_rule", ignoring)
     if len(hidden_layers) == 3:
         with pytest.raises(rnncheck.InputError, match="does not change its logits"):
             audit(model, tokens(1), state_dtypes="int8")
@@ -187,6 +189,38 @@ def test_a_state_that_is_kept_outside_the_cache_never_reads_as_zero(hidden_layer
         report = audit(model, tokens(1), state_dtypes="int8")
         assert [kl is None for kl in report.rows[0].layer_kl.values()] == [False, True, False]
         assert "layer 1" in report.workloads[0].notes[0]
+
+
+def test_a_decode_path_that_drops_its_state_is_wrong_and_has_no_kl(monkeypatch):
+    model = remembering()
+    from transformers.models.qwen3_5 import modeling_qwen3_5 as home
+
+    right = home.torch_recurrent_gated_delta_rule
+    monkeypatch.setattr(
+        home,
+        "torch_recurrent_gated_delta_rule",
+        lambda *a, **more: right(*a, **more | {"initial_state": None}),
+    )
+    report = audit(model)
+    assert all(row.wrong and row.logit_kl is None for row in report.rows) and report.gate.status == "fail"
+    assert "differ by a KL" in str(report)
+
+
+def test_a_single_step_of_a_single_sequence_has_no_interval_trend_or_perplexity():
+    report = audit(remembering(), tokens(1, PROMPT + 1), state_dtypes="int8", max_kl=1)
+    (row,) = report.rows
+    assert row.logit_kl > 0 and row.logit_kl_ci is row.trend is row.perplexity_change is None
+    assert report.gate.status == "pass" and found(report, "growth")
+
+
+@pytest.mark.parametrize(("log_rate", "trend"), [(-4, "growing"), (3, "flat")])
+def test_a_kl_that_is_still_growing_is_said_to_be(log_rate, trend):
+    model = small("mamba2", num_hidden_layers=1)
+    model.backbone.layers[0].mixer.A_log.data.fill_(log_rate)
+    model.backbone.layers[0].mixer.dt_bias.data.fill_(-3)
+    report = audit(model, tokens(16, PROMPT + 64), state_dtypes=[lambda state: state * 1.01], max_kl=1)
+    assert report.rows[0].trend == trend
+    assert ("still growing" in found(report, "recommendation")[0].text) == (trend == "growing")
 
 
 def test_in_bf16_the_paths_are_still_compared_in_fp32(device):
