@@ -43,6 +43,11 @@ def before_the_horizon(segment: ReferenceSegment) -> slice:
     return slice(None if horizon is None else max(horizon - 1 - segment.start, 0))
 
 
+def _jumps(errors: Tensor) -> Tensor:
+    """The largest rise at each step of any row's error [B, T]."""
+    return errors.diff(prepend=errors[:, :1] * 0).amax(0)
+
+
 class FlaggedSegments:
     """The first segments of a rollout whose outputs, final state or gradients call for a closer look."""
 
@@ -50,6 +55,7 @@ class FlaggedSegments:
         self.outputs: ReferenceSegment | None = None
         self.final_state: ReferenceSegment | None = None
         self.gradients: ReferenceSegment | None = None
+        self.long_episode: ReferenceSegment | None = None
         self.gradient_error = math.inf
         """The largest error of a gradient, also at any one step. Infinite unless the rollout could tell."""
         self.opening: tuple[ReferenceSegment, Tensor] | None = None
@@ -81,6 +87,12 @@ class FlaggedSegments:
             self.gradient_error = max(sizes) if all(map(math.isfinite, sizes)) else math.inf
             if GROSS < self.gradient_error < math.inf:
                 self.gradients = segment
+
+    def watch_long_episode(self, segment: ReferenceSegment, found: Result, errors: Tensor) -> None:
+        """Flags `segment` if its error jumps. On slow units, rounding alone builds up to any size."""
+        is_judged = segment.sensitivity.dynamics == "stable" and errors.isfinite().all()
+        if self.long_episode is None and is_judged and _jumps(errors).max() > GROSS:
+            self.long_episode = segment
 
 
 @dataclass(frozen=True)
@@ -168,25 +180,42 @@ class _Rerun:
         return _Replay(output, final, slack < tolerance.floor, inconclusive)
 
 
-def outliers(tolerance: Tolerance, flagged: FlaggedSegments) -> CheckResult:
-    """No step of the rollout is far outside the rest."""
-    if (segment := flagged.outputs) is None:
-        return HELD
-    rerun, feed, inconclusive = _Rerun(tolerance, segment), segment.feed, False
+def _replay_the_largest_jump(rerun: _Rerun, place: str) -> CheckResult | None:
+    """The outcome of replaying the step at which the error rises most. None if no replay can tell."""
+    tolerance, segment, feed = rerun.tolerance, rerun.segment, rerun.segment.feed
     # A replay takes calls of any length, and their final states.
-    if tolerance.gives_state and not (segment.network.bidirectional or tolerance.refusals):
-        errors = place_errors(feed.judged(rerun.found.y), feed.judged(segment.expected.y))
-        errors = errors[:, before_the_horizon(segment)]
-        step = int(errors.diff(prepend=errors[:, :1] * 0).amax(0).argmax())
-        # From a step earlier too: a fault between two steps may already be in the state that a call returns.
-        for start in (step, step - 1) if step else (0,):
-            replay = rerun.replay(step, start)
-            if deviation := replay.output:
-                where = f"step {segment.start + step + 1} of the rollout, in row {deviation.index + 1}"
-                return violated(f"wrong at {where}, though taken from its own state: {deviation}")
-            inconclusive |= replay.inconclusive
-        if replay.faithful and not inconclusive and tolerance.unit >= TF32_UNIT:
-            return HELD  # Rounding this coarse can tip a sensitive network onto another path.
+    if segment.network.bidirectional or tolerance.refusals or not tolerance.gives_state:
+        return None
+    errors = place_errors(feed.judged(rerun.found.y), feed.judged(segment.expected.y))
+    step, inconclusive = int(_jumps(errors[:, before_the_horizon(segment)]).argmax()), False
+    # From a step earlier too: a fault between two steps may already be in the state that a call returns.
+    for start in (step, step - 1) if step else (0,):
+        replay = rerun.replay(step, start)
+        if deviation := replay.output:
+            where = f"step {segment.start + step + 1} of {place}, in row {deviation.index + 1}"
+            return violated(f"wrong at {where}, though taken from its own state: {deviation}")
+        inconclusive |= replay.inconclusive
+    return INCONCLUSIVE if inconclusive else HELD if replay.faithful else None
+
+
+def outliers(tolerance: Tolerance, flagged: FlaggedSegments) -> CheckResult:
+    """No step of the rollout or of the long episode is far outside the rest."""
+    outcome = _outliers_in(tolerance, flagged.outputs) if flagged.outputs else HELD
+    request = tolerance.box.request
+    # A narrow state and int8 have ranges, which slow units may rightly leave.
+    if flagged.long_episode and not (outcome.fails or request.state_dtype or request.mode.is_quantised):
+        late = _replay_the_largest_jump(_Rerun(tolerance, flagged.long_episode), "the long episode")
+        return late if late and late.fails else outcome
+    return outcome
+
+
+def _outliers_in(tolerance: Tolerance, segment: ReferenceSegment) -> CheckResult:
+    rerun, feed = _Rerun(tolerance, segment), segment.feed
+    replayed = _replay_the_largest_jump(rerun, "the rollout")
+    if replayed and replayed.fails:
+        return replayed
+    if replayed == HELD and tolerance.unit >= TF32_UNIT:
+        return HELD  # Rounding this coarse can tip a sensitive network onto another path.
     if deviation := tolerance.output_deviation(rerun.call, rerun.found):
         return violated(f"wrong from step {segment.start + deviation.index + 1} of the rollout: {deviation}")
 
@@ -197,7 +226,7 @@ def outliers(tolerance: Tolerance, flagged: FlaggedSegments) -> CheckResult:
         return violated(
             f"wrong at step {segment.start + deviation.index + 1} of the rollout, in one row: {deviation}"
         )
-    return INCONCLUSIVE if inconclusive else HELD
+    return replayed or HELD
 
 
 def final_state(tolerance: Tolerance, flagged: FlaggedSegments) -> CheckResult:
