@@ -15,7 +15,7 @@ from rnncheck.audit.checks.tolerance import Tolerance, measure_noise
 from rnncheck.audit.finished import RowContext
 from rnncheck.audit.linear import server_of
 from rnncheck.audit.plain import SERVING, Errors, Pass, nudged, plain_boxes, plain_mode
-from rnncheck.audit.reference import FP32_UNIT
+from rnncheck.audit.reference import FP32_UNIT, PARTED
 from rnncheck.backends.protocol import Implementation
 from rnncheck.backends.reference import noisy_reference
 from rnncheck.cells.gated import plain_cell
@@ -90,6 +90,8 @@ class _Rounding:
     along: Pass
 
     def explains(self, figure: str, error: float) -> bool:
+        if error > TOO_MUCH:  # Rounding does that only where the workload is chaotic at its size.
+            return self.along.reference.sensitivity.amplification * self.tolerance.unit > PARTED
         # A part of the state has few values, so the outputs stand in where it was spared by chance.
         within_reach = any(error <= self._reach.get(name, 0.0) for name in (figure, "rel_error"))
         return within_reach or self.is_redrawn(error)
@@ -153,7 +155,7 @@ class Excess:
         left_out = ("grad_rel_error", *(SERVING if "initial_state" in row.informing_checks else ()))
 
         def is_explained(figure: str, error: float) -> bool:
-            return error < TOO_MUCH and any(each.explains(figure, error) for each in self._behind(figure))
+            return any(each.explains(figure, error) for each in self._behind(figure))
 
         return {
             name: _in_words(name, errors[name], ratio)

@@ -87,10 +87,10 @@ class _Computation:
         # A step loop that knows that it is not timed has a quicker way to the same bits.
         box = case.box(implementation, entry.request) if config.run.timing else entry.untimed_box(case)
         long = case.long_episode
+        rollout = RowAccumulator(box, entry.untimed_box(case), case)
+        watch = rollout.flagged.watch_long_episode
         return cls(
-            entry,
-            RowAccumulator(box, entry.untimed_box(case), case),
-            DriftAccumulator(entry.untimed_box(long), long) if long else None,
+            entry, rollout, DriftAccumulator(entry.untimed_box(long), long, (), watch) if long else None
         )
 
 

@@ -23,7 +23,8 @@ FP32_UNIT, TF32_UNIT = 2.0**-24, 2.0**-11
 CHAOS = 1000
 """The amplification that turns one TF32 rounding into an error as large as the outputs."""
 
-_PARTED = 0.1
+PARTED = 0.1
+"""The error at which a rollout has left the reference for another path."""
 _SATURATING = 100
 _LARGEST_GRADIENT = 1e12
 
@@ -54,7 +55,7 @@ class Sensitivity:
         if not (self.finite and perturbed.isfinite().all()):
             return replace(self, finite=False)
         errors, horizon = step_errors(perturbed, expected), self.horizon
-        if len(parted := (errors > min(CHAOS * unit, _PARTED)).nonzero()):
+        if len(parted := (errors > min(CHAOS * unit, PARTED)).nonzero()):
             step = start + int(parted[0]) + 1
             horizon = min(horizon or step, step)
         return replace(

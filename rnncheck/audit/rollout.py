@@ -80,6 +80,8 @@ class Streaming:
         )
 
 
+Watch = Callable[[ReferenceSegment, Result, Tensor], None]
+"""A function that is shown each segment, with the result and its errors [B, T]."""
 Tallies = tuple[Callable[[BlackBox, Case], Tally], ...]
 TALLIES: Tallies = (SteppingGap.of, Streaming, HeadErrors)
 
@@ -118,7 +120,8 @@ def gradient_figures(found: Result, segment: ReferenceSegment) -> GradientFigure
 class DriftAccumulator:
     """A backend's errors, summed over a case's segments in their order."""
 
-    def __init__(self, box: BlackBox, case: Case, tallies: Tallies = ()) -> None:
+    def __init__(self, box: BlackBox, case: Case, tallies: Tallies = (), watch: Watch | None = None) -> None:
+        self.watch = watch
         self.tallies = [make(box, case) for make in tallies]
         self.box, self.case, record = box, case, case.record
         self.drift = Drift(record.draws, record.batch, record.steps)
@@ -174,6 +177,8 @@ class DriftAccumulator:
             self.gradients = gradient_figures(found, segment)
         for tally in self.tallies:
             tally.add(segment, found)
+        if self.watch:
+            self.watch(segment, found, errors)
         return errors
 
     def sections(self) -> Iterator[Section]:
@@ -187,9 +192,8 @@ class RowAccumulator(DriftAccumulator):
 
     def __init__(self, box: BlackBox, untimed: BlackBox, case: Case) -> None:
         """`untimed` is the same row implemented anew, for experiments whose time does not count."""
-        super().__init__(box, case, TALLIES)
-        self.untimed = untimed
-        self.flagged = FlaggedSegments()
+        self.untimed, self.flagged = untimed, FlaggedSegments()
+        super().__init__(box, case, TALLIES, self.flagged.watch)
         self.reruns: list[DriftAccumulator] = []
         self.output_dtype: str | None = None
         self.repeats: Repeats | None = None
@@ -211,11 +215,6 @@ class RowAccumulator(DriftAccumulator):
         for rerun in self.reruns:
             rerun.run(segment)
         return found, errors
-
-    def add(self, segment: ReferenceSegment, found: Result) -> Tensor:
-        errors = super().add(segment, found)
-        self.flagged.watch(segment, found, errors)
-        return errors
 
     def sections(self) -> Iterator[Section]:
         if self.flips.count:
