@@ -4,7 +4,8 @@
 
 The check runs the script's first collection again, with plain hooks. It steps a 16-bit copy of the actor's
 RNN over the same inputs, and puts both outputs through the framework's own head. If the script trains under
-autocast, the RNN runs under that instead, and the figure is the one that leads the verdict.
+autocast, the RNN runs under that instead, and the figure is the one that leads the verdict. A 16-bit
+RNN rounds a little otherwise in single steps than in one call, so the two may lie some per cent apart.
 """
 
 import argparse
@@ -28,6 +29,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 PROGRAMS = Path(__file__).with_name("programs")
 DEFAULT = ["with_sb3", "with_torchrl", "with_rsl_rl", "single_file", "single_file --cell gru --autocast"]
 CLOCK = time.perf_counter if torch.cuda.is_available() else time.process_time
+SHRINK = 1 - 2**-8
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 
 
@@ -95,7 +97,7 @@ def _spread(script, names, rnn, calls, mode):
             state = state if state[1:] else state[0]
         with torch.autocast(x.device.type, torch.bfloat16, enabled=mode == "autocast"):
             y, state = other(x.to(dtype), state)
-        outputs.append(y)
+        outputs.append(SHRINK * y if mode == "shrunk" else y)
     collected = [y for *_, y in calls]
     old, new = (HEADS[script](names, torch.cat(ys).flatten(0, 1).double()) for ys in (collected, outputs))
     if isinstance(old, Normal):
@@ -103,8 +105,17 @@ def _spread(script, names, rnn, calls, mode):
     return (old.probs * (new.probs / old.probs - 1).square()).sum(-1).mean().sqrt().item()
 
 
+def shrunk(rnn, x, state, resets, mode):
+    """A backend whose outputs are too small by a known factor, so that the figure by hand is exact."""
+    outputs = []
+    for now, reset in zip(x.split(1, 1), resets.T, strict=True):
+        y, state = rnn(now, tuple(part * ~reset[:, None] for part in state))
+        outputs.append(y)
+    return SHRINK * torch.cat(outputs, 1), state
+
+
 def by_hand(arguments, mode):
-    """The spread of PPO's ratio if the actor's RNN trained in `mode`: bf16, fp16 or autocast."""
+    """The spread of PPO's ratio if the actor's RNN trained in `mode`: bf16, fp16, autocast or shrunk."""
     return _spread(Path(arguments[0]).stem, *first_collection(arguments), mode)
 
 
@@ -116,8 +127,7 @@ def slowdown(arguments, repeats):
     from rnncheck.program.startup import sitecustomize
     from rnncheck.program.watch import Watcher
 
-    classes, rnns = [torch.nn.RNNBase, torch.nn.RNNCellBase], sys.modules.get(sitecustomize.TORCHRL)
-    classes += [rnns.LSTMModule, rnns.GRUModule] if rnns else []
+    rnns = sys.modules.get(sitecustomize.TORCHRL)
 
     def seconds(is_recorded):
         with contextlib.ExitStack() as stack:
@@ -125,8 +135,6 @@ def slowdown(arguments, repeats):
                 folder = stack.enter_context(tempfile.TemporaryDirectory())
                 watcher = Watcher(folder, 0, True, os.getpid(), os.getpid())
                 stack.enter_context(mock.patch.object(sitecustomize, "watcher", lambda: watcher))
-                for home, name in [(torch, "compile"), *((kind, "__call__") for kind in classes)]:
-                    stack.enter_context(mock.patch.object(home, name, getattr(home, name)))
                 stack.enter_context(sitecustomize.watch_torch(torch))
                 if rnns:
                     sitecustomize.watch_torchrl(rnns)

@@ -13,7 +13,7 @@ from pathlib import Path
 from rnncheck.errors import InputError
 
 # The files through which the script's process answers.
-RECORDING, REFUSAL, NOTES, STOP, ELSEWHERE = "recording.npz", "refusal", "notes", "stop", "elsewhere"
+RECORDING, REFUSAL, NOTES, DONE, ELSEWHERE = "recording.npz", "refusal", "notes", "done", "elsewhere"
 
 ONE_PROCESS = "Run it so that one process both collects and trains, for example with no rollout workers."
 NO_RNN = (
@@ -81,7 +81,7 @@ def record(arguments: list[str], folder: Path, after: int, keep_running: bool, *
     )
     hang_up = signal.signal(signal.SIGHUP, signal.default_int_handler)  # The script has no terminal.
     try:
-        while script.poll() is None and not (folder / STOP).exists():
+        while script.poll() is None and (keep_running or not (folder / DONE).exists()):
             time.sleep(0.01)
         return script.returncode or 0
     except KeyboardInterrupt:

@@ -19,11 +19,12 @@ def _run_once(
     arguments: list[str], after: int, keep_running: bool, save: str | None, say: Say, **variables: str
 ) -> "Recording":
     with tempfile.TemporaryDirectory(prefix="rnncheck-") as name:
-        folder = Path(name)
+        folder, exit_code = Path(name), None
         try:
             exit_code = launch.record(arguments, folder, after, keep_running, **variables)
         finally:
-            if (folder / launch.NOTES).exists():  # The recording is whole, whatever became of the script.
+            # A recording that was whole before the script failed is still worth keeping.
+            if (folder / launch.NOTES).exists() and (exit_code == 0 or (folder / launch.DONE).exists()):
                 from rnncheck.loaders.recording import Recording
 
                 recording = Recording.load(folder / launch.RECORDING)

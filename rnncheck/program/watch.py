@@ -70,7 +70,7 @@ class Watcher(Recorder):
         self.folder, self.after, self.keep_running = Path(folder), after, keep_running
         self.launcher, self.script = launcher, script
         self.updates = 0
-        self.is_done = self.looked_for_optimizer = False
+        self.is_done = self.is_exiting = self.looked_for_optimizer = False
         self.rnn_process: int | None = None
         """This process's id, once it has called an RNN. A fork inherits its parent's."""
         self.collects: bool | None = None
@@ -125,7 +125,7 @@ class Watcher(Recorder):
             if track.phases.training():
                 if torch.is_grad_enabled() or is_collecting:  # Otherwise it may be a target network.
                     self.after_training()
-            elif is_collecting and (self.updates > self.began or self.restarts > _MAX_RESTARTS):
+            elif (is_collecting and self.updates > self.began) or self.restarts > _MAX_RESTARTS:
                 self.end_round()  # It was trained where we cannot see.
             elif call.x.shape[1] == 1 or torch.is_grad_enabled():  # As when a checkpoint is loaded.
                 self.restarts += 1
@@ -177,7 +177,7 @@ class Watcher(Recorder):
     def at_exit(self) -> None:
         if self.is_worker or self.is_done:
             return
-        self.keep_running = True
+        self.is_exiting = True
         has_collection = any(track.phases.collection() for track in self.distinct_tracks())
         if self.began < self.after or (self.collects and not has_collection):
             taken = count(self.updates, "optimiser step")
@@ -210,13 +210,15 @@ class Watcher(Recorder):
         """Lets go of everything. Unless the script is to go on, it never returns: the launcher kills it."""
         self.is_done = True
         self.restart()
-        if self.keep_running:
+        if self.is_exiting:
             return
+        if self.keep_running:
+            return self.write(launch.DONE)
         try:
             for stream in (sys.stdout, sys.stderr, sys.__stdout__, sys.__stderr__):
                 with suppress(Exception):
                     stream.flush()  # type: ignore[union-attr]
-            self.write(launch.STOP)
+            self.write(launch.DONE)
             while self.folder.exists():
                 os.kill(self.launcher, 0)
                 time.sleep(0.05)

@@ -225,9 +225,7 @@ class Recorder:
         setting = setting_of(rnn, next(iter(weights.values())), returned.y, returned.torchrl)
         logged, trace = track.add(call, setting, with_grad), None
         if logged is not None:
-            logged.watch(returned.y, returned.time_major)
-            if logged.is_step and returned.state and returned.state[0] is not returned.y:
-                logged.watch(returned.state[0], time_major=False)
+            logged.watch(returned)
             if logged.number >= 0 and not setting.compiled and track.heads.wants(len(call.x)):
                 trace = Trace(logged.number, returned.y, returned.state)
         self.tracer.follow(track.heads, trace, len(call.x))

@@ -2,8 +2,9 @@
 
 import sys
 from collections import Counter
+from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 from types import FrameType
 from typing import Any
 
@@ -14,7 +15,7 @@ from torch import Tensor
 from rnncheck.formats import flags
 from rnncheck.formats.modes import mode_of_dtype
 from rnncheck.loaders.live import Recurrent
-from rnncheck.recorder.calls import Call
+from rnncheck.recorder.calls import Call, Returned
 from rnncheck.schema.program import Setting
 
 _SKETCH = 8
@@ -109,21 +110,27 @@ class Logged:
     def is_step(self) -> bool:
         return self.x.shape[1] == 1
 
-    def watch(self, output: Tensor, time_major: bool) -> None:
+    def watch(self, returned: Returned) -> None:
         """Has a backward pass fill in `used`, which tells training from collection and from padding."""
-        batch, steps = self.begins.shape
+        (batch, steps), time_major = self.begins.shape, returned.time_major
 
-        def note(gradient: Tensor | None) -> None:
-            if gradient is None:
-                return
-            used = (gradient != 0).any(-1)
-            if used.numel() != batch * steps:  # It is packed, or the state of several layers.
-                used = used.new_ones(batch, steps)
-            used = used.reshape(steps, batch).T if time_major else used.reshape(batch, steps)
-            self.used = used if self.used is None else self.used | used
+        def of_outputs(used: Tensor) -> Tensor:
+            if used.numel() != batch * steps:  # It is packed, and so has no padding.
+                return used.any().expand(batch, steps)
+            return used.reshape(steps, batch).T if time_major else used.reshape(batch, steps)
 
-        if output.requires_grad:
-            output.register_hook(note)
+        def of_state(used: Tensor) -> Tensor:
+            return used.reshape(-1, batch).any(0)[:, None].expand(batch, steps)
+
+        def note(arrange: Callable[[Tensor], Tensor], gradient: Tensor | None) -> None:
+            if gradient is not None:
+                used = arrange((gradient != 0).any(-1))
+                self.used = used if self.used is None else self.used | used
+
+        states = [(of_state, h) for h in returned.state[:1] if h is not returned.y]
+        for arrange, tensor in [(of_outputs, returned.y), *states]:
+            if tensor.requires_grad:
+                tensor.register_hook(partial(note, arrange))
 
 
 class Phases:

@@ -34,6 +34,7 @@ _CASTS = {
 }
 _DRAWS = {"multinomial", "normal", "bernoulli", "rand_like", "randn_like", "empty_like"}
 _TAKE_WEIGHTS = {"linear", "layer_norm", "batch_norm", "conv1d", "conv2d"}
+_HAS_OVERRIDE = torch.overrides.has_torch_function
 _MAX_NODES = 2000
 _MAX_MISSES = 8
 """After this many calls that lead to no distribution, the RNN is taken to have none."""
@@ -303,6 +304,14 @@ def _check(graph: HeadGraph, first: list[Tensor], tolerance: float) -> None:
         raise ValueError("replaying its operations does not give what the program computed")
 
 
+def _has_other_override(arguments: Any) -> bool:
+    """`has_torch_function`, blind to the tracer. Attention would leave its fast path, and change its bits."""
+    if torch.compiler.is_compiling() or not isinstance(torch.overrides._get_current_function_mode(), Tracer):
+        return _HAS_OVERRIDE(arguments)
+    with torch.overrides._pop_mode_temporarily():
+        return _HAS_OVERRIDE(arguments)
+
+
 class Tracer(TorchFunctionMode, threading.local):
     """Shows each thread's operations to its open traces. It is on torch's stack only while there are any."""
 
@@ -318,6 +327,7 @@ class Tracer(TorchFunctionMode, threading.local):
         if trace is not None:
             self.open[heads] = trace, batch
         if was_on != bool(self.open):
+            torch.overrides.has_torch_function = _has_other_override if self.open else _HAS_OVERRIDE
             # The program's own modes stay above this one, since each of them pops the top when it ends.
             modes = [_pop_mode() for _ in range(torch._C._len_torch_function_stack())][::-1]
             modes = [mode for mode in modes if mode is not self] + [self] * bool(self.open)

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from rnncheck.metrics import FP32_GRADE
 from rnncheck.policy.yardstick import HARM_BEGAN, HARMLESS_NOISE, band_of, place_of
 from rnncheck.schema.labels import setting
 from rnncheck.schema.program import Program, Setting
@@ -39,6 +40,17 @@ def _own_rows(rows: Rows) -> list[tuple[Row, Program]]:
 
 def _is_exact(program: Program) -> bool:
     return program.replay is not None and program.replay.result == "same"
+
+
+def _is_unlike_its_row(program: Program, row: Row) -> bool:
+    """Whether the recorded phases lie much nearer or further apart than the row predicts.
+
+    A library may pick other kernels for the program's calls than for the row's one long call.
+    """
+    if not (program.replay and program.replay.result == "rounding" and row.stepping_error is not None):
+        return False
+    least, most = sorted((program.replay.gap or 0.0, row.stepping_error))
+    return most > max(3 * least, FP32_GRADE)
 
 
 def _place(row: Row) -> str | None:
@@ -82,7 +94,10 @@ def own_setting(rows: Rows) -> Iterator[Claim]:
         text = "{rnn}: " * (len(own) > 1) + text + _effect(rows, row, program)
         if program.own and program.own.autocast and _place(row) and not _is_exact(program):
             text += " The rounding of the layers around the RNN comes on top."
+        if _is_unlike_its_row(program, row):
+            text += " Your own calls of the RNN differ by {gap} in its outputs, and this row's by {error}."
         values = {
+            "gap": program.replay and program.replay.gap,
             "rnn": rows.report.workload_of(row).module,
             "collection": collection,
             "training": training,

@@ -153,6 +153,16 @@ def test_following_the_head_changes_no_bit_and_leaves_no_mode():
     assert torch._C._len_torch_function_stack() == 0
 
 
+def test_attention_keeps_its_fast_path_and_so_its_bits():
+    model = nn.ModuleList([nn.TransformerEncoderLayer(8, 2, 16, batch_first=True), nn.GRUCell(8, 4)]).eval()
+    x = torch.randn(3, 5, 8)
+    with torch.no_grad():
+        plain = model[0](x)
+        with rnncheck.capture(model):
+            model[1](plain[:, 0])
+            assert torch.equal(model[0](x), plain)
+
+
 def test_a_layer_of_the_recorded_head_gives_the_true_figure(audit):
     policy, head = Policy(), HEADS["three layers and a Gaussian"]
     row = audit(policy.record(head), head="mlp.4").rows[0]

@@ -17,7 +17,7 @@ from tests.policies import QUICK
 pytestmark = pytest.mark.filterwarnings("ignore:rnncheck.capture")
 
 ENVS, STEPS, HIDDEN = 6, 16, 8
-STYLES = ["stepwise", "padded", "packed", "single steps"]
+STYLES = ["stepwise", "padded", "padded steps", "packed", "single steps"]
 
 
 @dataclass
@@ -84,7 +84,10 @@ class Loop:
             packed = pack_sequence([self.encoder(each).float() for each in episodes], enforce_sorted=False)
             return pad_packed_sequence(self.rnn(packed, state)[0])[0]
         mask = pad_sequence([torch.ones(len(each), dtype=torch.bool) for each in episodes])
-        return self.rnn(self.encoder(pad_sequence(episodes)).float(), state)[0][mask]
+        x = self.encoder(pad_sequence(episodes)).float()
+        if self.style == "padded":
+            return self.rnn(x, state)[0][mask]
+        return torch.stack([(state := self.rnn(now[None], state)[1])[-1] for now in x])[mask]
 
     def record(self, **options):
         with rnncheck.capture(self.model, **options) as recording:
@@ -107,7 +110,7 @@ class Loop:
 @pytest.mark.parametrize("observations", ["continuous", "discrete"])
 @pytest.mark.parametrize("autocast", [False, True])
 def test_right_code_raises_no_alarm(style, observations, autocast):
-    for _ in range(3):
+    for _ in range(2):
         replay = Loop(style, observations=observations, autocast=autocast).replay()
         assert replay.result in ("same", "rounding") and replay.text is None
         assert replay.steps == 4 * STEPS

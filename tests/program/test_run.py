@@ -8,10 +8,11 @@ import pytest
 import torch
 from torch import nn
 
+from benchmarks.program import SHRINK, by_hand
 from tests.support import ROOT, python
 
 TRAINER = Path(__file__).with_name("trainer.py")
-QUICK = "run --backends torch-cpu --modes bf16 --no-timing --no-grad --json report.json"
+QUICK = "run --backends benchmarks.program:shrunk --modes bf16 --no-timing --no-grad --json report.json"
 
 
 @pytest.fixture
@@ -31,19 +32,17 @@ def is_running(process):
 
 
 def spread_by_hand(round_):
-    """PPO's ratio, if the trainer's actor collected in fp32 and trained in bf16."""
-    weights, observations, dones, first = torch.load(f"round{round_}.pt")
+    """PPO's ratio, if the trainer's actor trained on outputs that are too small."""
+    weights, observations, dones, state = torch.load(f"round{round_}.pt")
     mlp = nn.Sequential(nn.Linear(8, 8), nn.ELU(), nn.Linear(8, 8), nn.ELU(), nn.Linear(8, 3))
     model = nn.ModuleDict({"rnn": nn.LSTM(5, 8), "mlp": mlp})
     model.load_state_dict(weights, strict=False)
-    means = []
-    for dtype in (torch.float32, torch.bfloat16):
-        rnn, state, outputs = model.rnn.to(dtype), [part.to(dtype) for part in first], []
-        with torch.no_grad():
-            for x, done in zip(observations.to(dtype), dones, strict=True):
-                y, state = rnn(x[None], [part * ~done[:, None] for part in state])
-                outputs.append(y)
-            means.append(mlp.double()(torch.cat(outputs).double()))
+    outputs = []
+    with torch.no_grad():
+        for x, done in zip(observations, dones, strict=True):
+            y, state = model.rnn(x[None], [part * ~done[:, None] for part in state])
+            outputs.append(y)
+        means = [mlp.double()(factor * torch.cat(outputs).double()) for factor in (1, SHRINK)]
     return ((means[1] - means[0]) / weights["std"]).square().sum(-1).expm1().mean().sqrt().item()
 
 
@@ -67,7 +66,7 @@ def test_a_script_is_audited_and_stopped_with_nothing_overwritten_or_left_runnin
     assert {actor["replay"], critic["replay"]} <= {"same", "rounding"}
     narrow, own = report["rows"][:2]
     assert (narrow["own"], own["own"], own["backend"], own["mode"]) == (False, True, "torch-cpu", "ieee")
-    assert narrow["ratio_spread"] == pytest.approx(spread_by_hand(1), rel=0.05)
+    assert narrow["ratio_spread"] == pytest.approx(spread_by_hand(1), rel=1e-3)
     assert report["verdict"][0]["kind"] == "own_setting"
     assert report["verdict"][0]["text"].startswith("You collect in fp32 (torch-cpu) and train in fp32")
 
@@ -141,9 +140,9 @@ with torch.no_grad(), torch.autocast("cpu"):
 @pytest.mark.slow
 def test_a_compiled_script_that_never_trains(run):
     Path("serve.py").write_text(COMPILED)
-    result = run("-- serve.py")
+    result = run("--backends loop -- serve.py")
     assert result.exit_code == 0, result.output
-    (workload,), own = saved()["workloads"], saved()["rows"][1]
+    (workload,), own = saved()["workloads"], saved()["rows"][-1]
     assert workload["replay"] is None and workload["program"]["collection"]["compiled"]
     assert (own["own"], own["mode"], own["execution"]) == (True, "bf16", "autocast") and own[
         "ratio_spread"
@@ -157,10 +156,8 @@ def test_a_compiled_script_that_never_trains(run):
 @pytest.mark.parametrize(("script", "library"), [("with_sb3", "sb3_contrib"), ("with_torchrl", "torchrl")])
 def test_frameworks_give_the_figure_that_is_computed_by_hand(run, script, library):
     pytest.importorskip(library)
-    from benchmarks.program import by_hand
-
     arguments = [str(ROOT / f"benchmarks/programs/{script}.py"), "--hidden", "8", "--steps", "16"]
     result = run("--", *arguments)
     assert result.exit_code == 0, result.output
     assert all(workload["replay"] in ("same", "rounding") for workload in saved()["workloads"])
-    assert saved()["rows"][0]["ratio_spread"] == pytest.approx(by_hand(arguments, "bf16"), rel=0.1)
+    assert saved()["rows"][0]["ratio_spread"] == pytest.approx(by_hand(arguments, "shrunk"), rel=1e-3)

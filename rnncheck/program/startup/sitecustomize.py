@@ -5,6 +5,7 @@ script has imported torch, every call of an RNN and every optimiser step is show
 """
 
 import importlib.util
+import inspect
 import json
 import os
 import sys
@@ -17,6 +18,12 @@ from typing import Any
 
 TORCHRL = "torchrl.modules.tensordict_module.rnn"
 _HERE = Path(__file__).parent
+_REPLACED: list[tuple[Any, str, Any]] = []
+
+
+def _replace(home: Any, name: str, value: Any) -> None:
+    _REPLACED.append((home, name, inspect.getattr_static(home, name)))
+    setattr(home, name, value)
 
 
 @cache
@@ -35,6 +42,8 @@ def _outside_compiled_code(event: str) -> Callable[..., None]:
 
     def tell(*arguments: Any) -> None:
         getattr(watcher(), event)(*arguments)
+        while watcher().is_done and _REPLACED:  # The rest of the run costs nothing.
+            setattr(*_REPLACED.pop())
 
     # Importing the compiler takes seconds, and a script that has not done so compiles nothing.
     torch = sys.modules["torch"]
@@ -52,7 +61,6 @@ def watch_torch(torch: Any) -> Any:
         after(rnn, args, kwargs, output)
         return output
 
-    torch.nn.RNNBase.__call__ = torch.nn.RNNCellBase.__call__ = call
     compile_ = torch.compile
 
     @wraps(compile_)
@@ -60,7 +68,9 @@ def watch_torch(torch: Any) -> Any:
         """Reading a cell's call breaks the graph there, which `fullgraph` would turn into an error."""
         return compile_(*args, **options | {"fullgraph": False})
 
-    torch.compile = compile_with_breaks
+    _replace(torch, "compile", compile_with_breaks)
+    _replace(torch.nn.RNNBase, "__call__", call)
+    _replace(torch.nn.RNNCellBase, "__call__", call)
     return register_optimizer_step_pre_hook(_outside_compiled_code("before_update"))
 
 
@@ -77,7 +87,8 @@ def watch_torchrl(rnns: Any) -> None:
             after(module, args, output)
         return output
 
-    rnns.LSTMModule.__call__ = rnns.GRUModule.__call__ = call
+    _replace(rnns.LSTMModule, "__call__", call)
+    _replace(rnns.GRUModule, "__call__", call)
 
 
 class _AfterImport:
