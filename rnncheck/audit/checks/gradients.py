@@ -13,13 +13,12 @@ from rnncheck.audit.checks.context import (
     INCONCLUSIVE,
     CheckContext,
     CheckResult,
+    Pair,
     gravest,
     not_checked,
     violated,
 )
-from rnncheck.audit.checks.forward import alternate_rows, early_steps
-from rnncheck.audit.checks.pairs import Pair
-from rnncheck.audit.checks.resets import calls_with_resets, padded
+from rnncheck.audit.checks.forward import alternate_rows, calls_with_resets, early_steps, padded
 from rnncheck.audit.checks.tolerance import JITTERS, Tolerance
 from rnncheck.audit.reference import TF32_UNIT
 from rnncheck.backends.runner import Cotangent, Result, initial_name

@@ -7,7 +7,7 @@ from functools import partial
 from typing import Literal
 
 from rnncheck.audit.blackbox import SHORT
-from rnncheck.audit.checks import forward, gradients, resets, rollout
+from rnncheck.audit.checks import forward, gradients, rollout
 from rnncheck.audit.checks.calls import TOO_MUCH, CannotTell, Refused
 from rnncheck.audit.checks.context import INCONCLUSIVE, CheckContext, CheckResult, Usage, gravest, not_checked
 from rnncheck.audit.checks.rollout import FlaggedSegments
@@ -38,9 +38,9 @@ CHECKS = {
     "rows": Check(forward.rows),
     "initial_state": Check(forward.initial_state, needs=("initial state",)),
     "final_state": Check(forward.final_state, rollout.final_state, needs=("final state",)),
-    "resets": Check(resets.resets, builds_on=("causality", "rows")),
+    "resets": Check(forward.resets, builds_on=("causality", "rows")),
     "split": Check(forward.split, needs=("initial state", "final state"), builds_on=("final_state",)),
-    "padding": Check(resets.padding, builds_on=("causality", "final_state")),
+    "padding": Check(forward.padding, builds_on=("causality", "final_state")),
     "outliers": Check(forward.outliers, rollout.outliers),
     "gradients": Check(gradients.gradients, rollout.gradients, needs=("backward",), builds_on=("equations",)),
     "reset_gradients": Check(
@@ -161,8 +161,8 @@ def run_checks(
     state_gradients, reasons = outcomes["state_gradients"], {}
     if state_gradients.error is None and state_gradients.note:
         reasons["state_grad_error"] = state_gradients.note
-    if resets.runs_through_padding(implementation, usage):
-        reasons["final_errors"] = resets.NO_LENGTHS
+    if forward.runs_through_padding(implementation, usage):
+        reasons["final_errors"] = forward.NO_LENGTHS
     if not faults and (doubt := _doubt(outcomes, contexts[0])):
         reasons["wrong"] = doubt
     return CheckFigures(
