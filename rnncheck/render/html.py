@@ -1,7 +1,7 @@
 """The report as one page that needs no other file, script or network."""
 
 import base64
-from collections.abc import Callable, Mapping
+from collections.abc import Iterable
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
@@ -12,22 +12,9 @@ from rnncheck.schema.report import Report
 from rnncheck.text import printable
 from rnncheck.verdict.rows import Rows
 
-_Plots = Mapping[str, Callable[[Rows, str, str], bytes | None]]
-_LEADING_PLOTS: _Plots = {
-    "Error against age, in the long episode": plots.long_episode,
-    "Error against age, in the workload's episodes": plots.error_against_age,
-    "KL against decoded length": plots.kl_against_length,
-    "KL against the size of the state": plots.kl_against_bytes,
-}
-_OTHER_PLOTS: _Plots = {
-    "The policy: the PPO ratio before any update": plots.policy_ratio,
-    "Bias, with 95% intervals where there are any": plots.gain_with_intervals,
-    "Error against speed, for measured rows": plots.error_against_speed,
-}
 
-
-def _drawn(titled: _Plots, rows: Rows, workload: str) -> list[tuple[str, str]]:
-    images = ((title, plot(rows, workload, "svg")) for title, plot in titled.items())
+def _drawn(wanted: Iterable[plots.Plot], rows: Rows, workload: str) -> list[tuple[str, str]]:
+    images = ((plot.title, plot(rows, workload, "svg")) for plot in wanted)
     return [(title, base64.b64encode(image).decode()) for title, image in images if image]
 
 
@@ -56,9 +43,9 @@ def render(report: Report) -> str:
                 "name": name,
                 "description": description,
                 "episodes": overview.episodes(report, [name]),
-                "leading_plots": _drawn(_LEADING_PLOTS, rows, name),
+                "leading_plots": _drawn(plots.LEADING, rows, name),
                 "summary": summary_tables(rows, name),
-                "other_plots": _drawn(_OTHER_PLOTS, rows, name),
+                "other_plots": _drawn(plots.OTHERS, rows, name),
                 "details": detail_tables(rows, name),
             }
             for name, description in overview.workloads(report).items()

@@ -1,9 +1,10 @@
-"""The plots. Each takes a workload's name, and gives None if its rows have no such figures."""
+"""The plots of the HTML page, which are listed at the end."""
 
 import io
 import math
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from functools import partial
 from itertools import cycle
 from typing import Any
@@ -20,7 +21,7 @@ from rnncheck.render.tables import mark, mark_notes, remarks
 from rnncheck.schema.labels import setting
 from rnncheck.schema.row import Row
 from rnncheck.text import number, printable
-from rnncheck.verdict.rows import PASS_WORDS, Pass, Rows, curve_of, grouped, timed
+from rnncheck.verdict.rows import PASS_WORDS, Rows, curve_of, grouped, timed
 
 # Colour tells modes apart, in a palette that suits colour blindness, and marker shape tells the rest.
 _PALETTE = ["#0072b2", "#d55e00", "#009e73", "#e69f00", "#56b4e9", "#cc79a7", "#000000", "#7f5a28"]
@@ -42,7 +43,10 @@ _LONGEST_NAME = 36
 _PANELS_IN_A_LINE = 2
 _INCHES_PER_NAME = 0.22
 
-Draw = Callable[[Axes, Rows, list[Row]], None]
+Curve = dict[int, float]
+"""Errors, by the step at which their window ends."""
+_COINCIDE = 1.12
+"""The factor within which curves would be drawn on top of each other."""
 
 
 def names(rows: Rows, row: Row) -> list[str]:
@@ -64,26 +68,40 @@ def look(rows: Rows, row: Row) -> dict[str, Any]:
     return {"color": colour, "marker": marker, "markerfacecolor": "white" if row.emulated else colour}
 
 
-def picture(rows: Rows, lines: Sequence[Row], draw: Draw, image: str, share_y: bool = True) -> bytes | None:
-    """A `png` or an `svg` with one panel for each cell. None if there is nothing to draw."""
+@dataclass(frozen=True)
+class Plot:
+    """A picture of one workload, with a panel for each cell."""
+
+    title: str
+    shows: Callable[[Row], object]
+    """Whether a row has something to draw."""
+    draw: Callable[[Axes, Rows, list[Row]], None]
+    share_y: bool = True
+
+    def __call__(self, rows: Rows, workload: str, image: str = "png") -> bytes | None:
+        """The `png` or the `svg`. None if there is nothing to draw."""
+        ran = (row for row in rows.distinct(rows.named) if row.workload == workload and row.status == "ok")
+        lines = list(filter(self.shows, ran))
+        return _picture(self, rows, lines, image) if lines else None
+
+
+def _picture(plot: Plot, rows: Rows, lines: list[Row], image: str) -> bytes:
     by_cell = grouped(lines, lambda row: row.cell)
-    if not by_cell:
-        return None
     across = min(len(by_cell), _PANELS_IN_A_LINE)
     down = math.ceil(len(by_cell) / across)
     most_names = max(sum(len(names(rows, row)) for row in group) for group in by_cell.values())
     with mpl.rc_context(_STYLE), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing")
-        height = max(3.8 if share_y else 2.4, 1.2 + _INCHES_PER_NAME * most_names)
+        height = max(3.8 if plot.share_y else 2.4, 1.2 + _INCHES_PER_NAME * most_names)
         figure = Figure(figsize=(10, height * down), layout="constrained")
-        panels = list(figure.subplots(down, across, sharex=True, sharey=share_y, squeeze=False).flat)
+        panels = list(figure.subplots(down, across, sharex=True, sharey=plot.share_y, squeeze=False).flat)
         for axes, group in zip(panels, by_cell.values(), strict=False):
-            draw(axes, rows, group)
+            plot.draw(axes, rows, group)
             workload = rows.report.workload_of(group[0])
-            title = f"{printable(cell_name(workload.cell))}, B={workload.batch} {widths(workload)}"
+            title = f"{cell_name(workload.cell)}, B={workload.batch} {widths(workload)}"
             if model := workload.language_model:
-                title = f"{printable(model.family)}, B={workload.batch}"
-            axes.set_title(title, loc="left", fontweight="bold")
+                title = f"{model.family}, B={workload.batch}"
+            axes.set_title(printable(title), loc="left", fontweight="bold")
             axes.tick_params(labelbottom=True, labelleft=True)
         for axes in panels[len(by_cell) :]:
             axes.remove()
@@ -154,48 +172,13 @@ def log_x(axes: Axes, label: str, base: int) -> None:
     axes.set_xlabel(label)
 
 
-Curve = dict[int, float]
-"""Errors, by the step at which their window ends."""
-
-_COINCIDE = 1.12
-"""The factor within which curves would be drawn on top of each other."""
-
-
-def _lines(rows: Rows, workload: str) -> list[Row]:
-    return [row for row in rows.distinct(rows.named) if row.workload == workload and row.status == "ok"]
-
-
-def _curve(prefix: str, row: Row) -> Curve:
-    return {step: error for step, error in curve_of(row, prefix).items() if error and error > 0 and step > 0}
-
-
-def _curves(rows: Rows, workload: str, image: str, prefix: str, x_label: str) -> bytes | None:
-    curve = partial(_curve, prefix)
-    lines = [row for row in _lines(rows, workload) if curve(row)]
-    return picture(rows, lines, partial(_draw_curves, curve=curve, x_label=x_label), image)
-
-
-def long_episode(rows: Rows, workload: str, image: str = "png") -> bytes | None:
-    return _curves(rows, workload, image, "long_curve", "age: steps since the episode began")
-
-
-def error_against_age(rows: Rows, workload: str, image: str = "png") -> bytes | None:
-    return _curves(rows, workload, image, "age", "age: steps since the last reset")
-
-
-def gain_with_intervals(rows: Rows, workload: str, image: str = "png") -> bytes | None:
-    lines = [row for row in _lines(rows, workload) if row.gain is not None]
-    return picture(rows, lines, _draw_gains, image, share_y=False)
-
-
-def error_against_speed(rows: Rows, workload: str, image: str = "png") -> bytes | None:
-    lines = [row for row in timed(_lines(rows, workload)) if (row.rel_error or 0) > 0]
-    which: Pass = "train" if all(row.train_ms for row in lines) else "forward"
-    return picture(rows, lines, partial(_draw_speeds, which=which), image)
+def _positive(points: Mapping[int, float | None]) -> Curve:
+    """The points that logarithmic axes can show."""
+    return {step: error for step, error in points.items() if error and error > 0 and step > 0}
 
 
 def _kl_curve(row: Row) -> Curve:
-    return {step: kl for step, kl in zip(row.kl_curve_steps, row.kl_curve, strict=False) if kl and kl > 0}
+    return _positive(dict(zip(row.kl_curve_steps, row.kl_curve, strict=False)))
 
 
 def _kl_axis(axes: Axes, rows: Rows, kls: list[float]) -> None:
@@ -207,31 +190,28 @@ def _kl_axis(axes: Axes, rows: Rows, kls: list[float]) -> None:
     axes.set_ylabel("KL from an fp32 state")
 
 
-def kl_against_length(rows: Rows, workload: str, image: str = "png") -> bytes | None:
-    def draw(axes: Axes, rows: Rows, lines: list[Row]) -> None:
-        _draw_curves(axes, rows, lines, _kl_curve, "decoded steps")
-        _kl_axis(axes, rows, [kl for row in lines for kl in _kl_curve(row).values()])
-
-    return picture(rows, [row for row in _lines(rows, workload) if _kl_curve(row)], draw, image)
+def _draw_kl_curves(axes: Axes, rows: Rows, lines: list[Row]) -> None:
+    _draw_curves(_kl_curve, "decoded steps", axes, rows, lines)
+    _kl_axis(axes, rows, [kl for row in lines for kl in _kl_curve(row).values()])
 
 
-def kl_against_bytes(rows: Rows, workload: str, image: str = "png") -> bytes | None:
-    def draw(axes: Axes, rows: Rows, lines: list[Row]) -> None:
-        points = [
-            (" " + names(rows, row)[0], row.state_bytes, row.logit_kl, look(rows, row)) for row in lines
-        ]
-        model = rows.report.workloads[0].language_model
-        if model and (plan := model.plan) and plan.logit_kl > 0:
-            points.append((" plan by layer", plan.state_bytes, plan.logit_kl, {"marker": "*", "color": "k"}))
-        for label, size, kl, style in points:
-            axes.plot([size or 0], [kl or 0], ls="", ms=7, alpha=0.75, label=label, **style)
-        axes.legend(loc="center left", bbox_to_anchor=(1, 0.5), handletextpad=0)
-        axes.set_xlim(left=0)
-        axes.set_xlabel("bytes of one sequence's states")
-        _kl_axis(axes, rows, [kl for _, _, kl, _ in points if kl])
+def _scatter(axes: Axes, points: Sequence[tuple[str, float, float, dict[str, Any]]]) -> None:
+    """Draws each (label, x, y, style), with a legend beside the panel."""
+    for label, x, y, style in points:
+        # A leading space, since matplotlib hides a label that starts with an underscore.
+        axes.plot([x], [y], ls="", ms=7, alpha=0.75, label=" " + label, **style)
+    axes.legend(loc="center left", bbox_to_anchor=(1, 0.5), handletextpad=0)
 
-    lines = [row for row in _lines(rows, workload) if row.state_bytes and (row.logit_kl or 0) > 0]
-    return picture(rows, lines, draw, image)
+
+def _draw_bytes(axes: Axes, rows: Rows, lines: list[Row]) -> None:
+    points = [(names(rows, r)[0], r.state_bytes or 0, r.logit_kl or 0.0, look(rows, r)) for r in lines]
+    model = rows.report.workloads[0].language_model
+    if model and (plan := model.plan) and plan.logit_kl > 0:
+        points.append(("plan by layer", plan.state_bytes, plan.logit_kl, {"marker": "*", "color": "k"}))
+    _scatter(axes, points)
+    axes.set_xlim(left=0)
+    axes.set_xlabel("bytes of one sequence's states")
+    _kl_axis(axes, rows, [kl for _, _, kl, _ in points])
 
 
 _POLICY = {
@@ -240,12 +220,6 @@ _POLICY = {
     "ratio_worst": ("worst", "x", "#555555", 0.2),
 }
 """The name, marker and colour of each field, and its offset from the row's line, so that none is hidden."""
-
-
-def policy_ratio(rows: Rows, workload: str, image: str = "png") -> bytes | None:
-    lines = [row for row in _lines(rows, workload) if row.ratio_spread is not None]
-    has_points = any((row.ratio_spread or 0) > 0 for row in lines)
-    return picture(rows, lines if has_points else [], _draw_policy, image, share_y=False)
 
 
 def _coincide(first: Curve, second: Curve) -> bool:
@@ -266,9 +240,7 @@ def bundles(lines: list[Row], curve: Callable[[Row], Curve]) -> list[list[Row]]:
     return groups
 
 
-def _draw_curves(
-    axes: Axes, rows: Rows, lines: list[Row], curve: Callable[[Row], Curve], x_label: str
-) -> None:
+def _draw_curves(curve: Callable[[Row], Curve], label: str, axes: Axes, rows: Rows, lines: list[Row]) -> None:
     for n, bundle in enumerate(bundles(lines, curve)):
         points = curve(bundle[0])
         axes.plot(
@@ -282,18 +254,16 @@ def _draw_curves(
             gid=f"curve-{n}",
             **look(rows, bundle[0]),
         )
-    log_x(axes, x_label, 2)
+    log_x(axes, label, 2)
     error_axis(axes, [error for row in lines for error in curve(row).values()])
 
 
-def _draw_speeds(axes: Axes, rows: Rows, lines: list[Row], which: Pass) -> None:
-    for row in lines:
-        ms = getattr(row, f"{which}_ms")
-        axes.update_datalim([(ms / 2, 1), (ms * 2, 1)], updatey=False)  # Room for a tick on each side.
-        # A leading space, since matplotlib hides a label that starts with an underscore.
-        label = " " + ", ".join(names(rows, row))
-        axes.plot([ms], [row.rel_error or 0.0], ls="", ms=7, alpha=0.75, label=label, **look(rows, row))
-    axes.legend(loc="center left", bbox_to_anchor=(1, 0.5), handletextpad=0)
+def _draw_speeds(axes: Axes, rows: Rows, lines: list[Row]) -> None:
+    which = "train" if all(row.train_ms for row in lines) else "forward"
+    ms = {row.key: getattr(row, f"{which}_ms") for row in lines}
+    _scatter(axes, [(", ".join(names(rows, r)), ms[r.key], r.rel_error or 0, look(rows, r)) for r in lines])
+    room = [(min(ms.values()) / 2, 1), (max(ms.values()) * 2, 1)]  # For a tick on each side.
+    axes.update_datalim(room, updatey=False)
     log_x(axes, f"ms, {PASS_WORDS[which]} (left is faster)", 2)
     error_axis(axes, [row.rel_error for row in lines if row.rel_error])
 
@@ -325,3 +295,30 @@ def _draw_policy(axes: Axes, rows: Rows, lines: list[Row]) -> None:
     log_x(axes, "distance of the PPO ratio from 1 (no mark: none)", 10)
     if axes.get_lines():
         axes.legend(loc="lower right", bbox_to_anchor=(1, 1), ncols=3, columnspacing=0.8, handletextpad=0)
+
+
+def _against_age(title: str, field: str, label: str) -> Plot:
+    def curve(row: Row) -> Curve:
+        return _positive(curve_of(row, field))
+
+    return Plot(f"Error against age, in {title}", curve, partial(_draw_curves, curve, f"age: {label}"))
+
+
+long_episode = _against_age("the long episode", "long_curve", "steps since the episode began")
+error_against_age = _against_age("the workload's episodes", "age", "steps since the last reset")
+policy_ratio = Plot("The PPO ratio before any update", lambda row: row.ratio_spread, _draw_policy, False)
+error_against_speed = Plot(
+    "Error against speed, for measured rows", lambda row: timed([row]) and row.rel_error, _draw_speeds
+)
+LEADING = (
+    long_episode,
+    error_against_age,
+    Plot("KL against decoded length", _kl_curve, _draw_kl_curves),
+    Plot("KL against the state's size", lambda row: row.state_bytes and (row.logit_kl or 0) > 0, _draw_bytes),
+)
+"""The plots that come before a workload's tables. The `OTHERS` come after."""
+OTHERS = (
+    policy_ratio,
+    Plot("Bias, with 95% intervals where there are any", lambda r: r.gain is not None, _draw_gains, False),
+    error_against_speed,
+)

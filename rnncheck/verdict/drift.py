@@ -51,10 +51,8 @@ def _rollout_is_biased(row: Row) -> bool:
 def is_biased(rows: Rows, row: Row) -> bool:
     """Whether a product truncates, or the outputs are too small or too large beyond chance."""
     share = _BIASED_SHARE_OF_ONE_DRAW if has_weights(rows.report.workload_of(row)) else _BIASED_SHARE
-    is_biased_late = rows.long_episode_counts(row) and _stands_out(
-        row.long_gain, 0, row.long_rel_error, share
-    )
-    return bool(products_that(row, "truncate")) or _rollout_is_biased(row) or is_biased_late
+    is_late = rows.long_episode_counts(row) and _stands_out(row.long_gain, 0, row.long_rel_error, share)
+    return bool(products_that(row, "truncate")) or _rollout_is_biased(row) or is_late
 
 
 def _error_with_rounding(rows: Rows, row: Row) -> float | None:
@@ -183,12 +181,11 @@ def _course(curve: dict[int, float | None], trend: Trend | None, levels_off_at: 
     if not curve:
         return None
     points = [(step, error) for step, error in curve.items() if error and step >= _SETTLED]
-    rises = [(step, after / before) for (step, before), (_, after) in pairwise(points)]
-    for step, rise in rises:
-        if rise > _JUMPS:
-            return Course("jumps", step, rise)
-        if rise > _STEADY:
-            break  # A steep climb, of which no one window is a jump.
+    last_rise = 1.0
+    for (step, before), (_, after) in pairwise(points):
+        if after / before > _JUMPS and last_rise < _STEADY:  # In a steep climb, no one window is a jump.
+            return Course("jumps", step, after / before)
+        last_rise = after / before
     if trend is None:
         return Course("too short")
     if levels_off_at and levels_off_at < max(curve):
@@ -227,15 +224,13 @@ _COURSE_WORDS = {
 
 def _largest(rows: Rows, worst: _Episode) -> Claim:
     row, error, found, is_long = worst
-    is_large = error > LARGE_ERROR
+    workload, is_large = rows.report.workload_of(row), error > LARGE_ERROR
     text = f"The largest error is {'{error:percent}' if is_large else '{error}'}, in {{rows}}"
     text += ", late in the long episode" * is_long + "."
     text += _COURSE_WORDS[found.shape] if found else ""
     if error <= FP32_GRADE:
         text += " That is within fp32's accuracy."
-    elif (
-        found and found.shape == "grows" and not (row.long_curve_steps or rows.report.workload_of(row).inputs)
-    ):
+    elif found and found.shape == "grows" and not (workload.long_steps or workload.inputs or is_long):
         text += " Audit episodes as long as yours."
     values = found._asdict() if found else {}
     return Claim("large_error" if is_large else "largest_error", row, text, error=error, **values)
@@ -268,12 +263,9 @@ def accumulation(rows: Rows) -> Iterator[Claim]:
             growing.append((found.times or 0.0, error, row))
     if growing:
         times, error, row = max(growing, key=lambda each: each[0])
-        where = (
-            f"in {{count}} {'other ' * is_telling}rows, most steeply in {{steepest}}"
-            if growing[1:]
-            else "in {steepest}"
-        )
-        text = f"The error grows as an episode goes on {where}: {{times:factor}} times, to {{error}}."
+        among = f"in {{count}} {'other ' * is_telling}rows, most steeply " if growing[1:] else ""
+        text = f"The error grows as an episode goes on {among}in {{steepest}}: "
+        text += "{times:factor} times, to {error}."
         about = [row for _, _, row in growing]
         yield Claim("growth", about, text, count=len(about), steepest=row, times=times, error=error)
 
@@ -344,14 +336,8 @@ def vmap(rows: Rows) -> Iterator[Claim]:
     for row, other in nearest.values():
         if len({row.output_dtype, other.output_dtype} - {None}) == 2:
             text = "The output is {dtype} in {rows}, but {plain} under {other}. Cast it where that matters."
-            yield Claim(
-                "execution",
-                row,
-                text,
-                dtype=row.output_dtype,
-                plain=other.output_dtype,
-                other=other.execution,
-            )
+            dtypes = {"dtype": row.output_dtype, "plain": other.output_dtype}
+            yield Claim("execution", row, text, (), other=other.execution, **dtypes)
     for row, other in _pairs(rows.stable, "vmap", "autocast"):
         if _above(other.rel_error, row.rel_error, _CLEARLY):
             text = (

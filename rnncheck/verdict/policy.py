@@ -7,7 +7,7 @@ from rnncheck.policy.yardstick import HARM_BEGAN, HARMLESS_NOISE, band_of, place
 from rnncheck.schema.figures import PolicyPart
 from rnncheck.schema.labels import setting
 from rnncheck.schema.row import Row
-from rnncheck.verdict.rows import Claim, Rows
+from rnncheck.verdict.rows import Claim, Rows, grouped
 
 _PARTS: dict[PolicyPart, str] = {
     "rnn": "the RNN alone, not the layers around it",
@@ -15,6 +15,16 @@ _PARTS: dict[PolicyPart, str] = {
     "whole": "the whole policy",
 }
 _BIAS = "{rows}, with a bias against collection (bias_spread) of {bias_spread}."
+_PLACES = {
+    "harmful": f"In the range that cost reward: {_BIAS} At the worst row's level, {{harmed}} of {{cases}} "
+    "cases in rnncheck's PPO study lost reward, up to {most_lost:percent} of it.",
+    "near": f"Near the range that cost reward: {_BIAS} In rnncheck's PPO study, harm began at "
+    "{harm_began}.",
+    "noisy": "Little bias, but more noise than rnncheck's PPO study found harmless: {rows}, with a "
+    "ratio_spread above {harmless_noise}.",
+    "below": f"Below any harm seen in rnncheck's PPO study: {_BIAS} Harm began at {{harm_began}}. That is "
+    "no guarantee for your task.",
+}
 _CURES = " Two cures for {worst}: {arithmetic}; or {collection}."
 
 
@@ -50,52 +60,38 @@ def _matched_collection(row: Row) -> str:
     return f'collect the way you train (check that with --collect "{setting(row)}")'
 
 
+def place_in_study(row: Row) -> str | None:
+    """The row's place in the study: `harmful`, `near`, `noisy` or `below`. None without a `bias_spread`."""
+    if row.bias_spread is None:
+        return None
+    place = place_of(row.bias_spread)
+    is_noisy = row.ratio_spread is None or row.ratio_spread > HARMLESS_NOISE
+    return "noisy" if place == "below" and is_noisy else place
+
+
 def reward(rows: Rows) -> Iterator[Claim]:
     """Where each row's bias against collection stands. The cures are given once, for the worst row."""
-    at_risk: dict[str, list[Row]] = {"harmful": [], "near": []}
-    for row in (row for row in _acting(rows) if row.ratio_spread is not None):
+    acting = [row for row in _acting(rows) if row.ratio_spread is not None]
+    acting.sort(key=lambda row: row.bias_spread or 0, reverse=True)
+    for row in acting:
         if row.bias_spread is None:
             text = "PPO's ratio spreads by {spread} in {rows}. No bias_spread says whether that costs reward."
             yield Claim("policy", row, text, spread=row.ratio_spread)
-        elif (place := place_of(row.bias_spread)) != "below":
-            at_risk[place].append(row)
-        elif (row.ratio_spread or 0) > HARMLESS_NOISE:
-            text = (
-                "Little bias, but more noise than rnncheck's PPO study found harmless: {rows}, with a "
-                "ratio_spread above {harmless}."
-            )
-            yield Claim("policy", row, text, place="noisy", harmless=HARMLESS_NOISE)
-        else:
-            text = (
-                f"Below any harm seen in rnncheck's PPO study: {_BIAS} Harm began at {{harm_began}}. That is "
-                "no guarantee for your task."
-            )
-            yield Claim("policy", row, text, place=place, bias_spread=row.bias_spread, harm_began=HARM_BEGAN)
-
-    for n, (name, group) in enumerate((name, group) for name, group in at_risk.items() if group):
-        group.sort(key=lambda row: row.bias_spread or 0, reverse=True)
-        worst, values = group[0], {"harm_began": HARM_BEGAN}
-        text = (
-            f"Near the range that cost reward: {_BIAS} In rnncheck's PPO study, harm began at {{harm_began}}."
-        )
-        if name == "harmful":
-            values = band_of(worst.bias_spread or 0)._asdict()
-            text = (
-                f"In the range that cost reward: {_BIAS} At {'the highest' if group[1:] else 'that'} level, "
-                "{harmed} of {cases} cases in rnncheck's PPO study lost reward, up to {most_lost:percent} "
-                "of it."
-            )
+    for place, group in grouped(acting, place_in_study).items():
+        worst, is_at_risk = group[0], place in ("harmful", "near")
         yield Claim(
-            "harmful",
+            "harmful" if is_at_risk else "policy",
             group,
-            text + _CURES * (n == 0),
+            _PLACES[place] + _CURES * (is_at_risk and worst is acting[0]),
             (),
-            place=name,
+            place=place,
             bias_spread=[row.bias_spread for row in group],
+            harm_began=HARM_BEGAN,
+            harmless_noise=HARMLESS_NOISE,
             worst=setting(worst),
             arithmetic=_better_arithmetic(worst),
             collection=_matched_collection(worst),
-            **values,
+            **(band_of(worst.bias_spread or 0)._asdict() if place == "harmful" else {}),
         )
 
 
@@ -116,6 +112,5 @@ def scope(rows: Rows) -> Iterator[Claim]:
         if any(row.policy_kl is not None for row in acting) and not is_replayed:
             text += " They do not judge your update's code: rnncheck run does."
         parts = [_PARTS[row.policy_part or "rnn"] for row in acting]
-        yield Claim(
-            "remark", acting, text, parts=parts, collectors=[r.collected_by or "fp32" for r in acting]
-        )
+        collectors = [row.collected_by or "fp32" for row in acting]
+        yield Claim("remark", acting, text, parts=parts, collectors=collectors)

@@ -7,6 +7,7 @@ from benchmarks.plot_long_episode import draw
 from rnncheck import InputError
 from rnncheck.render import plots
 from rnncheck.render.plots import spread
+from rnncheck.schema.row import Row
 from rnncheck.verdict.rows import Rows
 from tests.reports import long_episode, report, row
 
@@ -44,3 +45,14 @@ def test_the_readmes_plot_is_drawn_from_a_saved_report(tmp_path):
     report(row(**long_episode(1e-3, 9))).save(source)
     draw(source, target)
     assert target.read_bytes().startswith(b"\x89PNG")
+
+
+def test_a_language_model_has_its_two_plots_and_no_others():
+    figures = {"workload": "main", "cell": "gla", "backend": "lm", "mode": "ieee", "status": "ok"}
+    figures |= {"state_bytes": 512, "logit_kl": 1e-5, "kl_curve_steps": [8, 16], "kl_curve": [1e-6, 1e-5]}
+    model = {"family": "mamba2", "parameters": 9, "prompt_tokens": 4, "sampled": False}
+    rows = Rows(
+        report(Row(**figures, state_dtype="bf16"), workload={"language_model": model, "floor_kl": 1e-4})
+    )
+    drawn = [image for plot in (*plots.LEADING, *plots.OTHERS) if (image := plot(rows, "main", "svg"))]
+    assert len(drawn) == 2 and all(b"the whole model in bf16" in image for image in drawn)

@@ -77,9 +77,21 @@ def curve(errors, trend, levels_off_at=None):
         (curve([1, 1, 1, 200], "growing"), Course("jumps", 64, 200), "jumps 200x"),
         (curve([1, 100, 100, 100], "flat", 32), Course("jumps", 16, 100), "jumps 100x"),
         (curve([0.1, 0.4, 6.4, 160], "growing"), Course("grows", 16, 1600), "grows 1,600x"),
+        (curve([0.25, 1, 1, 100], "growing"), Course("jumps", 64, 100), "jumps 100x"),
         (curve([1], None), Course("too short"), "too short"),
     ],
-    ids=["steady", "level", "level only at the end", "dip", "1.0x", "jump", "early jump", "runaway", "short"],
+    ids=[
+        "steady",
+        "level",
+        "level only at the end",
+        "dip",
+        "1.0x",
+        "jump",
+        "early jump",
+        "runaway",
+        "late",
+        "short",
+    ],
 )
 def test_the_words_fit_the_curve(made, expected, cell):
     assert long_course(made) == pytest.approx(expected)
