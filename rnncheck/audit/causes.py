@@ -14,8 +14,8 @@ from rnncheck.audit.checks.calls import GROSS, MARGIN, TOO_MUCH, CheckCall
 from rnncheck.audit.checks.tolerance import Tolerance, measure_noise
 from rnncheck.audit.finished import RowContext
 from rnncheck.audit.linear import server_of
-from rnncheck.audit.plain import SERVING, Errors, Pass, nudged, plain_boxes, plain_mode
-from rnncheck.audit.reference import FP32_UNIT, PARTED
+from rnncheck.audit.plain import SERVING, Errors, errors_of, figures_along, nudged, plain_boxes, plain_mode
+from rnncheck.audit.reference import FP32_UNIT, PARTED, Reference
 from rnncheck.backends.protocol import Implementation
 from rnncheck.backends.reference import noisy_reference
 from rnncheck.cells.gated import plain_cell
@@ -87,11 +87,11 @@ class _Rounding:
 
     context: RowContext
     tolerance: Tolerance
-    along: Pass
+    reference: Reference
 
     def explains(self, figure: str, error: float) -> bool:
         if error > TOO_MUCH:  # Rounding does that only where the workload is chaotic at its size.
-            return self.along.reference.sensitivity.amplification * self.tolerance.unit > PARTED
+            return self.reference.sensitivity.amplification * self.tolerance.unit > PARTED
         # A part of the state has few values, so the outputs stand in where it was spared by chance.
         within_reach = any(error <= self._reach.get(name, 0.0) for name in (figure, "rel_error"))
         return within_reach or self.is_redrawn(error)
@@ -110,7 +110,7 @@ class _Rounding:
 
     @cached_property
     def _noise(self) -> float:
-        segment, check_inputs = next(iter(self.along.reference)), self.tolerance.check_inputs
+        segment, check_inputs = next(iter(self.reference)), self.tolerance.check_inputs
         call = CheckCall(segment.network, segment.feed, check_inputs.device)
         call.expected = segment.expected
         return measure_noise(call, self.tolerance.run, (), check_inputs.gate_size).size
@@ -132,7 +132,7 @@ class _Rounding:
         # An approximation that is no rounding explains only what is not plainly wrong.
         most = math.inf if is_probed or self.is_coarse or tolerance.set_unit > FP32_UNIT else GROSS
         forward = replace(box, implementation=replace(box.implementation, no_gradients="not needed"))
-        errors = self.along.largest_errors([forward])
+        errors = errors_of(*figures_along(self.reference, forward))
         return {name: min(margin * error, most) for name, error in errors.items()}
 
 
@@ -142,7 +142,7 @@ class Excess:
 
     context: RowContext
     tolerance: Tolerance
-    passes: Sequence[Pass]
+    references: Sequence[Reference]
     ratios: Mapping[str, float]
     """By figure, the row's error over the expected one."""
 
@@ -194,21 +194,21 @@ class Excess:
 
     def _behind(self, figure: str) -> list[_Rounding]:
         """The ways of calling the backend whose errors are in this figure."""
-        whole = [each for each in self._whole_calls if each.along.gives(figure)]
+        whole = [each for each in self._whole_calls if each.reference.gives(figure)]
         if figure == "decode_error":
             return [self._decode]
         return [*whole, self._decode] if figure == "handover_error" else whole
 
     @cached_property
     def _whole_calls(self) -> list[_Rounding]:
-        return [_Rounding(self.context, self.tolerance, along) for along in self.passes]
+        return [_Rounding(self.context, self.tolerance, each) for each in self.references]
 
     @cached_property
     def _decode(self) -> _Rounding:
         context, usual = self.context, self.tolerance
         box = server_of(context.row.backend, context.backend, context.box, context.audited).decode
         tolerance = Tolerance(box, usual.check_inputs, _bits(usual.set_unit), usual.dtypes)
-        return _Rounding(context, tolerance, self.passes[0])
+        return _Rounding(context, tolerance, self.references[0])
 
 
 def _bits(unit: float) -> int:

@@ -10,8 +10,8 @@ from rnncheck.audit.causes import Excess
 from rnncheck.audit.checks.tolerance import Tolerance
 from rnncheck.audit.finished import RowContext
 from rnncheck.audit.linear import hard_corners
-from rnncheck.audit.plain import Errors, Pass, errors_of, largest, nudged, plain_boxes, plain_mode
-from rnncheck.audit.reference import FP32_UNIT
+from rnncheck.audit.plain import Errors, errors_of, figures_along, largest, nudged, plain_boxes, plain_mode
+from rnncheck.audit.reference import FP32_UNIT, Reference
 from rnncheck.cells.custom.cell import CustomCell
 from rnncheck.cells.gated import plain_cell
 from rnncheck.cells.protocol import Recurrence
@@ -71,27 +71,27 @@ class _Plain:
             for each in zip(*curves, strict=True)
         ]
 
-    def redrawn(self, along: Pass) -> Errors:
+    def redrawn(self, along: Reference) -> Errors:
         """The largest errors of runs in which every rounding falls anew."""
         runs = product(self.boxes, range(_REDRAWS))
         return self._kept(along, 1, [nudged(box, self.unit, seed) for box, seed in runs])
 
-    def pushed(self, along: Pass) -> Errors:
+    def pushed(self, along: Reference) -> Errors:
         """The largest errors of runs that are pushed both ways, which takes a value near a kink across it."""
         pushes = product((_JUMP_UNITS * self.unit, -_JUMP_UNITS * self.unit), range(_JUMP_SEEDS))
         return self._kept(along, _JUMP_UNITS, [nudged(self.boxes[-1], *push) for push in pushes])
 
-    def _kept(self, along: Pass, units: int, boxes: list[BlackBox]) -> Errors:
+    def _kept(self, along: Reference, units: int, boxes: list[BlackBox]) -> Errors:
         if (key := (along.is_long, units)) not in self._nudged:
-            self._nudged[key] = along.largest_errors(boxes)
+            self._nudged[key] = largest(errors_of(*figures_along(along, box)) for box in boxes)
         return self._nudged[key]
 
 
 class Expectations:
     """The expected errors of a case. Each arithmetic is run once, when a row first needs it."""
 
-    def __init__(self, passes: Sequence[Pass]) -> None:
-        self.passes = passes
+    def __init__(self, references: Sequence[Reference]) -> None:
+        self.references = references
         self._plain: dict[Mode, _Plain] = {}
 
     def figures(self, context: RowContext, tolerance: Tolerance, stand_in: StandIn) -> ExpectedFigures:
@@ -117,7 +117,7 @@ class Expectations:
         if figures.excess > _NOTABLE:
             figures.excess_from_step = _first_step(row, figures.excess_figure, figures.excess, plain)
         if figures.excess > _NOTABLE and not row.wrong:
-            excess = Excess(context, tolerance, self.passes, ratios)
+            excess = Excess(context, tolerance, self.references, ratios)
             figures.unexplained = excess.unexplained()
             if not figures.unexplained:
                 figures.excess_cause = excess.cause(figures.excess_figure)
@@ -133,11 +133,12 @@ class Expectations:
 
     def _run(self, box: BlackBox, context: RowContext) -> list[Section]:
         corners = hard_corners(replace(context, box=box))
-        return [section for along in self.passes for section in along.sections(box)] + [corners or Section()]
+        sections = [section for along in self.references for section in figures_along(along, box)]
+        return [*sections, corners or Section()]
 
     def _ratios(self, row: Row, expected: Errors) -> dict[str, float]:
         """By figure, the row's error over the expected one, wherever that means something."""
-        stable = [along for along in self.passes if along.reference.sensitivity.dynamics == "stable"]
+        stable = [along for along in self.references if along.sensitivity.dynamics == "stable"]
         return {
             name: error / max(expected[name], _TINY)
             for name, error in _measured(row).items()
@@ -157,12 +158,12 @@ class Expectations:
         def raise_to(others: Errors, names: Sequence[str], factor: float) -> None:
             expected.update({n: others[n] for n in names if others[n] > factor * max(expected[n], _TINY)})
 
-        for along in () if row.wrong else self.passes:
+        for along in () if row.wrong else self.references:
             ratios = {name: ratio for name, ratio in self._ratios(row, expected).items() if along.gives(name)}
             high = [name for name, ratio in ratios.items() if ratio > DEFAULT_MAX_EXCESS / 2]
             if any(ratios[name] < _BEYOND_CHANCE for name in high) and _is_down_to_chance(along):
                 raise_to(plain.redrawn(along), high, _LUCKY)
-            if jumpy := [name for name in high if _may_jump(name, along.reference.case.network.recurrence)]:
+            if jumpy := [name for name in high if _may_jump(name, along.case.network.recurrence)]:
                 raise_to(plain.pushed(along), jumpy, _JUMP * _JUMP_UNITS)
         return expected
 
@@ -177,9 +178,9 @@ def _may_jump(figure: str, recurrence: Recurrence) -> bool:
     return isinstance(recurrence, CustomCell) or (figure == "grad_rel_error" and not is_smooth)
 
 
-def _is_down_to_chance(along: Pass) -> bool:
-    reference, record = along.reference, along.reference.case.record
-    return record.batch * record.hidden < _FEW_VALUES or reference.sensitivity.amplification > _SENSITIVE
+def _is_down_to_chance(along: Reference) -> bool:
+    record = along.case.record
+    return record.batch * record.hidden < _FEW_VALUES or along.sensitivity.amplification > _SENSITIVE
 
 
 def _measured(row: Row) -> dict[str, float | None]:

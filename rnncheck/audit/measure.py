@@ -17,7 +17,7 @@ from rnncheck.audit.checks.tolerance import Tolerance
 from rnncheck.audit.expected import Expectations, StandIn
 from rnncheck.audit.finished import RowContext
 from rnncheck.audit.linear import LINEAR_STAGES, overflow
-from rnncheck.audit.plain import Pass, can_stand_in, is_like
+from rnncheck.audit.plain import can_stand_in, is_like
 from rnncheck.audit.plan import Entry
 from rnncheck.audit.policy import bias_figures
 from rnncheck.audit.probes import arithmetic
@@ -44,7 +44,7 @@ _STATE_IGNORED = "the backend does not go on from the state that it is given"
 
 @dataclass(frozen=True)
 class _Shared:
-    """What all the rows of a case use."""
+    """The references and inputs that all the rows of a case use."""
 
     case: Case
     config: Config
@@ -56,10 +56,10 @@ class _Shared:
     @classmethod
     def of(cls, case: Case, config: Config, device: torch.device) -> "_Shared":
         long = case.long_episode
-        reference = Reference(case, device, grad=config.run.grad, stepped=True)
-        long_reference = Reference(long, device, grad=False, stepped=False) if long else None
-        passes = [Pass(each, is_long=each is long_reference) for each in (reference, long_reference) if each]
-        return cls(case, config, CheckInputs(case, device), reference, long_reference, Expectations(passes))
+        reference = Reference(case, device, grad=config.run.grad)
+        long_reference = Reference(long, device, is_long=True) if long else None
+        expectations = Expectations([each for each in (reference, long_reference) if each])
+        return cls(case, config, CheckInputs(case, device), reference, long_reference, expectations)
 
     @property
     def workload(self) -> Workload:
@@ -76,7 +76,7 @@ class _Shared:
 
 @dataclass(frozen=True)
 class _Computation:
-    """What one or more rows compute. It runs once, for `entry`, which is the first of them."""
+    """A computation that one or more rows name. It runs once, for `entry`, which is the first of them."""
 
     entry: Entry
     rollout: RowAccumulator
@@ -229,7 +229,7 @@ def _with_expected(measured: _Measured, expectations: Expectations, stand_in: St
 
 
 def _tolerance(box: BlackBox, output_dtype: str | None, check_inputs: CheckInputs) -> Tolerance:
-    """What the row was set to allows. The probes have no say: a few bits read there would excuse a fault."""
+    """The tolerance of the row's setting. The probes have no say, or a misreading would excuse a fault."""
     implementation, request = box.implementation, box.request
     formats = [request.mode.library.format] * request.mode.is_16_bit
     formats += [format for format in (FP16, BF16) if format.dtype == output_dtype]

@@ -8,7 +8,7 @@ and a state dtype that was asked for, are no part of it: those are what a row ca
 import math
 from collections.abc import Iterable
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 
 import torch
@@ -40,9 +40,9 @@ Errors = dict[str, float]
 _PLAIN_MODES = {"fp32": "ieee", "tf32": "tf32-rn", "fp16": "fp16", "bf16": "bf16", "int8": "int8"}
 """By the operands' format, from the finest to the coarsest, the mode that rounds to nearest."""
 _PLAIN_INT8 = Quantiser(weight_levels=127, data_bits=7)
-"""As torch's dynamic quantisation, which is the coarser of the two runtimes'."""
+"""The scheme of torch's dynamic quantisation, which is coarser than ONNX Runtime's."""
 _USUAL_GRADIENT = 30
-"""A plain implementation's gradient error is seldom more than this many times its outputs'."""
+"""The ratio of the gradients' error to the outputs' that a plain implementation seldom exceeds."""
 
 
 def plain_mode(request: Request, implementation: Implementation) -> Mode:
@@ -103,9 +103,8 @@ def can_stand_in(row: Row, box: BlackBox) -> bool:
     unseen = [name for name in as_set if name not in row.products or row.products[name].bits is None]
     may_skip_tf32 = box.implementation.tf32 and unseen
     usual_gradient = (row.grad_rel_error or 0.0) <= _USUAL_GRADIENT * (row.rel_error or 0.0)
-    return (
-        row.status == "ok" and not (row.wrong or "wrong" in row.reasons or may_skip_tf32) and usual_gradient
-    )
+    is_sound = row.status == "ok" and not row.wrong and "wrong" not in row.reasons
+    return is_sound and usual_gradient and not may_skip_tf32
 
 
 def nudged(box: BlackBox, unit: float, seed: int) -> BlackBox:
@@ -129,26 +128,12 @@ def nudged(box: BlackBox, unit: float, seed: int) -> BlackBox:
     return replace(box, implementation=replace(box.implementation, rollout=rollout))
 
 
-@dataclass(frozen=True)
-class Pass:
-    """One of a case's two references, and the figures that a run along it gives."""
-
-    reference: Reference
-    is_long: bool
-
-    def sections(self, box: BlackBox) -> list[Section]:
-        """The figures of `box`, which must take calls with and without resets alike. Raises what it does."""
-        case = self.reference.case
-        run = DriftAccumulator(box, case, () if self.is_long else (HeadErrors,))
-        for segment in self.reference:
-            run.run(segment)
-        return [run.drift.of_long_episode()] if self.is_long else list(run.sections())
-
-    def largest_errors(self, boxes: Iterable[BlackBox]) -> Errors:
-        return largest(errors_of(*self.sections(box)) for box in boxes)
-
-    def gives(self, figure: str) -> bool:
-        return self.is_long == figure.startswith("long_")
+def figures_along(reference: Reference, box: BlackBox) -> list[Section]:
+    """The figures of `box`, which must take calls with and without resets alike."""
+    run = DriftAccumulator(box, reference.case, () if reference.is_long else (HeadErrors,))
+    for segment in reference:
+        run.run(segment)
+    return [run.drift.of_long_episode()] if reference.is_long else list(run.sections())
 
 
 SERVING = ("decode_error", "handover_error", "second_prefill_error", "prefill_decode_gap")

@@ -167,9 +167,11 @@ def segments(
 class Reference:
     """A case's segments, for any number of passes. Those of a streamed case are computed anew in each."""
 
-    def __init__(self, case: Case, device: torch.device, *, grad: bool, stepped: bool) -> None:
-        self.case, self.sensitivity = case, Sensitivity()
-        self._segments = partial(segments, case, device, grad=grad, stepped=stepped)
+    def __init__(
+        self, case: Case, device: torch.device, *, grad: bool = False, is_long: bool = False
+    ) -> None:
+        self.case, self.is_long, self.sensitivity = case, is_long, Sensitivity()
+        self._segments = partial(segments, case, device, grad=grad, stepped=not is_long)
         self._kept = None if case.streamed else list(self._computed())
 
     def _computed(self) -> Iterator[ReferenceSegment]:
@@ -178,6 +180,10 @@ class Reference:
             yield segment
             if not segment.last:  # Each replayed loop leaves a pool of memory that nothing else can use.
                 torch.cuda.empty_cache()
+
+    def gives(self, figure: str) -> bool:
+        """Whether this figure is measured against it: a rollout's, or a long episode's."""
+        return self.is_long == figure.startswith("long_")
 
     def __iter__(self) -> Iterator[ReferenceSegment]:
         return self._computed() if self._kept is None else iter(self._kept)
