@@ -282,7 +282,8 @@ def _from_a_large_state(context: CheckContext, steps: int) -> str | None:
     )
     if deviation := Pair(context.tolerance, call).deviation(small, big, torch.ones_like(first)):
         where = "a call of one step" if steps == 1 else "step 1"
-        return f"wrong around resets: a state of size {_LARGE_STATE:.0f} shows after one, and {where} is {deviation}"
+        leak = f"a state of size {_LARGE_STATE:.0f} shows after one"
+        return f"wrong around resets: {leak}, and {where} is {deviation}"
     return None
 
 

@@ -145,6 +145,12 @@ def test_activations_that_are_saved_in_bf16_are_drift():
     assert row.rel_error < 1e-5 and row.grad_rel_error > 1e-3
 
 
+def test_a_jump_late_in_the_long_episode_is_wrong_in_bf16_with_no_limit():
+    dropped = FAULTS["age: the state dropped at step 128"].backend
+    row, report = one(dropped, modes="bf16", cells="gru", long_episode=True, no_grad=True)
+    assert report.gate.exit_code == 1 and "step 129 of the long episode" in row.wrong
+
+
 def test_noise_hides_no_fault():
     def noisy(y, at):
         return y * (1 + 0.05 * torch.randn_like(y))
