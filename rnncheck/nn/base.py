@@ -1,6 +1,7 @@
 """The base of our modules: torch's calling conventions, and the choice of how a call runs."""
 
 from collections.abc import Callable
+from contextlib import nullcontext
 from functools import cache, partial
 from importlib.util import find_spec
 from types import FunctionType
@@ -8,7 +9,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._dynamo.variables.builder import VariableBuilder
 from torch.autograd import forward_ad
 from torch.nn.utils.rnn import PackedSequence, pack_padded_sequence, pad_packed_sequence
 
@@ -199,6 +199,10 @@ class Layers(Recurrent):
     batch_first: bool
     _flat_weights: list[Tensor]
 
+    def _configure(self, precision: str, batch_invariant: bool) -> None:
+        super()._configure(precision, batch_invariant)
+        _let_dynamo_trace_our_layers()
+
     def flatten_parameters(self) -> None:
         """Does nothing: only cuDNN needs the weights in one buffer."""
 
@@ -324,16 +328,18 @@ class Cell(Recurrent):
         return final[0], final
 
 
-def _let_dynamo_trace_ours(wrap_module: Callable[..., Any] = VariableBuilder.wrap_module) -> None:
-    """torch.compile refuses every instance of torch's GRU and LSTM. Its switch for that would allow all."""
+@cache
+def _let_dynamo_trace_our_layers() -> None:
+    """Exempts our layers, and no others, from torch.compile's refusal of every instance of GRU and LSTM.
 
-    def wrap(builder: VariableBuilder, module: torch.nn.Module) -> Any:
-        if not isinstance(module, Layers):
-            return wrap_module(builder, module)
-        with torch._dynamo.config.patch(allow_rnn=True):
-            return wrap_module(builder, module)
+    The refusal is an `isinstance` test. Its only switch, `allow_rnn`, would change how torch's own compile.
+    """
+    from torch._dynamo.variables.builder import VariableBuilder
+
+    wrap_module = VariableBuilder.wrap_module
+
+    def wrap(builder: VariableBuilder, module: torch.nn.Module, *args: Any, **kwargs: Any) -> Any:
+        with torch._dynamo.config.patch(allow_rnn=True) if isinstance(module, Layers) else nullcontext():
+            return wrap_module(builder, module, *args, **kwargs)
 
     VariableBuilder.wrap_module = wrap  # type: ignore[assignment, method-assign]
-
-
-_let_dynamo_trace_ours()

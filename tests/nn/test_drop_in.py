@@ -4,6 +4,8 @@ import copy
 import io
 import pickle
 import random
+import subprocess
+import sys
 
 import pytest
 import torch
@@ -193,6 +195,20 @@ def test_ours_are_instances_of_torchs_classes(name):
     for ours in (nn.swap(torchs(3, 4)), getattr(nn, name)(3, 4, precision="bf16")):
         assert isinstance(ours, torchs) and type(ours) is getattr(nn, name)
         assert type(nn.unswap(ours)) is torchs and vars(ours).keys() == vars(torchs(3, 4)).keys()
+
+
+@pytest.mark.slow
+def test_the_import_leaves_dynamo_alone_and_an_unpickled_layer_compiles():
+    program = """
+import pickle, sys, torch
+from torch._dynamo.variables.builder import VariableBuilder
+before = VariableBuilder.wrap_module
+import rnncheck.nn
+rnncheck.nn.GRUCell(2, 2)
+assert VariableBuilder.wrap_module is before
+torch.compile(pickle.load(sys.stdin.buffer), fullgraph=True, backend="eager")(torch.ones(2, 1, 2))
+"""
+    subprocess.run([sys.executable, "-c", program], input=pickle.dumps(nn.GRU(2, 2)), check=True)
 
 
 def test_compile_still_leaves_torchs_own_rnns_alone():
