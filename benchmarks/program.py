@@ -164,7 +164,7 @@ def check(arguments, folder, exit_code, expected):
     row = next(
         r
         for r in report["rows"]
-        if r["workload"] == actor["name"] and r["own"] >= ("--autocast" in arguments)
+        if r["workload"] == actor["name"] and r["own"] == ("--autocast" in arguments)
     )
     for conclusion in report["verdict"][:3]:
         print("   ", conclusion["text"])

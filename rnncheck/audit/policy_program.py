@@ -88,13 +88,27 @@ def with_program(case: Case, weights: Any, inputs: Any) -> Case:
 
 
 def own_setting(workload: Workload, settings: list[RowSetting], given: Matrix) -> RowSetting | None:
-    """The program's own row. It joins `settings` after `rnncheck run`, or if the user has chosen no rows."""
+    rows, own = with_own_setting(workload, settings, given)
+    return own if own in rows else None
+
+
+def with_own_setting(
+    workload: Workload, settings: list[RowSetting], given: Matrix
+) -> tuple[list[RowSetting], RowSetting | None]:
+    """The settings of a workload's rows, and the program's own among them.
+
+    After `rnncheck run` that one always runs, and first. Otherwise it is added if no rows were chosen.
+    """
     program = workload.program
     if program is None or program.own is None:
-        return None
+        return settings, None
     own = (*program.own.row, None)
     is_chosen = given.backends or given.modes or given.executions or given.state_dtypes or given.projection
-    return own if program.from_run or not is_chosen or (own in settings and not given.projection) else None
+    if program.from_run:
+        return list(dict.fromkeys([own, *settings])), own
+    if is_chosen:
+        return settings, None if given.projection else own
+    return list(dict.fromkeys([*settings, own])), own
 
 
 def with_own_collector(case: Case, like: Request) -> Case:

@@ -52,8 +52,7 @@ def run(script: _Script = None, **options: Any) -> None:
     """
     from rnncheck.api import audit
     from rnncheck.gate.judge import load_baseline
-    from rnncheck.program.launch import python_arguments
-    from rnncheck.program.record import record
+    from rnncheck.program.launch import python_arguments, record
     from rnncheck.render.formats import check_outputs
 
     arguments = python_arguments(script or [])
@@ -68,6 +67,7 @@ def run(script: _Script = None, **options: Any) -> None:
         if save is not None:
             check_outputs(save, inputs=[*reads, config_file, config.gate.baseline])
         recording = record(arguments, after, bool(keep_running), save, _say)
+        recording.name = Path(arguments[arguments[0] == "-m"]).name
         config = _for_recording(config, recording, save)
         return audit(config, deliver, {} if save else {"weights": recording}, progress, workers)
 

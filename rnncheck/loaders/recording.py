@@ -35,6 +35,8 @@ class Recording:
 
     def __init__(self, collect: Callable[[], dict[str, np.ndarray]]) -> None:
         self._collect = collect
+        self.name: str | None = None
+        """What reports call it, such as the script that it comes from."""
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> "Recording":

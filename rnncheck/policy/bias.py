@@ -41,7 +41,7 @@ def bias_variance(runs: Iterable[tuple[Distribution, Distribution]]) -> Tensor:
 
     `runs` has collection's and training's policy for each of `jitters`, with the steps on the first axis.
     """
-    gap = _Gap()
+    gap = Gap()
     gaps = torch.stack([gap(old, new) for old, new in runs])
     pair_means = (gaps[0::2] + gaps[1::2]) / 2
     between_pairs = pair_means.sum(0).square() - pair_means.square().sum(0)
@@ -79,7 +79,7 @@ def mirrored(
     return torch.where(stays, values, first), torch.where(stays, values, second)
 
 
-class _Gap:
+class Gap:
     """The signed mismatch of two distributions, [steps, parts]. Its squares sum to the ratio's variance."""
 
     def __init__(self) -> None:

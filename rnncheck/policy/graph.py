@@ -30,12 +30,12 @@ _REARRANGING = """
     reshape_as select setitem split split_with_sizes squeeze stack swapaxes tensor_split transpose unbind
     unflatten unsqueeze view view_as"""
 _COMPUTING = """
-    addmm amax amin and argmax baddbmm batch_norm bmm broadcast_tensors broadcast_to celu conv1d conv2d copy
-    diag_embed einsum elu expand expand_as fill full_like gather gelu glu group_norm hardswish hardtanh iadd
-    imul index_select invert layer_norm leaky_relu linear log_sigmoid log_softmax logsigmoid logsumexp
-    masked_fill matmul max mean min mish mm norm normalize ones_like or pad prelu rdiv relu6 repeat
-    repeat_interleave rms_norm rpow rsub rtruediv selu softmax softplus softsign spmm std sum to tril var
-    zeros_like"""
+    addmm amax amin and argmax baddbmm batch_norm bmm broadcast_tensors broadcast_to celu conv1d conv2d
+    copy diag_embed einsum elu expand expand_as fill full_like gather gelu glu group_norm hardswish
+    hardtanh iadd idiv imul index_select invert isub layer_norm leaky_relu linear log_sigmoid log_softmax
+    logsigmoid logsumexp masked_fill matmul max mean min mish mm norm normalize ones_like or pad prelu
+    rdiv relu6 repeat repeat_interleave rms_norm rpow rsub rtruediv selu softmax softplus softsign spmm
+    std sum to tril var where zeros_like"""
 REARRANGING = frozenset(_REARRANGING.split())
 _OPERATIONS = REARRANGING | frozenset(_COMPUTING.split())
 _FUNCTION = re.compile(r"torch\.(?:Tensor\.|(?:nn\.)?functional\.|special\.)?(\w+)(?:\.__get__)?")
@@ -54,13 +54,14 @@ def is_replayable(function: str) -> bool:
     if not _FUNCTION.fullmatch(function):
         return False
     name = operation_of(function)
-    overloads = [getattr(getattr(torch.ops.aten, name, None), each, None) for each in ("default", "Tensor")]
-    is_pointwise = any(torch.Tag.pointwise in getattr(overload, "tags", ()) for overload in overloads)
-    return name in _OPERATIONS or is_pointwise or name == "where"
+    packet = getattr(torch.ops.aten, name, None)
+    overloads = [getattr(packet, each) for each in packet.overloads()] if callable(packet) else []
+    is_pointwise = any(torch.Tag.pointwise in overload.tags for overload in overloads)
+    return name in _OPERATIONS or is_pointwise
 
 
 def is_in_place(function: str, kwargs: dict[str, Any]) -> bool:
-    return bool(re.search(r"[^_]_$|__(setitem|iadd|imul)__$", function) or kwargs.get("inplace"))
+    return bool(re.search(r"[^_]_$|__(setitem|iadd|isub|imul|idiv)__$", function) or kwargs.get("inplace"))
 
 
 class Node(NamedTuple):

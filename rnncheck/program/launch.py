@@ -1,16 +1,24 @@
-"""Starting the user's script, and stopping it and all its processes once it has been recorded."""
+"""From a command line to a recording: starting the script, and stopping it with all its processes."""
 
 import json
 import os
 import signal
 import subprocess
 import sys
+import tempfile
 import time
 from collections import defaultdict
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from rnncheck.errors import InputError
+
+if TYPE_CHECKING:  # It imports torch, which need not delay the script.
+    from rnncheck.loaders.recording import Recording
+
+Say = Callable[[str], None]
 
 # The files through which the script's process answers.
 RECORDING, REFUSAL, NOTES, DONE, ELSEWHERE = "recording.npz", "refusal", "notes", "done", "elsewhere"
@@ -70,7 +78,7 @@ def _kill(script: subprocess.Popen) -> None:
     script.wait()
 
 
-def record(arguments: list[str], folder: Path, after: int, keep_running: bool, **variables: str) -> int:
+def _run(arguments: list[str], folder: Path, after: int, keep_running: bool, **variables: str) -> int:
     """Runs the script, which leaves its answer in `folder`. Returns its exit code, or 0 if it was stopped."""
     options = {"folder": str(folder), "after": after, "keep_running": keep_running}
     options |= {"launcher": os.getpid(), "python": sys.prefix}
@@ -95,7 +103,7 @@ def record(arguments: list[str], folder: Path, after: int, keep_running: bool, *
             _kill(script)
 
 
-def check_answer(folder: Path, exit_code: int) -> None:
+def _check_answer(folder: Path, exit_code: int) -> None:
     """Raises the reason why there is nothing to audit, if there is one."""
     if exit_code:
         how = f"exit code {exit_code}" if exit_code > 0 else f"signal {-exit_code}"
@@ -104,3 +112,46 @@ def check_answer(folder: Path, exit_code: int) -> None:
         raise InputError((folder / REFUSAL).read_text(encoding="utf-8"))
     if not (folder / RECORDING).exists():
         raise InputError(IN_ANOTHER_PROCESS if (folder / ELSEWHERE).exists() else NO_RNN)
+
+
+def _record_once(
+    arguments: list[str], after: int, keep_running: bool, save: str | None, say: Say, **variables: str
+) -> "Recording":
+    with tempfile.TemporaryDirectory(prefix="rnncheck-") as name:
+        folder, exit_code = Path(name), None
+        try:
+            exit_code = _run(arguments, folder, after, keep_running, **variables)
+        finally:
+            # A recording that was whole before the script failed is still worth keeping.
+            if (folder / NOTES).exists() and (exit_code == 0 or (folder / DONE).exists()):
+                from rnncheck.loaders.recording import Recording
+
+                recording = Recording.load(folder / RECORDING)
+                if save is not None:
+                    recording.save(save)
+        _check_answer(folder, exit_code)
+        for note in (folder / NOTES).read_text(encoding="utf-8").splitlines():
+            say(note)
+    return recording
+
+
+def record(arguments: list[str], after: int, keep_running: bool, save: str | None, say: Say) -> "Recording":
+    """The recording of `python ARGUMENTS`, which is also saved as `save`. `say` is told what was left out.
+
+    A head cannot be followed through compiled code, so such a script is run again without the compiler.
+    That run gives the rollout and the head, and the first one the arithmetic and the replay.
+    """
+    first = _record_once(arguments, after, keep_running, save, say)
+    programs = first.programs()
+    if keep_running or not any(each.collection and each.collection.compiled for each in programs.values()):
+        return first
+    say("the script collects under torch.compile. It is run once more without that, to follow its head.")
+    with suppress(InputError):
+        eager = _record_once(arguments, after, False, None, lambda _: None, TORCHDYNAMO_DISABLE="1")
+        if (found := eager.programs()).keys() == programs.keys():
+            for name, program in programs.items():
+                program.no_head = found[name].no_head
+            first = eager.with_programs(programs)
+    if save is not None:
+        first.save(save)
+    return first

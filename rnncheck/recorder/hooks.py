@@ -16,9 +16,7 @@ from rnncheck.loaders.contents import join, label
 from rnncheck.loaders.live import Recurrent
 from rnncheck.loaders.recording import WEIGHTS, Recording
 from rnncheck.recorder import calls, scans, snapshot
-from rnncheck.recorder.calls import Call, NotRecorded, Returned
-from rnncheck.recorder.joining import CallJoiner
-from rnncheck.recorder.phases import setting_of
+from rnncheck.recorder.calls import Call, CallJoiner, NotRecorded, Returned
 from rnncheck.recorder.tracing import Trace, Tracer
 from rnncheck.recorder.track import CHANGED, FULL, Track
 
@@ -222,7 +220,7 @@ class Recorder:
         checksum = snapshot.checksum(weights)
         if track.checksums.setdefault(id(rnn), checksum) != checksum:
             raise NotRecorded(CHANGED)
-        setting = setting_of(rnn, next(iter(weights.values())), returned.y, returned.torchrl)
+        setting = snapshot.setting_of(rnn, next(iter(weights.values())), returned)
         logged, trace = track.add(call, setting, with_grad), None
         if logged is not None:
             logged.watch(returned)

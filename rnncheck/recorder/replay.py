@@ -5,11 +5,17 @@ and the padding do not matter. A fault needs two kinds of evidence: the output d
 and the step's start state, reset or predecessor is not the one that it had in collection.
 """
 
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, fields
+from functools import partial
 
 import numpy as np
+import torch
+from torch import Tensor
 
-from rnncheck.recorder.phases import Logged
+from rnncheck.policy.bias import Gap
+from rnncheck.policy.graph import HeadGraph
+from rnncheck.recorder.calls import Returned
 from rnncheck.schema.program import Cause, Replay, Setting
 from rnncheck.text import number, percent
 
@@ -18,6 +24,8 @@ _FP32, _TF32, _BF16 = 1e-4, 4e-3, 3e-2
 _OTHER_STATE = 2e-2
 """A start state that is closer than this to the collected one may only have been stored in 16 bits."""
 _MAX_PAIRS, _PAIRS_AT_ONCE, _MAX_WIDTH = 1 << 27, 1 << 20, 24
+
+Places = Mapping[int, tuple[int, int]]
 
 
 def tolerance(*settings: Setting) -> float:
@@ -31,6 +39,52 @@ def tolerance(*settings: Setting) -> float:
         for setting in settings
     )
     return _FP32 if all(exact) else _TF32
+
+
+@dataclass
+class Logged:
+    """One call, with what it takes to compare it with another."""
+
+    number: int
+    """Its number in the `CallJoiner`."""
+    setting: Setting
+    with_grad: bool
+    x: np.ndarray
+    y: np.ndarray
+    lengths: np.ndarray
+    begins: np.ndarray
+    sketches: np.ndarray
+    """For each episode that `begins`, a few fixed projections of its first state."""
+    carried: np.ndarray
+    """Bool [B]: the rows that start from the previous call's final state."""
+    used: Tensor | None = None
+    """Bool [B, T], once a backward pass has come through: the outputs that the loss depends on."""
+
+    @property
+    def is_step(self) -> bool:
+        return self.x.shape[1] == 1
+
+    def watch(self, returned: Returned) -> None:
+        """Has a backward pass fill in `used`, which tells training from collection and from padding."""
+        (batch, steps), time_major = self.begins.shape, returned.time_major
+
+        def of_outputs(used: Tensor) -> Tensor:
+            if used.numel() != batch * steps:  # It is packed, and so has no padding.
+                return used.any().expand(batch, steps)
+            return used.reshape(steps, batch).T if time_major else used.reshape(batch, steps)
+
+        def of_state(used: Tensor) -> Tensor:
+            return used.reshape(-1, batch).any(0)[:, None].expand(batch, steps)
+
+        def note(arrange: Callable[[Tensor], Tensor], gradient: Tensor | None) -> None:
+            if gradient is not None:
+                used = arrange((gradient != 0).any(-1))
+                self.used = used if self.used is None else self.used | used
+
+        states = [(of_state, h) for h in returned.state[:1] if h is not returned.y]
+        for arrange, tensor in [(of_outputs, returned.y), *states]:
+            if tensor.requires_grad:
+                tensor.register_hook(partial(note, arrange))
 
 
 @dataclass(frozen=True)
@@ -203,16 +257,48 @@ class _Comparison:
         gap = float(np.sqrt(np.square(self.gap[among]).mean())) if among.any() else None
         return Replay.model_validate({"result": result, "steps": int(among.sum()), "gap": gap, **details})
 
+    def ratio_spread(self, collection: list[Logged], head: HeadGraph, places: Places) -> float | None:
+        """The spread of PPO's ratio, to first order, from both phases' own outputs under the exact head."""
+        matched = self.trained.used & (self.clear | (self.input_gap <= self.rounding))
+        replayed, is_replayed = self.collected.y.copy(), np.zeros(len(self.collected.y), bool)
+        replayed[self.match[matched]], is_replayed[self.match[matched]] = self.trained.y[matched], True
+        rows, steps = (int(last) + 1 for last in np.max(list(places.values()), 0))
+        index, first = np.zeros((rows - 1 + head.batch, steps), int), 0
+        for call in collection:
+            if call.number in places:
+                top, step = places[call.number]
+                index[top : top + head.batch, step] = first + np.arange(head.batch)
+            first += len(call.x)
+        old, new = (head.distribution(torch.from_numpy(y[index]), 0) for y in (self.collected.y, replayed))
+        count = sum(
+            is_replayed[index[top : top + head.batch, step]].sum() for top, step in head.places.tolist()
+        )
+        spread = float(Gap()(old, new).square().sum() / count) ** 0.5 if old and new and count else np.nan
+        return spread if np.isfinite(spread) else None
 
-def compare_phases(collection: list[Logged], training: list[Logged], is_whole: bool) -> Replay | None:
-    """`is_whole` says that no collected step was left out, so that every step of training needs a match."""
+
+def compare_phases(
+    collection: list[Logged], training: list[Logged], is_whole: bool, head: HeadGraph | None, places: Places
+) -> Replay | None:
+    """How training compares with collection, or None if nothing finite can be compared.
+
+    `is_whole` says that no collected step was left out. `places` says where `head` finds each call.
+    """
     collected = _Steps.of(collection)
     trained = _Steps.of(training).first(max(_MAX_PAIRS // len(collected.x), 1))
     values = (collected.x, collected.y, collected.state, trained.x, trained.y, trained.state)
     if not (trained.used.any() and all(np.isfinite(each).all() for each in values)):
         return None
     rounding = tolerance(collection[-1].setting, training[0].setting)
-    found, used = _Comparison(trained, collected, rounding), trained.used
+    found = _Comparison(trained, collected, rounding)
+    replay = _judged(found, is_whole)
+    if head is not None and replay.gap is not None and not replay.is_fault:
+        replay.ratio_spread = found.ratio_spread(collection, head, places)
+    return replay
+
+
+def _judged(found: _Comparison, is_whole: bool) -> Replay:
+    trained, collected, rounding, used = found.trained, found.collected, found.rounding, found.trained.used
     same_input = found.input_gap <= rounding
     inputs_agree = same_input[used].mean() > 0.4 or (not is_whole and same_input[used].any())
     can_follow = inputs_agree or found.clear[used].mean() > 0.9

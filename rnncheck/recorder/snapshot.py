@@ -1,6 +1,9 @@
-"""The weights that go into a recording, read from a model while it runs."""
+"""The weights and the arithmetic that go into a recording, read from a model while it runs."""
 
+import sys
+import traceback
 from contextlib import suppress
+from functools import cache
 from itertools import chain
 
 import numpy as np
@@ -10,14 +13,18 @@ from torch.nn.utils import parametrize
 
 from rnncheck.cells.gated import PARAMETERS
 from rnncheck.errors import InputError
+from rnncheck.formats import flags
+from rnncheck.formats.modes import mode_of_dtype
 from rnncheck.loaders.checkpoint import load_network
 from rnncheck.loaders.contents import Contents, Unusable, join
 from rnncheck.loaders.head import Linear, describes_noise, find_linears, log_std_of
 from rnncheck.loaders.live import Recurrent, weight_of, weights_of
-from rnncheck.recorder.calls import array, directions, state_widths
+from rnncheck.recorder.calls import Returned, array, directions, state_widths
+from rnncheck.schema.program import Setting
 
 _KNOWN_FORWARDS = ("torch.nn.modules.rnn", "torchrl.", "rnncheck.")
 _LINEAR = (torch.nn.Linear, torch.nn.Conv1d, torch.nn.Conv2d)
+_setting, _has_tf32 = cache(Setting), cache(flags.has_tf32)  # Both are needed at every call.
 
 
 def refusal(rnn: Recurrent) -> str | None:
@@ -92,3 +99,58 @@ def linear_layers(model: torch.nn.Module, max_bytes: int) -> dict[str, np.ndarra
             if size(kept + more) <= max_bytes:
                 kept += more
     return {key: array(tensors[key]) for key in kept}
+
+
+def _backend(rnn: Recurrent, returned: Returned, compiled: bool) -> tuple[str, str | None]:
+    """The backend that stands for a call, and its precision if it has its own in place of torch's flags."""
+    device, torchrl, home = returned.y.device, returned.torchrl, type(rnn).forward.__module__
+    if home.startswith("rnncheck."):
+        on_gpu = _has_tf32(device)
+        return (
+            ("triton", str(rnn.precision))
+            if on_gpu
+            else ("torch-cpu" if returned.y.is_cpu else "loop", "ieee")
+        )
+    sequences = torchrl.recurrent_backend if torchrl is not None and torchrl.recurrent_mode else None
+    if sequences == "triton":
+        own, default = torchrl.recurrent_matmul_precision, sys.modules["torchrl.modules"]
+        return "torchrl-triton", default.get_recurrent_matmul_precision() if own in (None, "auto") else own
+    if sequences == "scan" or (sequences == "auto" and compiled):
+        return "torchrl-scan", None
+    is_one_operator = home.startswith("torch.") and isinstance(rnn, torch.nn.RNNBase)
+    if is_one_operator and returned.y.is_cuda and torch.backends.cudnn.enabled:
+        return "cudnn", None
+    return "torch-cpu" if is_one_operator and returned.y.is_cpu else "loop", None
+
+
+def setting_of(rnn: Recurrent, weight: Tensor, returned: Returned) -> Setting:
+    """The arithmetic of the call that has just returned."""
+    device, kind = returned.y.device, returned.y.device.type
+    compiled = any(frame.f_code.co_name == "compile_wrapper" for frame, _ in traceback.walk_stack(None))
+    autocast = str(torch.get_autocast_dtype(kind)) if torch.is_autocast_enabled(kind) else None
+    matmul_tf32, cudnn_tf32 = (flags._get("cuda", op) == "tf32" for op in ("matmul", "rnn"))
+    backend, precision = _backend(rnn, returned, compiled)
+    execution = "compile" if compiled and backend == "loop" else "eager"
+    if precision:
+        mode = flags.resolve(precision, device).name
+    elif narrow := mode_of_dtype(str(returned.y.dtype)):  # Under autocast too, where cuDNN may take fp16.
+        mode = narrow
+    elif autocast:  # Only the products are narrow, and torch takes the steps one by one.
+        backend, mode, execution = (
+            backend.replace("torch-cpu", "loop"),
+            str(mode_of_dtype(autocast)),
+            "autocast",
+        )
+    else:
+        mode = "tf32" if (cudnn_tf32 if backend == "cudnn" else matmul_tf32) and _has_tf32(device) else "ieee"
+    return _setting(
+        backend=backend,
+        mode=mode,
+        execution=execution,
+        device=str(device),
+        dtype=str(weight.dtype).removeprefix("torch."),
+        autocast=autocast and autocast.removeprefix("torch."),
+        matmul_tf32=matmul_tf32,
+        cudnn_tf32=cudnn_tf32,
+        compiled=compiled,
+    )

@@ -1,6 +1,7 @@
 """All that is recorded of one RNN: its weights, its calls, its head and how the program ran it."""
 
 from collections import Counter
+from functools import cache
 
 import numpy as np
 import torch
@@ -11,9 +12,8 @@ from rnncheck.loaders import recording
 from rnncheck.loaders.contents import join, label
 from rnncheck.loaders.live import Recurrent, Traits, cell_of
 from rnncheck.recorder import calls, replay, scans, snapshot
-from rnncheck.recorder.calls import Call, NotRecorded
-from rnncheck.recorder.joining import CallJoiner
-from rnncheck.recorder.phases import Logged, Phases, main_batch, usual_setting
+from rnncheck.recorder.calls import Call, CallJoiner, NotRecorded
+from rnncheck.recorder.replay import Logged
 from rnncheck.recorder.tracing import Heads
 from rnncheck.schema.program import Program, Setting
 
@@ -23,9 +23,71 @@ _MANY_CALLS = 3
 _FRAME_STEPS = 4
 """Calls that are no longer than this look like the frames of a stream, not like whole sequences."""
 _PROGRAM_BYTES = 128
+_SKETCH = 8
+
+
+@cache
+def _directions(width: int) -> np.ndarray:
+    return np.random.default_rng(0).standard_normal((width, _SKETCH), np.float32)
+
+
+class Phases:
+    """The calls that one RNN took with one set of weights. Each gradient mode has its own cap."""
+
+    def __init__(self, max_bytes: int) -> None:
+        self.calls: list[Logged] = []
+        self.room = {False: max_bytes, True: max_bytes}
+        self._final: np.ndarray | None = None
+
+    def is_full(self, with_grad: bool) -> bool:
+        return self.room[with_grad] <= 0
+
+    def add(self, number: int, call: Call, setting: Setting, with_grad: bool) -> Logged | None:
+        if self.is_full(with_grad) or call.y is None:
+            return None
+        firsts = call.entries[call.begins.nonzero()[1] == 0]
+        carried = np.zeros(len(firsts), bool)
+        if self._final is not None and self._final.shape == firsts.shape:
+            carried = (firsts == self._final).all((1, 2))
+        states, self._final = call.entries.reshape(len(call.entries), -1), call.final
+        sketches = np.einsum("ew,ws->es", states, _directions(states.shape[1]))  # With no BLAS threads.
+        logged = Logged(
+            number, setting, with_grad, call.x, call.y, call.lengths, call.begins, sketches, carried
+        )
+        self.calls.append(logged)
+        self.room[with_grad] -= call.x.nbytes + call.y.nbytes + sketches.nbytes + 1024
+        return logged
+
+    def training(self) -> list[Logged]:
+        """The calls that a backward pass went through. With none, those with gradients after collection."""
+        if differentiated := [call for call in self.calls if call.used is not None]:
+            return differentiated
+        steps = [n for n, call in enumerate(self.calls) if call.is_step and not call.with_grad]
+        return [call for call in self.calls[steps[1] :] if call.with_grad] if steps[1:] else []
+
+    def collection(self) -> list[Logged]:
+        """The single steps before training. A lone one is a trial of shapes, and no collection."""
+        training = self.training()
+        end = next((n for n, call in enumerate(self.calls) if training and call is training[0]), None)
+        steps = [call for call in self.calls[:end] if call.is_step]
+        return steps if steps[1:] else []
+
+
+def main_batch(calls: list[Logged]) -> int:
+    """The rollout's batch size, as against that of an evaluation or of a few calls for value estimates."""
+    counts = Counter(len(call.x) for call in calls)
+    return max(counts, key=lambda batch: (counts[batch] > 3, batch * counts[batch]), default=0)
+
+
+def usual_setting(calls: list[Logged]) -> Setting | None:
+    """The setting of most of the calls."""
+    counts = Counter(id(call.setting) for call in calls)
+    return max((call.setting for call in calls), key=lambda setting: counts[id(setting)], default=None)
 
 
 class Track:
+    """What is known of one RNN."""
+
     def __init__(self, name: str, layer: torch.nn.Module) -> None:
         self.name = name
         self.refused = snapshot.refusal(layer) if isinstance(layer, Recurrent) else None
@@ -105,29 +167,26 @@ class Track:
         collection, training = self.phases.collection(), self.phases.training()
         program = Program(training=usual_setting(training), from_run=from_run)
         program.collection = usual_setting(collection or ([] if training else self.phases.calls))
-        if collection and training and not joiner.bidirectional:
-            is_whole = not self.phases.is_full(collection[-1].with_grad)
-            program.replay = replay.compare_phases(collection, training, is_whole)
-            batch = main_batch(collection)
+        is_replayed = bool(collection and training) and not joiner.bidirectional
+        steps = collection or [call for call in self.phases.calls if call.is_step]
+        batch = main_batch(steps)
+        if is_replayed:
             joiner = joiner.only({call.number for call in collection if len(call.x) == batch})
-        arrays = self._head(joiner, program)
+        head, places = None, joiner.places(batch)
+        try:
+            head = self.heads.graph(batch, places, 10 * replay.tolerance(*(c.setting for c in steps[-1:])))
+        except ValueError as reason:
+            program.no_head = str(reason)
+        if steps and steps[-1].setting.compiled:
+            program.no_head = "it runs under torch.compile, where its operations cannot be followed"
+        if is_replayed:
+            is_whole = not self.phases.is_full(collection[-1].with_grad)
+            program.replay = replay.compare_phases(collection, training, is_whole, head, places)
+
+        seen = self.heads.linear_layers
+        layers = {name: seen[key] for key, name in self.layer_names.items() if key in seen}
+        arrays = recording.head_arrays(self.name, head, layers)
         arrays |= {recording.WEIGHTS + join(self.name, name): w for name, w in self.weights.items()}
         arrays |= {feeds + name: values for name, values in joiner.arrays().items()}
         arrays[recording.TRAITS + self.name] = self.traits
         return arrays | recording.program_arrays(self.name, program)
-
-    def _head(self, joiner: CallJoiner, program: Program) -> dict[str, np.ndarray]:
-        seen = self.heads.linear_layers
-        layers = {
-            self.layer_names[key]: is_whole for key, is_whole in seen.items() if key in self.layer_names
-        }
-        graph = None
-        if steps := self.phases.collection() or [call for call in self.phases.calls if call.is_step]:
-            batch, setting = main_batch(steps), steps[-1].setting
-            try:
-                graph = self.heads.graph(batch, joiner.places(batch), 10 * replay.tolerance(setting))
-            except ValueError as reason:
-                program.no_head = str(reason)
-            if graph is None and setting.compiled:
-                program.no_head = "it runs under torch.compile, where its operations cannot be followed"
-        return recording.head_arrays(self.name, graph, layers)

@@ -43,6 +43,8 @@ class Replay(Record):
     """How many steps of the training pass were compared."""
     gap: float | None = None
     """The relative distance of the RNN's outputs in the two phases, over the steps that have a match."""
+    ratio_spread: float | None = None
+    """What that distance does to PPO's ratio. Unlike a row's, it includes the layers before the RNN."""
     cause: Cause | None = None
     """Why the result is `different`."""
     text: str | None = None

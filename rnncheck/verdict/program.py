@@ -33,24 +33,13 @@ def _words(used: Setting) -> str:
 
 def _own_rows(rows: Rows) -> list[tuple[Row, Program]]:
     """The programs' own rows. Where some RNN leads to actions, those that do not are left out."""
-    own = [(row, rows.report.workload_of(row).program) for row in rows.report.rows if row.own]
-    acting = [(row, program) for row, program in own if row.policy_kl is not None]
-    return [(row, program) for row, program in acting or own if program is not None]
+    programs = ((row, rows.report.workload_of(row).program) for row in rows.report.rows if row.own)
+    own = [(row, program) for row, program in programs if program is not None]
+    return [(row, program) for row, program in own if row.policy_kl is not None or program.no_head] or own
 
 
 def _is_exact(program: Program) -> bool:
     return program.replay is not None and program.replay.result == "same"
-
-
-def _is_unlike_its_row(program: Program, row: Row) -> bool:
-    """Whether the recorded phases lie much nearer or further apart than the row predicts.
-
-    A library may pick other kernels for the program's calls than for the row's one long call.
-    """
-    if not (program.replay and program.replay.result == "rounding" and row.stepping_error is not None):
-        return False
-    least, most = sorted((program.replay.gap or 0.0, row.stepping_error))
-    return most > max(3 * least, FP32_GRADE)
 
 
 def _place(row: Row) -> str | None:
@@ -92,12 +81,15 @@ def own_setting(rows: Rows) -> Iterator[Claim]:
         if collection and training:
             text = "You collect in {collection} and train in {training}."
         text = "{rnn}: " * (len(own) > 1) + text + _effect(rows, row, program)
-        if program.own and program.own.autocast and _place(row) and not _is_exact(program):
-            text += " The rounding of the layers around the RNN comes on top."
-        if _is_unlike_its_row(program, row):
-            text += " Your own calls of the RNN differ by {gap} in its outputs, and this row's by {error}."
+        recorded = program.replay and program.replay.ratio_spread
+        least, most = sorted((recorded or 0.0, row.ratio_spread or 0.0))
+        if recorded and most > max(2 * least, FP32_GRADE):
+            # The layers before the RNN count in it, and a library may pick other kernels for other calls.
+            text += " In your recorded pass, with the layers before the RNN, the ratio moved by {recorded}."
+        if program.own and program.own.autocast and _place(row):
+            text += " The head's own rounding comes on top."
         values = {
-            "gap": program.replay and program.replay.gap,
+            "recorded": recorded,
             "rnn": rows.report.workload_of(row).module,
             "collection": collection,
             "training": training,

@@ -174,3 +174,18 @@ def test_arrays_and_single_values_are_taken():
 def test_bad_input_is_refused(collected, message):
     with pytest.raises(InputError, match=message):
         on_policy(collected, torch.zeros(4))
+
+
+def test_a_running_normaliser_is_no_rounding_once_the_mode_is_known():
+    rollout = Rollout()
+    changed = rollout.log_probs(rollout.outputs(x=1.01 * rollout.x + 0.01))
+    untold, told = (on_policy(rollout.collected, changed, mode) for mode in (None, "fp32"))
+    assert 3e-3 < told.ratio_spread < 2e-2
+    assert (untold.looks_like, told.looks_like) == ("rounding", "bug")
+    assert "inputs may have changed" in told.reason and "inputs may have changed" in untold.reason
+    assert on_policy(rollout.collected, rollout.collected + 1e-6, "fp32").looks_like == "rounding"
+    with torch.autocast("cpu", torch.bfloat16):
+        narrow = rollout.log_probs(rollout.outputs())
+    assert on_policy(rollout.collected, narrow, "bf16").looks_like == "rounding"
+    with pytest.raises(InputError, match="preset"):
+        on_policy(rollout.collected, changed, "fast")

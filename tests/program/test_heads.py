@@ -22,7 +22,9 @@ def masked_in_place(logits, allowed):
 
 HEADS = {
     "three layers and a Gaussian": lambda p, y, x: [Normal(p.mlp(y), p.log_std.exp())],
-    "a width from the state": lambda p, y, x: [Normal(p.mlp(y).tanh(), nn.functional.softplus(p.last(y)))],
+    "a width from the state": lambda p, y, x: [
+        Normal(p.mlp(y).tanh(), (nn.functional.softplus(p.last(y)) ** 2 + 1e-6).sqrt())
+    ],
     "the observation too": lambda p, y, x: [Categorical(logits=p.wide(torch.cat([y, x], -1)))],
     "a mask": lambda p, y, x: [Categorical(logits=p.mlp(y).masked_fill(x[:, :4] > x[:, :1], -1e8))],
     "a mask in place": lambda p, y, x: [Categorical(logits=masked_in_place(p.mlp(y), x[:, :4] <= x[:, :1]))],

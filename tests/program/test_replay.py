@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import pytest
 import torch
 from torch import nn
+from torch.distributions import Normal
 from torch.nn.utils.rnn import pack_sequence, pad_packed_sequence, pad_sequence
 
 import rnncheck
@@ -173,6 +174,21 @@ def test_the_phases_are_found_however_collection_runs(options):
 def test_a_collection_that_is_cut_short_raises_no_alarm():
     whole, cut = Loop().replay(), Loop().replay(max_bytes=12_000)
     assert cut.result != "different" and 0 < cut.steps < whole.steps
+
+
+def test_the_recorded_ratio_is_the_one_that_the_program_has():
+    model = nn.ModuleDict({"rnn": nn.GRUCell(3, 8), "head": nn.Linear(8, 2)})
+    x, means = torch.randn(10, 4, 3), []
+    with rnncheck.capture(model) as recording:
+        for shift in (0.0, 0.01):
+            with torch.set_grad_enabled(bool(shift)):
+                state = None
+                policies = [Normal(model.head(state := model.rnn(now + shift, state)), 0.5) for now in x]
+            means.append(torch.stack([policy.mean for policy in policies]))
+        means[1].sum().backward()
+    by_hand = ((means[1] - means[0]) / 0.5).square().sum(-1).mean().sqrt().item()
+    replay = recorded.program(read(recording), "rnn").replay
+    assert replay.cause == "inputs" and replay.ratio_spread == pytest.approx(by_hand, rel=1e-3)
 
 
 def test_the_same_calls_give_the_same_bits():

@@ -64,7 +64,7 @@ def test_a_script_is_audited_and_stopped_with_nothing_overwritten_or_left_runnin
     )
     assert (critic["module"], critic["head"]) == ("critic.rnn", None)
     assert {actor["replay"], critic["replay"]} <= {"same", "rounding"}
-    narrow, own = report["rows"][:2]
+    own, narrow = report["rows"][:2]
     assert (narrow["own"], own["own"], own["backend"], own["mode"]) == (False, True, "torch-cpu", "ieee")
     assert narrow["ratio_spread"] == pytest.approx(spread_by_hand(1), rel=1e-3)
     assert report["verdict"][0]["kind"] == "own_setting"
@@ -72,7 +72,7 @@ def test_a_script_is_audited_and_stopped_with_nothing_overwritten_or_left_runnin
 
     assert cli(QUICK.replace("run", "compare --weights r.npz")).exit_code == 0
     assert saved()["verdict"][0] == report["verdict"][0]
-    assert saved()["rows"][0]["ratio_spread"] == narrow["ratio_spread"]
+    assert saved()["rows"][1]["ratio_spread"] == narrow["ratio_spread"]
 
 
 @pytest.mark.slow
@@ -142,7 +142,7 @@ def test_a_compiled_script_that_never_trains(run):
     Path("serve.py").write_text(COMPILED)
     result = run("--backends loop -- serve.py")
     assert result.exit_code == 0, result.output
-    (workload,), own = saved()["workloads"], saved()["rows"][-1]
+    (workload,), own = saved()["workloads"], saved()["rows"][0]
     assert workload["replay"] is None and workload["program"]["collection"]["compiled"]
     assert (own["own"], own["mode"], own["execution"]) == (True, "bf16", "autocast") and own[
         "ratio_spread"
@@ -160,4 +160,4 @@ def test_frameworks_give_the_figure_that_is_computed_by_hand(run, script, librar
     result = run("--", *arguments)
     assert result.exit_code == 0, result.output
     assert all(workload["replay"] in ("same", "rounding") for workload in saved()["workloads"])
-    assert saved()["rows"][0]["ratio_spread"] == pytest.approx(by_hand(arguments, "shrunk"), rel=1e-3)
+    assert saved()["rows"][1]["ratio_spread"] == pytest.approx(by_hand(arguments, "shrunk"), rel=1e-3)

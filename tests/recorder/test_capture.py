@@ -346,6 +346,15 @@ def test_a_version_1_recording_opens_forever(replay):
     assert_close(means, torch.from_numpy(np.load(SAMPLE.with_name("recording_v1_means.npy"))))
 
 
+def test_a_version_2_recording_opens_forever():
+    """The sample is never regenerated. Its masked policy trained under autocast, from a stale state."""
+    options = {"backends": "loop", "modes": "bf16", "executions": "autocast", "timing": False, "grad": False}
+    report = rnncheck.compare(weights=SAMPLE.with_name("recording_v2.npz"), device="cpu", **options)
+    (workload,), (row,) = report.workloads, report.rows
+    assert (workload.head, workload.program.replay.cause, row.own) == ("recorded", "stale_state", True)
+    assert 1e-4 < row.ratio_spread < 1e-2
+
+
 def test_a_newer_recording_is_refused(tmp_path):
     np.savez(tmp_path / "r.npz", **{**np.load(SAMPLE), "rnncheck_recording": 3})
     assert is_recording(tmp_path / "r.npz")
