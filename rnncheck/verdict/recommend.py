@@ -197,6 +197,9 @@ def next_step(rows: Rows) -> Iterator[Claim]:
     row = max(candidates, key=lambda row: (is_biased(rows, row), rows.worst_error(row)))
     if command := snippets.explain_command(rows.report, row):
         yield Claim("next_step", row, text + "To see which rounding is to blame:", [command])
+    elif (program := rows.report.workload_of(row).program) and program.from_run:
+        text += "To see which rounding causes the error of {rows}, give --save FILE, and explain that file."
+        yield Claim("next_step", row, text)
     else:
         text += (
             "To see which rounding causes the error of {rows}, run rnncheck explain. It takes weights and "
