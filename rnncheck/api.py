@@ -27,23 +27,23 @@ def compare(**options: Any) -> Report:
     A failed gate raises nothing: see `report.gate`. Bad input raises `InputError`. After Ctrl-C, the
     `KeyboardInterrupt` has the finished rows as its `report`.
     """
-    known = (*OPTIONS, "config", *formats.FORMATS)
-    for name in options:
-        if name not in known:
-            raise unknown_name("option", name, known)
     targets = {name: path for name in formats.FORMATS if (path := options.pop(name, None)) is not None}
     if formats.STDOUT in targets.values():
         raise InputError("compare() prints nothing, so an output cannot be '-'. Give a file name.")
-    with formats.OutputFiles(targets) as outputs:
-        named = (options.get(name) for name in formats.FILE_OPTIONS)
-        outputs.check(*(path for path in named if isinstance(path, str | Path)))
+    named = (options.get(name) for name in formats.FILE_OPTIONS)
+    with formats.OutputFiles(targets, *(path for path in named if isinstance(path, str | Path))) as outputs:
         config, objects = _config_and_objects(options)
         outputs.check(*files_read(config))
+        outputs.set_aside()
         return audit(config, outputs.save, objects)
 
 
 def _config_and_objects(options: dict[str, Any]) -> tuple[Config, dict[str, Any]]:
     """The settings among `options`, and apart from them the Python objects, which no config can hold."""
+    known = (*OPTIONS, "config", *formats.FORMATS)
+    for name in options:
+        if name not in known:
+            raise unknown_name("option", name, known)
     file = options.pop("config", None)
     objects = {
         name: options.pop(name)

@@ -13,7 +13,14 @@ import typer
 import rnncheck
 from rnncheck.cli.audits import compare, explain
 from rnncheck.cli.lm import lm
-from rnncheck.cli.output import BROKEN_PIPE, drop_what_cannot_be_written, guarded, leave, open_closed_streams
+from rnncheck.cli.output import (
+    BROKEN_PIPE,
+    drop_what_cannot_be_written,
+    guarded,
+    leave,
+    open_closed_streams,
+    set_aside_outputs,
+)
 from rnncheck.cli.reports import diff, gate, report
 from rnncheck.cli.run import run
 from rnncheck.cli.setup import device_info, init, inspect
@@ -30,6 +37,9 @@ COMMANDS: dict[str, Callable[..., None]] = {
     "device-info": device_info,
     "init": init,
 }
+
+
+_JUDGING = ("compare", "run", "lm", "gate")
 
 
 def _show_version(asked: bool) -> None:
@@ -72,7 +82,12 @@ def _run() -> None:
     name = sys.argv[1] if len(sys.argv) > 1 else None
     if name in COMMANDS:
         # Straight to the command: typer loads pydantic to parse the root, which doubles the time of its help.
-        root.commands[name](sys.argv[2:], prog_name=f"rnncheck {name}", **_CONTEXT)
+        try:
+            root.commands[name](sys.argv[2:], prog_name=f"rnncheck {name}", **_CONTEXT)
+        except SystemExit as leaving:
+            if name in _JUDGING and hasattr(leaving.__context__, "format_message"):  # typer refused the line.
+                set_aside_outputs(sys.argv[2:])
+            raise
     else:
         root(prog_name="rnncheck")
 

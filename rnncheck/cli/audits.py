@@ -8,7 +8,6 @@ import typer
 
 from rnncheck.cli import options as o
 from rnncheck.cli import output
-from rnncheck.errors import InputError
 
 if TYPE_CHECKING:
     from rnncheck.config.model import Config
@@ -27,9 +26,11 @@ def run_and_exit(options: dict[str, Any], measure: Measure, *reads: str | None) 
     from rnncheck.render import terminal
 
     with output.take_outputs(options, *reads) as outputs, ExitStack() as bar:
+        outputs.check()
         details = options.pop("details")
         settings = build_config(options.pop("config"), **options)
         outputs.check(*files_read(settings))
+        outputs.set_aside()
         if output.STDOUT in outputs.targets.values():
             output.reserve_stdout()
 
@@ -61,8 +62,7 @@ def compare(**options: Any) -> None:
     """
     from rnncheck.api import audit
 
-    if (workers := options.pop("workers")) is not None and workers < 1:
-        raise InputError("--workers must be 1 or more.")
+    workers = options.pop("workers")
     run_and_exit(options, lambda config, deliver, progress: audit(config, deliver, None, progress, workers))
 
 

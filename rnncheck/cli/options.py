@@ -115,7 +115,9 @@ def flag(name: str) -> str:
 
 def _parameter(name: str, option: Option) -> inspect.Parameter:
     kind, metavar, text = option
-    declared = typer.Option(flag(name), metavar=metavar, help=text, show_default=False)
+    declared = typer.Option(
+        flag(name), min=1 if name == "workers" else None, metavar=metavar, help=text, show_default=False
+    )
     annotation: Any = Annotated[kind | None, declared]
     return inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation)
 

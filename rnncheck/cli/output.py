@@ -7,6 +7,7 @@ import sys
 import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, redirect_stdout, suppress
+from itertools import pairwise, takewhile
 from typing import TYPE_CHECKING, Any
 
 import typer
@@ -139,9 +140,18 @@ def write_json(target: str, text: str) -> None:
 def take_outputs(options: dict[str, Any], *reads: str | None) -> OutputFiles:
     """Remove the output options from `options`. They may name no file in `reads`, or in another option."""
     targets = {name: target for name in formats.FORMATS if (target := options.pop(name)) is not None}
-    outputs = OutputFiles(targets)
-    outputs.check(*reads, *(options.get(name) for name in formats.FILE_OPTIONS))
-    return outputs
+    return OutputFiles(targets, *reads, *(options.get(name) for name in formats.FILE_OPTIONS))
+
+
+def set_aside_outputs(arguments: list[str]) -> None:
+    """Set aside the earlier outputs of a command line that was refused. Its other words may name inputs."""
+    own = takewhile(lambda argument: argument != "--", ["", *arguments])
+    words = [word for argument in own for word in argument.split("=", 1)]
+    flags = {f"--{name}": name for name in formats.FORMATS}
+    targets = {flags[flag]: word for flag, word in pairwise(words) if flag in flags}
+    outputs = OutputFiles(targets, *(word for flag, word in pairwise(words) if flag not in flags))
+    for remark in outputs.set_aside():
+        typer.echo(printable(remark), err=True)
 
 
 def write_outputs(report: "Report", outputs: OutputFiles) -> "Console":

@@ -23,6 +23,7 @@ def gate(file: o.ReportFile, **options: Any) -> None:
     from rnncheck.report import Report
 
     with output.take_outputs(options, file) as outputs:
+        outputs.check()
         report, config = Report.load(file), options.pop("config")
         given = report.config if config is None else read_config(config)
         # A config that says nothing of the gate must not switch off the one that the report was saved with.
@@ -48,6 +49,7 @@ def report(file: o.ReportFile, **options: Any) -> None:
     from rnncheck.render import terminal
     from rnncheck.report import Report
 
+    outputs.check()
     report = Report.load(file)
     if options["error_budget"] is not None:
         report.config = override(report.config, **options)

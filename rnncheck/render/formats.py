@@ -2,7 +2,7 @@
 
 import os
 import tempfile
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from contextlib import suppress
 from importlib import import_module
 from importlib.machinery import all_suffixes
@@ -47,11 +47,18 @@ def save(report: "Report", name: str, path: str | Path) -> None:
     write(path, render(report, name))
 
 
-def check_outputs(*targets: str | Path | None, inputs: Iterable[str | Path | None] = ()) -> None:
+def _why_it_is_read(target: str | Path, inputs: Iterable[str | Path | None]) -> str | None:
+    path = Path(os.path.realpath(target))
+    if str(path) in {os.path.realpath(each) for each in inputs if each}:
+        return "this command reads that file. Choose another name"
+    is_code = path.name.endswith(tuple(all_suffixes())) and os.path.exists(path)
+    return "it is code, which this command may import" if is_code else None
+
+
+def check_outputs(*targets: str | Path | None, inputs: Collection[str | Path | None] = ()) -> None:
     """Refuse, before any work, a target that cannot be written, is given twice or is among `inputs`."""
     if targets.count(STDOUT) > 1:
         raise InputError("only one output can go to standard output ('-').")
-    read = {os.path.realpath(path) for path in inputs if path}
     written = set()
     for target in targets:
         if target is None or target == STDOUT:
@@ -59,10 +66,8 @@ def check_outputs(*targets: str | Path | None, inputs: Iterable[str | Path | Non
         if not str(target):
             raise InputError("an output's file name is empty.")
         path = Path(os.path.realpath(target))
-        if str(path) in read:
-            raise InputError(f"cannot write {target}: this command reads that file. Choose another name.")
-        if path.name.endswith(tuple(all_suffixes())) and path.exists():
-            raise InputError(f"cannot write {target}: it is code, which this command may import.")
+        if why := _why_it_is_read(target, inputs):
+            raise InputError(f"cannot write {target}: {why}.")
         if path in written:
             raise InputError(f"two outputs would go to {target}. Give each its own file.")
         written.add(path)
@@ -79,43 +84,49 @@ def check_outputs(*targets: str | Path | None, inputs: Iterable[str | Path | Non
 class OutputFiles:
     """The outputs of a run, by format. As a context, it lets no earlier run's file pass for this run's.
 
-    If the run ends with no whole report, each earlier file is kept as `NAME.stale`.
+    Each earlier file becomes `NAME.stale` before the run begins, since a kernel may kill the process. It stays so
+    unless a whole report replaces it.
     """
 
-    def __init__(self, targets: Mapping[str, str | Path]) -> None:
-        self.targets = targets
-        self.remarks: list[str] = []
-        """Which files were renamed."""
-        self._earlier = [Path(target) for target in targets.values() if target != STDOUT]
+    def __init__(self, targets: Mapping[str, str | Path], *inputs: str | Path | None) -> None:
+        self.targets, self._inputs = targets, list(inputs)
+        self._files = {name: target for name, target in targets.items() if target != STDOUT}
+        self._stale: dict[str, Path] = {}
+        self._has_begun = False
 
     def check(self, *inputs: str | Path | None) -> None:
-        """Refuse outputs that cannot be written, or are among `inputs`. A refusal moves no file."""
-        earlier, self._earlier = self._earlier, []
-        check_outputs(*self.targets.values(), inputs=inputs)
-        self._earlier = earlier
+        """Refuse outputs that cannot be written, or that are among the inputs known so far."""
+        self._inputs += inputs
+        check_outputs(*self.targets.values(), inputs=self._inputs)
 
     def save(self, report: "Report") -> None:
         """Write all but the output that goes to stdout."""
-        if not report.complete:
-            self._set_aside()
-        for name, target in self.targets.items():
-            if target != STDOUT:
-                save(report, name, target)
-                self._earlier = [path for path in self._earlier if path != Path(target)]
+        for name, target in self._files.items():
+            text = render(report, name)
+            if report.complete and name in self._stale:  # The new file then gets its permissions.
+                earlier = self._stale.pop(name)
+                write(earlier, text)
+                earlier.replace(os.path.realpath(target))
+            else:
+                write(target, text)
 
-    def _set_aside(self) -> None:
-        while self._earlier:
-            path = self._earlier.pop(0).resolve()
-            names = (path.with_name(f"{path.name}.stale{n if n > 1 else ''}") for n in count(1))
-            with suppress(OSError):  # There is no earlier file, or its folder is read-only.
-                stale = path.replace(next(name for name in names if not name.exists()))
-                self.remarks.append(f"{path.name} is an earlier run's, and is now {stale.name}.")
+    def set_aside(self) -> list[str]:
+        """Rename the earlier files, unless that was done before. Returns a sentence on each."""
+        for name, target in self._files.items() if not self._has_begun else ():
+            if os.path.isfile(target) and not _why_it_is_read(target, self._inputs):
+                path = Path(target).resolve()
+                names = (path.with_name(f"{path.name}.stale{n if n > 1 else ''}") for n in count(1))
+                with suppress(OSError):  # Its folder is read-only, and so nothing will be written.
+                    self._stale[name] = path.replace(next(each for each in names if not each.exists()))
+        self._has_begun = True
+        return [
+            f"{self._files[n]} was an earlier run's, and is now {p.name}." for n, p in self._stale.items()
+        ]
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         if error is not None:
-            self._set_aside()
-            for remark in self.remarks:
+            for remark in self.set_aside():
                 error.add_note(remark)

@@ -131,7 +131,10 @@ def test_interrupted_runs_lose_no_baseline_however_many_there_are(cli):
     assert cli("gate baseline.json").exit_code == 3
 
 
-@pytest.mark.parametrize("line", ["compare --modes typo", "compare --config gone.toml", "gate gone.json"])
+@pytest.mark.parametrize(
+    "line",
+    ["compare --modes typo", "compare --config gone.toml", "gate gone.json", "compare --html no/x.html"],
+)
 def test_bad_input_leaves_no_earlier_pass_to_read(cli, line):
     judge(report(row()), max_rel_error=1).save("r.json")
     assert cli(f"{line} --json r.json").exit_code == 2
@@ -174,3 +177,23 @@ def test_the_cause_of_an_error_is_kept_where_it_is_on_the_next_line():
     error = RuntimeError("backend='inductor' raised:\n\nValueError: no such carry\nSet TORCH_LOGS for more")
     assert summary(error) == "RuntimeError: backend='inductor' raised: ValueError: no such carry"
     assert summary(AssertionError()) == "AssertionError"
+
+
+@pytest.mark.parametrize("line", ["--steps many", "--max-rel-eror 1", "--workers 0"])
+def test_a_command_line_that_is_refused_leaves_no_earlier_pass_either(tmp_path, line):
+    for name in ("r.json", "b.json"):
+        (tmp_path / name).write_text("a pass")
+    assert shell(f"compare {line} --json=r.json --baseline b.json --csv b.json", tmp_path).returncode == 2
+    assert sorted(os.listdir(tmp_path)) == ["b.json", "r.json.stale"]
+
+
+def test_an_earlier_pass_is_aside_while_a_backend_could_kill_the_process(cli):
+    def looks(rnn, x, state, resets, mode):
+        seen.update(os.listdir())
+        return rnn(x, state)
+
+    seen = set()
+    Path("r.json").touch(0o600)
+    audit(backends=looks, reset_prob=0, json="r.json", grad=False)
+    assert (seen, os.listdir()) == ({"r.json.stale"}, ["r.json"])
+    assert Path("r.json").stat().st_mode & 0o777 == 0o600 and Report.load("r.json").complete
