@@ -23,7 +23,7 @@ from rnncheck.backends.emulation import ArithmeticModel, emulation
 from rnncheck.backends.kernel import KernelBackend
 from rnncheck.backends.protocol import Backend, Implementation, Unsupported
 from rnncheck.backends.reference import reference, run_plainly
-from rnncheck.backends.runner import Result
+from rnncheck.backends.runner import Cotangent, Result
 from rnncheck.backends.user import find_backend
 from rnncheck.cells.inputs import LayerInputs, Tensors
 from rnncheck.cells.linear import CHUNK, HUGE, NEAR_ONE
@@ -82,23 +82,24 @@ def corner_figures(box: BlackBox, corners: dict[str, Corner]) -> LinearFigures:
     )
 
 
-def _overflows(box: BlackBox, corner: Corner, inputs: Tensors) -> bool:
-    return not box.run(corner.network, replace(corner.feed, inputs=inputs)).y.isfinite().all()
-
-
-def overflow_log_decay(box: BlackBox, corners: dict[str, Corner]) -> float | None:
-    """The mildest log decay that makes the outputs not finite: at every step, or else in the huge corner."""
+def overflow_log_decay(box: BlackBox, corners: dict[str, Corner], *, backward: bool = False) -> float | None:
+    """The mildest log decay that makes a result not finite: at every step, or else in the huge corner."""
     (layer,), recurrence = corners[NEAR_ONE].network.layers, corners[NEAR_ONE].network.recurrence
+
+    def overflows(corner: Corner, inputs: Tensors) -> bool:
+        cotangent = Cotangent(torch.ones_like(corner.expected)) if backward else None
+        found = box.run(corner.network, replace(corner.feed, inputs=inputs), cotangent)
+        return not all(values.isfinite().all() for values in (found.y, *found.grads.values()))
 
     def at_every_step(log_decay: float) -> bool:
         inputs = recurrence.with_log_decays(
             layer.params, corners[NEAR_ONE].feed.inputs, torch.tensor(log_decay)
         )
-        return _overflows(box, corners[NEAR_ONE], inputs)
+        return overflows(corners[NEAR_ONE], inputs)
 
     def when_bounded(log_decay: float) -> bool:
         inputs = recurrence.bounded(layer.params, log_decay).in_domain(corners[HUGE].feed.inputs)
-        return _overflows(box, corners[HUGE], inputs)
+        return overflows(corners[HUGE], inputs)
 
     if recurrence.gate is None:
         return None
@@ -176,7 +177,8 @@ def confirmed(box: BlackBox, network: Network, feed: LayerInputs) -> dict[str, P
     return readings
 
 
-_SERVED_STEPS = 4096
+_SERVED_STEPS, _SERVED_WITHOUT_DECODE = 4096, 128
+"""A kernel for many steps may be slow to take one, and nobody decodes with it."""
 
 
 @dataclass(frozen=True)
@@ -193,6 +195,10 @@ class Server:
 def _stepped(box: BlackBox) -> BlackBox:
     carrying = replace(box.implementation, no_initial_state=None, no_final_state=None)
     return replace(box, implementation=decoding(carrying, box.request, "fp32"))
+
+
+def _only_prefills(backend: Backend) -> bool:
+    return isinstance(backend, KernelBackend) and backend.decode is None
 
 
 def _cannot_decode(backend: Backend, implementation: Implementation) -> str | None:
@@ -301,7 +307,10 @@ def overflow(finished: RowContext) -> Section | None:
     """The stage for a row whose rollout was not finite, which gets no other."""
     if finished.row.status != "nonfinite":
         return None
-    return LinearFigures(overflow_log_decay=overflow_log_decay(finished.box, _corners(finished)))
+    backward = "grad_rel_error" in finished.row.not_finite
+    return LinearFigures(
+        overflow_log_decay=overflow_log_decay(finished.box, _corners(finished), backward=backward)
+    )
 
 
 @_measures("rounded_inputs", "on a probe's inputs")
@@ -311,7 +320,7 @@ def rounded_inputs(finished: RowContext) -> Section:
     in_prefill = prerounding.rounded_inputs(probe)
     figures = LinearFigures(rounded_inputs=in_prefill, state_format=prerounding.state_format(probe))
     # A user's function may call another kernel when it is given a single step.
-    if implementation.is_opaque and not _cannot_decode(finished.backend, implementation):
+    if implementation.is_opaque and not _only_prefills(finished.backend):
         in_decode = prerounding.rounded_inputs(replace(probe, box=_stepped(box)))
         figures.rounded_in_decode = dict(sorted(in_decode.items() - in_prefill.items()))
     return figures
@@ -320,8 +329,9 @@ def rounded_inputs(finished: RowContext) -> Section:
 @_measures("prefill_decode_gap", "in prefill and decode")
 def prefill_and_decode(finished: RowContext) -> Section:
     server = server_of(finished.row.backend, finished.backend, finished.box, finished.audited)
-    first = finished.first
-    return serving_figures(server, first.network, first.feed.window(0, _SERVED_STEPS), first.expected.y)
+    is_brief = _only_prefills(finished.backend) and not finished.row.state_dtype
+    first, steps = finished.first, _SERVED_WITHOUT_DECODE if is_brief else _SERVED_STEPS
+    return serving_figures(server, first.network, first.feed.window(0, steps), first.expected.y)
 
 
 @_measures("state_underflow", "when its state was stored")

@@ -1,10 +1,11 @@
 """A linear cell's row at the sizes where kernels break, and the smallest call that shows a fault."""
 
+import math
 import tempfile
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import numpy as np
 import torch
@@ -32,6 +33,7 @@ SIZES = ((7, 13), (33, 17), (64, 64), (32, 128), (128, 64), (128, 128))
 _CHUNKS = (16, 32, 64, 128)
 LENGTHS = (1, 2, *(chunk + offset for chunk in _CHUNKS for offset in (-1, 0, 1)))
 _WHOLE_CHUNKS = 256
+_CLEARLY = 3
 _LEAST_FAULT, _SURE_FAULT = 1e-4, 0.1
 
 
@@ -47,6 +49,12 @@ class _Shape:
     def __str__(self) -> str:
         more = {"zeros": "", "resets": ", with resets"}.get(self.kind, ", from a state")
         return f"B={self.rows}, T={self.steps}, K={self.size[0]}, V={self.size[1]}{more}"
+
+
+class _Fault(NamedTuple):
+    words: str
+    is_marginal: bool = False
+    """Whether it is so near its allowance that a shorter or smaller call may pass by chance."""
 
 
 def _own_size(network: Network) -> Size:
@@ -81,7 +89,7 @@ def _declines(error: BaseException) -> bool:
 class _Sweep:
     context: RowContext
     declined: dict[Size, str] = field(default_factory=dict)
-    _faults: dict[_Shape, str | None] = field(default_factory=dict)
+    _faults: dict[_Shape, _Fault | None] = field(default_factory=dict)
 
     def call(self, shape: _Shape) -> CheckCall:
         """The call of this shape, which the rows that have the same abilities share."""
@@ -117,18 +125,18 @@ class _Sweep:
         call = self.call(shape)
         return self.context.box.run(call.network, call.feed, call.cotangent)
 
-    def fault(self, shape: _Shape) -> str | None:
-        """What is wrong in the call of this shape, in words."""
+    def fault(self, shape: _Shape) -> _Fault | None:
+        """What is wrong in the call of this shape, if anything is."""
         if shape not in self._faults:
             self._faults[shape] = None if shape.size in self.declined else self._fault(shape)
         return self._faults[shape]
 
-    def _fault(self, shape: _Shape) -> str | None:
+    def _fault(self, shape: _Shape) -> _Fault | None:
         try:
             call, found = self.call(shape), self.result(shape)
         except Exception as error:
             if not _declines(error):
-                return f"it fails ({summary(error.__cause__ or error)})"
+                return _Fault(f"it fails ({summary(error.__cause__ or error)})")
             self.declined[shape.size] = summary(error.__cause__ or error)
             return None
         errors = {"the outputs are": float(output_errors(call, found).max())}
@@ -137,8 +145,11 @@ class _Sweep:
         errors |= {
             f"the gradient of {name} is": error for name, error in leaf_errors(call, found.grads).items()
         }
-        faults = (f"{what} off by {error:.1e}" for what, error in errors.items() if not error <= self.allowed)
-        return next(faults, None)
+        for what, size in errors.items():
+            if not size <= self.allowed:
+                how = f"off by {size:.1e}" if math.isfinite(size) else "not finite"
+                return _Fault(f"{what} {how}", size < _CLEARLY * self.allowed)
+        return None
 
     def shapes(self, size: Size) -> Iterator[_Shape]:
         """The calls at one size, the shortest first."""
@@ -162,7 +173,7 @@ class _Sweep:
         """The mistake in the equations, the state or the resets that gives this call's outputs."""
         kind = {"zeros": mistakes.of_equations, "resets": mistakes.of_resets}.get(shape.kind)
         longer = replace(shape, steps=max(shape.steps, 8))  # Several mistakes agree on the first step.
-        if not (self.fault(longer) or "").startswith("the outputs"):
+        if not (self.fault(longer) or _Fault("")).words.startswith("the outputs"):
             return None
         found = self.result(longer).y
         return mistakes.name_mistake(
@@ -218,11 +229,15 @@ def sweep(context: RowContext) -> Section | None:
     wrong = row.wrong
     if failing:
         shape = run.smallest(failing)
-        mistake, known = run.likely_mistake(shape, sizes), run.known_mistake(shape)
+        fault = run.fault(shape)
+        assert fault is not None
+        mistake = run.known_mistake(shape) or (
+            None if fault.is_marginal else run.likely_mistake(shape, sizes)
+        )
         figures.failing_call = str(_save(run.call(shape)))
-        found = f"with {shape}, {run.fault(shape)}"
+        found = f"with {shape}, {fault.words}"
         wrong = f"{wrong}. The smallest call that shows a fault: {found}" if wrong else found
-        if (mistake := known or mistake) and mistake not in wrong:
+        if mistake and mistake not in wrong:
             wrong += f". Likely, {mistake}"
         wrong += f". --inputs {figures.failing_call} repeats that call"
     if wrong and isinstance(backend, KernelBackend) and (ignored := backend.ignored(context.box.request)):

@@ -42,11 +42,10 @@ _NOTICEABLE = 0.01
 _NO_BACKWARD = re.compile("not implemented|no autograd formula|modified by an inplace operation")
 
 
-def _on_copies(function: Function, **arguments: Any) -> Any:
+def _on_copies(function: Function, state_is_optional: bool, **arguments: Any) -> Any:
     """A call that may write to its arguments. A state of zeros is left to the default, as models leave it."""
-    parameters, state = parameters_of(function), arguments.get("initial_state")
-    is_optional = "initial_state" in parameters and parameters["initial_state"].default is None
-    if is_optional and state is not None and not (state.requires_grad or state.any()):
+    state = arguments.get("initial_state")
+    if state_is_optional and state is not None and not (state.requires_grad or state.any()):
         del arguments["initial_state"]
     return function(**{name: x.clone() if isinstance(x, Tensor) else x for name, x in arguments.items()})
 
@@ -178,14 +177,12 @@ class KernelBackend:
         return self._try(request)[1]
 
     def _operator(self, function: Function, request: Request) -> Operator:
-        keywords, parameters = (
-            keywords_for(function, _name(function), request.recurrence),
-            parameters_of(function),
-        )
+        keywords = keywords_for(function, _name(function), request.recurrence)
+        parameters = parameters_of(function)
         if "head_first" in parameters:
             function = partial(function, head_first=self.head_first)
         return Operator(
-            partial(_on_copies, function),
+            partial(_on_copies, function, getattr(parameters.get("initial_state"), "default", 0) is None),
             keywords,
             frozenset(parameters.keys() & OPTIONS),
             _SCALE,

@@ -4,6 +4,7 @@ import inspect
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -33,6 +34,11 @@ class KernelError(RuntimeError):
 
 
 def parameters_of(function: Callable[..., Any]) -> dict[str, inspect.Parameter]:
+    """The parameters of a function, of a module's `forward`, or of a `partial` of either."""
+    if isinstance(function, partial):
+        function = partial(
+            getattr(function.func, "forward", function.func), *function.args, **function.keywords
+        )
     try:
         return dict(inspect.signature(getattr(function, "forward", function)).parameters)
     except (TypeError, ValueError):  # Compiled functions may have no signature.

@@ -5,6 +5,8 @@ from itertools import pairwise
 
 import torch
 
+from rnncheck.backends.operators import parameters_of
+
 CHUNK = 16
 
 
@@ -67,6 +69,6 @@ def altered(kernel, without=(), before=lambda given: {}, after=lambda y, final: 
     def changed(**given):
         return after(*kernel(**given | before(given)))
 
-    kept = [each for name, each in inspect.signature(kernel).parameters.items() if name not in without]
+    kept = [each for name, each in parameters_of(kernel).items() if name not in without]
     changed.__signature__ = inspect.Signature(kept)
     return changed

@@ -68,7 +68,7 @@ def test_the_example_wraps_a_decode_kernel(device):
     pytest.importorskip("transformers")
     report, *rows = audit(
         "gated-delta",
-        "examples.serving_kernel:decode",
+        "examples.serving_kernel:qwen3_next",
         state_dtypes="fp32,bf16",
         steps=32,
         device=device.type,

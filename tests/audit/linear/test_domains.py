@@ -96,8 +96,17 @@ def test_sums_that_lose_their_order_overflow_in_one_corner(monkeypatch):
             patch.setattr(torch.Tensor, "cumsum", in_a_tree)
             return prefiller()(*arguments)
 
-    _, row = audit("mamba2", kernel, **BRIEF)
-    assert row.not_finite == ["corner_errors.huge log decays"]
+    report, row = audit("mamba2", kernel, **BRIEF)
+    assert row.not_finite == ["corner_errors.huge log decays"] and report.gate.status == "fail"
+    assert -1e9 < row.overflow_log_decay < -1e6
+    bounded, _ = audit("mamba2", kernel, min_log_decay=row.overflow_log_decay / 10, **BRIEF)
+    assert bounded.gate.status == "pass"
+    # In a library's row it is told, and fails nothing.
+    library = row.model_copy(update={"backend": "fla-chunk"})
+    matrix = report.config.matrix.model_copy(update={"backends": ["fla-chunk"]})
+    config = report.config.model_copy(update={"matrix": matrix})
+    gate = report.model_copy(update={"rows": [library], "config": config}).judged(None).gate
+    assert gate.status == "pass" and "fla-chunk overflows" in gate.notes[0]
 
 
 def test_a_clamped_beta_is_named():

@@ -1,0 +1,218 @@
+"""The one line that a kernel's author writes: on right kernels, on partial ones, and on planted faults."""
+
+import re
+import tempfile
+from functools import partial
+from importlib import import_module
+
+import numpy as np
+import pytest
+import torch
+
+import rnncheck
+from rnncheck import as_backend
+from rnncheck.audit import sweep
+from rnncheck.testing import assert_no_drift
+from tests.backends.operators import altered, chunked, step
+from tests.examples.manual import ROOT, code_blocks
+
+SMALL = {"steps": 40, "hidden": 6, "key_size": 8, "heads": 2, "draws": 1, "reset_prob": 0.03}
+SMALL |= {"device": "cpu", "modes": "ieee", "no_long_episode": True, "timing": False}
+
+
+@pytest.fixture(autouse=True)
+def short_calls_in_a_folder_of_their_own(tmp_path, monkeypatch):
+    monkeypatch.setattr("rnncheck.audit.linear._CORNER_STEPS", 66)
+    monkeypatch.setattr("rnncheck.backends.kernel._TRIAL_STEPS", 32)
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+
+
+def audit(backend, cells="gated-delta", **options):
+    report = rnncheck.compare(cells=cells, backends=backend, max_excess=5, **SMALL | options)
+    return report, report.rows[0]
+
+
+def skipped(row):
+    return {name for name, status in row.checks.items() if status == "not checked"}
+
+
+@pytest.mark.slow
+def test_the_manuals_pytest_file_passes(monkeypatch):
+    source = code_blocks((ROOT / "docs/test-your-kernel.md").read_text("utf-8"), "python")[0]
+    source = source.replace("from my_kernels import", "from tests.backends.operators import")
+    small = SMALL | {"modes": None, "key_size": 8}
+    monkeypatch.setattr(sweep, "SIZES", ((3, 5),))
+    monkeypatch.setattr("rnncheck.testing.assert_no_drift", lambda **given: assert_no_drift(**small | given))
+    exec(source, tests := {})
+    for name in ("test_no_drift", "test_sizes"):
+        tests[name]()
+
+
+def test_the_command_line_names_a_backend_or_a_bare_kernel(cli, tmp_path):
+    (tmp_path / "my_delta.py").write_text(
+        "import rnncheck\nfrom tests.backends.operators import chunked, step\n"
+        "served = rnncheck.as_backend(chunked, decode=step)\n"
+    )
+    sizes = "--steps 12 --hidden 4 --heads 1 --draws 1 --modes ieee --device cpu --no-grad --no-timing"
+    result = cli(
+        f"compare --cells gated-delta --backends my_delta:served,my_delta:chunked {sizes} --max-excess 5"
+    )
+    assert result.exit_code == 0, result.output
+
+
+STATELESS = ("initial_state", "output_final_state", "cu_seqlens")
+GRADIENTS = {"gradients", "reset_gradients", "state_gradients"}
+
+
+@pytest.mark.parametrize(
+    ("kernel", "lost"),
+    [
+        (altered(chunked, after=lambda y, final: (y.detach(), final)), GRADIENTS),
+        (altered(chunked, ["initial_state"]), {"initial_state", "split"}),
+        (altered(chunked, ["output_final_state"], after=lambda y, final: y), {"final_state", "split"}),
+        (altered(chunked, STATELESS), {"initial_state", "final_state", "split", "state_gradients"}),
+    ],
+    ids=["backward", "initial state", "final state", "outputs alone"],
+)
+def test_a_kernel_loses_only_the_checks_of_what_it_lacks(kernel, lost):
+    report, row = audit(as_backend(kernel))
+    assert report.gate.status == "pass" and skipped(row) == lost
+    (coverage,) = (each.text for each in report.verdict if each.kind == "checks")
+    assert all(name.replace("_", " ") in coverage.partition("Not checked")[2] for name in lost)
+
+
+def ignoring(option):
+    also = {"initial_state": None} if option == "cu_seqlens" else {}
+    return altered(
+        chunked, before=lambda given: {option: None} | (also if given.get(option) is not None else {})
+    )
+
+
+@pytest.mark.parametrize("option", ["scale", "initial_state", "output_final_state", "cu_seqlens"])
+def test_an_argument_that_is_accepted_and_ignored_is_caught(option):
+    report, row = audit(as_backend(ignoring(option)), no_grad=True)
+    assert report.gate.status == "fail" and row.wrong.startswith(f"it accepts {option} and ignores it")
+
+
+@pytest.mark.parametrize("without", [(), ("initial_state",), STATELESS])
+def test_a_wrong_decode_kernel_fails_whatever_its_prefill_lacks(without):
+    decode = altered(step, before=lambda given: {"g": given["g"].exp().bfloat16().float().log()})
+    report, row = audit(as_backend(altered(chunked, without), decode), no_grad=True)
+    assert report.gate.status == "fail" and row.rel_error < 1e-6 < 1e-4 < row.decode_error
+
+
+def test_a_failure_comes_with_the_smallest_call_which_inputs_repeats():
+    backend = as_backend(partial(chunked, carry=torch.zeros_like))
+    with pytest.raises(AssertionError, match=r"B=1, T=17, K=8, V=6, .*from one chunk of 16 steps") as failure:
+        assert_no_drift(cells="gated-delta", backends=backend, **SMALL)
+    path = re.search(r"--inputs (\S+)", str(failure.value))[1]
+    assert np.load(path)["q"].shape == (1, 17, 2, 8)
+    again = partial(assert_no_drift, inputs=path, modes="ieee", device="cpu")
+    again(backends=as_backend(chunked))
+    with pytest.raises(AssertionError, match="wrong from step 17"):
+        again(backends=backend)
+
+
+def gradient_at_64(given):
+    g = given["g"]
+    return {"g": g + 0.02 * (g - g.detach())} if given["k"].shape[-1] == 64 else {}
+
+
+def even_keys(given):
+    return {"k": given["k"] * (torch.arange(size := given["k"].shape[-1]) < size // 2 * 2)}
+
+
+def square_keys(given):
+    return {"scale": given["scale"] * (given["k"].shape[-1] / given["v"].shape[-1]) ** 0.5}
+
+
+def tail_of_33(given):
+    return {"beta": given["beta"] / 2} if given["q"].shape[1] == 33 else {}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("fault", "words"),
+    [
+        (
+            gradient_at_64,
+            r"T=1, K=64, V=64, from a state, the gradient of g .* only where K by V is 64 by 64",
+        ),
+        (even_keys, "T=1, K=7, V=13, .*lacks a mask"),
+        (square_keys, "takes K for V"),
+        (tail_of_33, "T=33, .*a chunk that is not full"),
+    ],
+)
+def test_the_sweep_finds_a_fault_that_the_workloads_size_hides(fault, words, monkeypatch):
+    monkeypatch.setattr(sweep, "SIZES", ((7, 13), (8, 16), (64, 64)))
+    monkeypatch.setattr(sweep, "LENGTHS", sweep.LENGTHS[:8])
+    report, row = audit(as_backend(altered(chunked, before=fault)), hidden=8, reset_prob=0.0, sweep=True)
+    assert [name for name, status in row.checks.items() if status == "violated"] == ["sizes"]
+    assert report.gate.status == "fail" and re.search(words, row.wrong), row.wrong
+
+
+def test_a_size_that_a_kernel_declines_is_named_and_a_crash_fails(monkeypatch):
+    def only_even(error, given):
+        if given["k"].shape[-1] % 2:
+            raise error("odd K")
+        return {}
+
+    monkeypatch.setattr(sweep, "SIZES", ((2, 2), (3, 5)))
+    monkeypatch.setattr(sweep, "LENGTHS", (1, 2))
+    declining, crashing = (
+        audit(as_backend(altered(chunked, before=partial(only_even, error))), sweep=True, no_grad=True)
+        for error in (AssertionError, IndexError)
+    )
+    assert declining[0].gate.status == "pass" and "K=3, V=5" in " ".join(c.text for c in declining[0].verdict)
+    assert "K=3, V=5, it fails (IndexError: odd K)" in crashing[1].wrong
+
+
+def test_later_gates_that_change_earlier_bits_are_reported_and_pass():
+    def by_the_last_gate(given):
+        size = 1 + given["g"][:, -1:, :, None].abs()
+        return {"q": given["q"] * size / size}
+
+    report, row = audit(as_backend(altered(chunked, before=by_the_last_gate)), no_grad=True)
+    assert report.gate.status == "pass" and row.prefix_invariant is False
+    assert any("later inputs change the last bits" in each.text for each in report.verdict)
+
+
+FLA, MODELS = "fla.ops.{}.naive", "transformers.models.{0}.modeling_{0}"
+HEAD_FIRST = {"head_first": True}
+OTHERS = [
+    ("gated-delta", FLA.format("gated_delta_rule"), "naive_chunk_gated_delta_rule", {}),
+    ("gated-delta", FLA.format("gated_delta_rule"), "naive_recurrent_gated_delta_rule", {}),
+    ("mamba2", FLA.format("simple_gla"), "naive_chunk_simple_gla", {}),
+    ("mamba2", FLA.format("simple_gla"), "naive_recurrent_simple_gla", {}),
+    ("mamba2", FLA.format("simple_gla"), "naive_parallel_simple_gla", {}),
+    ("gla", FLA.format("gla"), "naive_recurrent_gla", {}),
+    ("kda", FLA.format("kda"), "naive_recurrent_kda", {}),
+    ("kda", FLA.format("kda"), "naive_chunk_kda", {"multiple_of": 64}),
+    ("rwkv7", FLA.format("generalized_delta_rule.dplr"), "dplr_recurrence", HEAD_FIRST),
+    ("rwkv7", FLA.format("generalized_delta_rule.dplr"), "dplr_chunkwise", HEAD_FIRST | {"multiple_of": 32}),
+    ("gated-delta", MODELS.format("qwen3_next"), "torch_chunk_gated_delta_rule", {}),
+    ("gated-delta", MODELS.format("qwen3_next"), "torch_recurrent_gated_delta_rule", {}),
+    ("kda", MODELS.format("kimi_linear"), "chunk_kimi_delta_attention", {}),
+    ("kda", MODELS.format("kimi_linear"), "recurrent_kimi_delta_attention", {}),
+]
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize(("cell", "module", "name", "options"), OTHERS, ids=[each[2] for each in OTHERS])
+def test_other_peoples_kernels_pass_as_they_are_and_fail_with_a_fault(cell, module, name, options):
+    pytest.importorskip(module.partition(".")[0])
+    kernel = getattr(import_module(module), name)
+    check = partial(assert_no_drift, cells=cell, **SMALL | {"steps": 24})
+    if name == "naive_chunk_kda":  # It masks after exp, so its backward pass multiplies infinity by zero.
+        with pytest.raises(AssertionError, match=r"gradient of q.*\n.*reaches -1\.[45]"):
+            check(backends=as_backend(kernel, **options))
+        check = partial(check, min_log_decay=-1.2)
+    check(backends=as_backend(kernel, **options))
+
+    def gate_through_bf16(given):
+        return {gate: given[gate].bfloat16().float() for gate in given.keys() & {"g", "gk"}}
+
+    with pytest.raises(AssertionError, match="g passes through bf16"):
+        faulty = as_backend(altered(kernel, before=gate_through_bf16), **options)
+        check(backends=faulty, no_grad=True)
