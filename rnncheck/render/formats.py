@@ -84,8 +84,8 @@ def check_outputs(*targets: str | Path | None, inputs: Collection[str | Path | N
 class OutputFiles:
     """The outputs of a run, by format. As a context, it lets no earlier run's file pass for this run's.
 
-    Each earlier file becomes `NAME.stale` before the run begins, since a kernel may kill the process. It stays so
-    unless a whole report replaces it.
+    Each earlier file becomes `NAME.stale` before the run begins, since a kernel may kill the process. It
+    stays so unless a whole report replaces it.
     """
 
     def __init__(self, targets: Mapping[str, str | Path], *inputs: str | Path | None) -> None:
