@@ -11,7 +11,7 @@ _TEXT: dict[str, o.Option] = {
     "text": (str, "FILE", "UTF-8 text to decode. Without it, the model samples its own."),
     "prompt_tokens": (int, "N", "Tokens of each sequence that are prefilled in one call (256)."),
     "steps": (int, "N", "Tokens that are then decoded one at a time (512)."),
-    "batch": (int, "N", "Sequences (8, or as many as the text has)."),
+    "batch": (int, "N", "Sequences (4, or 8 on a GPU, if the text has as many)."),
     "seed": (int, "N", "Seed of the sampled text."),
 }
 _STATES: dict[str, o.Option] = {
@@ -42,14 +42,13 @@ def lm(
     Decodes text with the cached state stored in each format, and measures what that does to the next tokens.
     """
     from rnncheck.lm.api import audit, files_of, mode_of
+    from rnncheck.lm.model import Subject
 
     text, prompt_tokens = options.pop("text"), options.pop("prompt_tokens")
     is_trusted = bool(options.pop("trust_remote_code"))
     options["modes"] = mode_of(options.pop("dtype"))
 
     def measure(config: Any, deliver: Any, progress: Any) -> Any:
-        from rnncheck.lm.run import Subject
-
         return audit(config, Subject(model, None, text, prompt_tokens, is_trusted), deliver, progress)
 
     run_and_exit(options, measure, text, *files_of(model))

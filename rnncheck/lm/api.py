@@ -2,21 +2,30 @@
 
 import os
 import re
+import time
 from collections.abc import Callable
+from datetime import UTC, datetime
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+import torch
+
+from rnncheck import catalog
+from rnncheck.audit.environment import choose_device, describe, isolated
+from rnncheck.audit.run import Progress
 from rnncheck.config.load import build_config
 from rnncheck.config.model import Config, Gate, Matrix
 from rnncheck.errors import InputError, unknown_name
+from rnncheck.formats.flags import pinned
 from rnncheck.gate import judge
+from rnncheck.lm.decoding import Prefilled, sampled
+from rnncheck.lm.measure import measure, workload_of
+from rnncheck.lm.model import Subject, quiet_transformers
 from rnncheck.render import formats
 from rnncheck.report import Report
 from rnncheck.verdict.language_model import kl_budget, smallest_within
 
-if TYPE_CHECKING:
-    from rnncheck.lm.run import Progress, Subject
-
+_STEPS_PER_UPDATE = 16
 STATE_DTYPES = ["fp32", "fp16", "bf16", "int16", "int8", "fp8"]
 _MODES = {"fp32": "ieee", "bf16": "bf16", "fp16": "fp16"}
 _OPTIONS = (
@@ -45,8 +54,6 @@ def compare_lm(
 
     A failed gate raises nothing: see `report.gate`. Bad input raises `InputError`.
     """
-    from rnncheck.lm.run import Subject
-
     for name in options.keys() - {*_OPTIONS, *formats.FORMATS}:
         raise unknown_name("option", name, (*_OPTIONS, *formats.FORMATS))
     targets = {name: path for name in formats.FORMATS if (path := options.pop(name, None)) is not None}
@@ -58,6 +65,7 @@ def compare_lm(
         file = options.pop("config", None)
         config = build_config(file, state_dtypes=names, modes=mode_of(dtype), **options)
         outputs.check(config.gate.baseline)
+        outputs.set_aside()
         path = None if text is None else os.fspath(text)
         return audit(
             config, Subject(model, tokens, path, prompt_tokens, trust_remote_code, functions), outputs.save
@@ -106,16 +114,33 @@ def _gate_of_a_search(report: Report) -> Gate:
     return gate.model_copy(update={"thresholds": thresholds})
 
 
+def _run(config: Config, subject: Subject, baseline: Any, progress: Progress) -> Report:
+    began, on_auto = time.perf_counter(), config.run.device == "auto"
+    device = choose_device(str(getattr(subject.model, "device", "auto")) if on_auto else config.run.device)
+    created, environment = datetime.now(UTC).isoformat(timespec="seconds"), describe(device)
+    with quiet_transformers(), isolated(device), pinned(tf32=False, third_party=True), torch.no_grad():
+        progress(0, 1, "loading the model")
+        (sizes,) = config.workloads
+        model, tokens, prompt_tokens = subject.load(sizes, device)
+        if subject.is_sampled:
+            tokens = sampled(model, tokens.shape, sizes.seed, progress)
+        prefilled = Prefilled.of(model, tokens, prompt_tokens)
+        workload = workload_of(subject, sizes, prefilled)
+        report = Report(created=created, environment=environment, config=config, workloads=[workload])
+        judge.check_plan(report, baseline)
+        measure(report, subject, prefilled, progress)
+    report.duration_s = time.perf_counter() - began
+    return report
+
+
 def audit(
-    config: Config, subject: "Subject", deliver: Callable[[Report], None], progress: "Progress | None" = None
+    config: Config, subject: Subject, deliver: Callable[[Report], None], progress: Progress | None = None
 ) -> Report:
     """Audit, judge, and hand the report to `deliver`.
 
     `max_kl` holds every format that the user names. With none named, the run is a search, and passes if it
     finds a narrow format within the limit.
     """
-    from rnncheck.lm.run import run_audit
-
     baseline, asked = judge.load_baseline(config.gate), config.matrix
     if len(config.workloads) > 1:
         raise InputError("a language model is one workload, and the config has several. Keep one.")
@@ -127,8 +152,17 @@ def audit(
     )
     workload = config.workloads[0].model_copy(update={"name": config.workloads[0].name or "default"})
     config = config.model_copy(update={"matrix": matrix, "workloads": [workload]})
+    for name in filter(catalog.names_code, set(asked.state_dtypes or ()) - subject.functions.keys()):
+        catalog.load_users(name, "state dtype")  # So that a wrong name is refused before the model loads.
 
-    report = run_audit(config, subject, progress, lambda plan: judge.check_plan(plan, baseline))
+    def now_and_then(done: int, total: int, label: str) -> None:
+        if progress and done % _STEPS_PER_UPDATE == 0:
+            progress(done, total, label)
+
+    try:
+        report = _run(config, subject, baseline, now_and_then)
+    except torch.OutOfMemoryError as error:
+        raise InputError("the run does not fit in the GPU's memory. Lower --batch or --steps.") from error
     if not asked.state_dtypes:
         report.config = config.model_copy(update={"gate": _gate_of_a_search(report)})
     report = report.judged(baseline)

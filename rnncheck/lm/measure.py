@@ -1,8 +1,9 @@
 """From a model and its tokens to rows: each format, each layer alone, a plan by layer, and two yardsticks."""
 
+import hashlib
 import math
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import accumulate, pairwise
 
@@ -10,24 +11,28 @@ import torch
 from torch import Tensor
 
 from rnncheck.audit.drift import Curve, ratio_interval
+from rnncheck.audit.run import Progress
+from rnncheck.config.model import WorkloadConfig
 from rnncheck.errors import InputError
 from rnncheck.formats.codecs import WIDE, StateCodec, codec_of
-from rnncheck.lm.cache import Reach
-from rnncheck.lm.model import Model
-from rnncheck.lm.trials import Decoder, Outcome, Tick, Trial, in_one_call, kl_between
+from rnncheck.formats.modes import MODES
+from rnncheck.lm.decoding import Decoder, Outcome, Prefilled, Reach, Trial, in_one_call, kl_between
+from rnncheck.lm.model import Model, Subject
+from rnncheck.report import Report
 from rnncheck.schema.figures import CheckFigures, DriftFigures, LinearFigures, Trend
-from rnncheck.schema.language_model import LayerPlan, TokenFigures
+from rnncheck.schema.language_model import LanguageModel, LayerPlan, TokenFigures
+from rnncheck.schema.report import Workload
 from rnncheck.schema.row import Row, RowSpec, RowStatus
-from rnncheck.text import number
-from rnncheck.verdict.language_model import smallest_within
+from rnncheck.text import listing, number
+from rnncheck.verdict.language_model import kl_budget, smallest_within
 
 _PATHS_IN_FP32, _PATHS_IN_TF32 = 1e-3, 1e-1
-"""The largest KL between a model's two paths, as a share of `floor_kl`. Rounding in fp32 gives about 1e-8."""
+"""The largest KL between a model's two paths, as a share of `floor_kl`. fp32's rounding gives up to 1e-6."""
 _USUAL_FLOOR, _SMALLEST_FAULT = 1e-4, 1e-10
 _TF32_KERNELS = ("fla", "mamba_ssm")
 
 
-def finite(value: float | Tensor) -> float | None:
+def _finite(value: float | Tensor) -> float | None:
     return float(value) if math.isfinite(value) else None
 
 
@@ -48,7 +53,7 @@ class Yardsticks:
         path_kl = kl_between(model, whole, model, stepped.hidden)
         try:
             narrow = model.in_dtype(torch.bfloat16)
-            floor = finite(kl_between(model, whole, narrow, in_one_call(narrow, *text)).mean())
+            floor = _finite(kl_between(model, whole, narrow, in_one_call(narrow, *text)).mean())
         except InputError as error:
             return cls(None, f"in bf16, {error}", path_kl)
         return cls(floor, "in bf16, the logits are not finite" if floor is None else None, path_kl)
@@ -75,7 +80,7 @@ def _narrowest(codecs: Sequence[StateCodec]) -> list[StateCodec]:
     return [codec for codec in narrow if codec.value_bytes in (fewest, None)]
 
 
-def trials_for(decoder: Decoder, codecs: Sequence[StateCodec]) -> list[Trial]:
+def _trials_for(decoder: Decoder, codecs: Sequence[StateCodec]) -> list[Trial]:
     """Each format, the same without its limit of range, and the narrowest in each layer alone."""
     ranges = filter(None, (codec.with_full_range for codec in codecs))
     alone = (decoder.mixed(c, [layer]) for c in _narrowest(codecs) for layer in decoder.prefilled.layers)
@@ -92,8 +97,8 @@ def _windows(kl: Tensor) -> dict[int, Tensor]:
 def _trend(kl: Tensor) -> Trend | None:
     """The trend of the median step, since one hard passage can outweigh all others in the mean."""
     windows = _windows(kl)
-    errors = [float(window.median().sqrt()) for window in windows.values()]  # A KL is a squared error.
-    return Curve(list(windows), errors, []).trend if kl.any() else None
+    medians = [float(window.median()) for window in windows.values()]
+    return Curve(list(windows), medians, []).trend if kl.any() else None
 
 
 def _token_figures(outcome: Outcome, reference: Outcome) -> TokenFigures:
@@ -113,7 +118,7 @@ def _token_figures(outcome: Outcome, reference: Outcome) -> TokenFigures:
     return figures
 
 
-def row_of(decoder: Decoder, spec: RowSpec, reach: Reach, wrong: str | None) -> Row:
+def _row_of(decoder: Decoder, spec: RowSpec, reach: Reach, wrong: str | None) -> Row:
     status = RowStatus(status="ok", dynamics="stable")  # The tokens are given, so no choice is fed back.
     if reach.failure:
         return Row.of(spec, status, CheckFigures(wrong=wrong, reasons={"logit_kl": reach.failure}))
@@ -157,15 +162,20 @@ def _candidates(decoder: Decoder, row: Row, others: Row | None, budget: float) -
     return [decoder.mixed(codec, layers[:count], wider) for count in counts]
 
 
-def plan_by_layer(decoder: Decoder, rows: Sequence[Row], budget: float, tick: Tick) -> LayerPlan | None:
+def _plan_by_layer(
+    decoder: Decoder, rows: Sequence[Row], budget: float, progress: Progress
+) -> LayerPlan | None:
     """The smallest mix of two formats that a run shows within `budget`, if it beats every single format."""
     best = smallest_within(rows, budget)
-    size: Callable[[Trial], float] = lambda trial: decoder.state_bytes(trial) or math.inf  # noqa: E731
+
+    def size(trial: Trial) -> float:
+        return decoder.state_bytes(trial) or math.inf
+
     to_beat = size(decoder.uniform(codec_of(str(best.state_dtype)) if best else WIDE))
     trials = [t for row in rows for t in _candidates(decoder, row, best, budget) if size(t) < to_beat]
     if not trials:
         return None
-    decoder.run(trials, tick)
+    decoder.run(trials, progress, "decoding a plan by layer")
     kl = {trial: float(decoder.outcomes[trial].kl.mean()) for trial in trials}
     held = [trial for trial in trials if kl[trial] <= budget]
     if not held:
@@ -178,3 +188,69 @@ def plan_by_layer(decoder: Decoder, rows: Sequence[Row], budget: float, tick: Ti
         changed_tokens=decoder.outcomes[chosen].changed_tokens,
         growing=_trend(decoder.outcomes[chosen].kl) == "growing",
     )
+
+
+def workload_of(subject: Subject, sizes: WorkloadConfig, prefilled: Prefilled) -> Workload:
+    model, tokens = prefilled.model, prefilled.tokens
+    # Sampled text goes by its seed, since on another machine one rounding can change a token.
+    identity = (prefilled.prompt_tokens, sizes.seed if subject.is_sampled else tokens.tolist())
+    return Workload(
+        name=str(sizes.name),
+        cell="lm",
+        batch=len(tokens),
+        steps=prefilled.steps,
+        input_size=model.vocabulary,
+        hidden=model.width,
+        layers=len(prefilled.layers),
+        resets=0,
+        weights=subject.name,
+        inputs=subject.text,
+        draws=1,
+        interval_over="inputs" if len(tokens) > 1 else "none",
+        weights_hash=model.fingerprint(),
+        inputs_hash=hashlib.sha256(repr(identity).encode()).hexdigest(),
+        language_model=LanguageModel(
+            family=model.family,
+            parameters=model.module.num_parameters(),
+            prompt_tokens=prefilled.prompt_tokens,
+            sampled=subject.is_sampled,
+        ),
+    )
+
+
+def measure(report: Report, subject: Subject, in_fp32: Prefilled, progress: Progress) -> None:
+    """Adds the rows to `report`, and the yardsticks and the plan to its workload."""
+    matrix, (workload,), model = report.config.matrix, report.workloads, in_fp32.model
+    names, (mode,), record = matrix.state_dtypes or [], matrix.modes or ["ieee"], workload.language_model
+    assert record is not None
+    reach = in_fp32.reach()
+    decoder = stepped = Decoder(in_fp32, matrix.state_every or 1, subject.functions)
+    if MODES[mode].is_16_bit:
+        stepped.run([], progress, "decoding in fp32")
+        narrow = model.in_dtype(getattr(torch, MODES[mode].library.format.dtype))
+        prefilled = Prefilled.of(narrow, in_fp32.tokens, in_fp32.prompt_tokens)
+        decoder = Decoder(prefilled, stepped.every, subject.functions)
+    codecs = [] if reach.failure else [codec_of(name) for name in names]
+    decoder.run(_trials_for(decoder, codecs), progress, "decoding")
+
+    progress(0, 1, "the text in one call, in fp32 and bf16")
+    yardsticks = Yardsticks.of(model, stepped)
+    wrong = yardsticks.disagreement(model.device)
+    if reach.failure and not wrong:  # If the paths differ too, decode has lost its state, which is a finding.
+        raise InputError(f"{reach.failure}. So there is no state here whose format could be measured.")
+    workload.floor_kl, record.path_kl = yardsticks.floor_kl, _finite(yardsticks.path_kl.mean())
+    record.perplexity = _finite(torch.tensor(decoder.outcomes[decoder.reference].surprise).exp())
+    if yardsticks.no_floor:
+        workload.notes.append(f"There is no floor_kl: {yardsticks.no_floor}.")
+    if reach.unreached:
+        workload.notes.append(
+            f"Changing the cached state of layer {listing(reach.unreached)} changes nothing. Such a layer "
+            "forgets at once, or does not go on from the cache, and then the figures leave it out."
+        )
+
+    shared = {"workload": workload.name, "cell": workload.cell, "backend": "transformers", "mode": mode}
+    for name in names:
+        spec = RowSpec.model_validate(shared | {"state_dtype": name, "state_every": matrix.state_every})
+        report.rows.append(_row_of(decoder, spec, reach, wrong))
+    if not wrong and (budget := kl_budget(report)) is not None:
+        record.plan = _plan_by_layer(decoder, report.rows, budget, progress)

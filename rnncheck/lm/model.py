@@ -1,27 +1,32 @@
-"""A causal language model of transformers: loading it, copying it and calling it."""
+"""What is audited: a causal language model of transformers, and the tokens that it decodes."""
 
 import copy
 import hashlib
 import inspect
-from collections.abc import Callable, Iterator
+import os
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from numbers import Integral
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from rnncheck.audit.preparation import device_bytes, host_bytes
+from rnncheck.config.load import read_limited
+from rnncheck.config.model import WorkloadConfig
 from rnncheck.errors import InputError, summary
+
+PROMPT_TOKENS, STEPS = 256, 512
+SEQUENCES = {"cpu": 4, "cuda": 8}
+_MOST_TOKENS = 1 << 24
+_LONGEST_TOKEN = 32
+"""More characters than the tokens of any text average, so that no more than is needed is tokenised."""
 
 _CACHE_NAMES = ("cache", "past_key_values", "cache_params")
 _BYTES_PER_PARAMETER = 6
 """A model is held in fp32, and for a while in bf16 too."""
-
-
-def free_bytes(device: torch.device) -> float:
-    """The memory that a run may take. On a CPU that is half of the machine's."""
-    return device_bytes(device) if device.type == "cuda" else host_bytes() / 2
 
 
 def _check_fits(parameters: int, device: torch.device) -> None:
@@ -35,8 +40,8 @@ def _check_fits(parameters: int, device: torch.device) -> None:
 
 
 @contextmanager
-def quiet_transformers() -> Iterator[Any]:
-    """The package, without its progress bars and its remarks on missing kernels."""
+def quiet_transformers() -> Iterator[None]:
+    """transformers without its progress bars and its remarks on missing kernels."""
     try:
         import transformers
     except ImportError as error:
@@ -46,7 +51,7 @@ def quiet_transformers() -> Iterator[Any]:
     logging.set_verbosity_error()
     logging.disable_progress_bar()
     try:
-        yield transformers
+        yield
     finally:
         logging.set_verbosity(verbosity)
         if had_bars:
@@ -54,7 +59,7 @@ def quiet_transformers() -> Iterator[Any]:
 
 
 @contextmanager
-def reading(what: str) -> Iterator[None]:
+def _reading(what: str) -> Iterator[None]:
     """Turns whatever transformers raises on a folder or a name into one error."""
     try:
         yield
@@ -101,10 +106,12 @@ class Model:
         self._cache_name = _CACHE_NAMES[0]
 
     @classmethod
-    def load(cls, transformers: Any, name: str, device: torch.device, trust_remote_code: bool) -> "Model":
+    def load(cls, name: str, device: torch.device, trust_remote_code: bool) -> "Model":
         """The model in a folder or on the hub, in fp32."""
+        import transformers
+
         auto, trust = transformers.AutoModelForCausalLM, {"trust_remote_code": trust_remote_code}
-        with reading(f"the model {name}"):
+        with _reading(f"the model {name}"):
             config = transformers.AutoConfig.from_pretrained(name, **trust)
             _refuse_quantised(config)
             with torch.device("meta"):
@@ -179,3 +186,105 @@ def _copied(module: Any, device: torch.device, dtype: torch.dtype) -> Any:
         is_weight = isinstance(tensor, torch.nn.Parameter)
         copies[id(tensor)] = torch.nn.Parameter(moved, requires_grad=False) if is_weight else moved
     return copy.deepcopy(module, copies)
+
+
+@dataclass(frozen=True)
+class Subject:
+    """What is audited, as far as no config holds it."""
+
+    model: Any
+    """A folder, a name on the hub, or a model of transformers."""
+    tokens: Any = None
+    text: str | None = None
+    prompt_tokens: int | None = None
+    trust_remote_code: bool = False
+    functions: Mapping[str, Callable[[Tensor], Tensor]] = field(default_factory=dict)
+    """The state dtypes that were given as callables, by name."""
+
+    def __post_init__(self) -> None:
+        prompt = self.prompt_tokens
+        if prompt is not None and not (isinstance(prompt, Integral) and prompt > 0):
+            raise InputError(f"--prompt-tokens must be a whole number from 1 up, not {prompt!r}.")
+        if self.tokens is not None and self.text is not None:
+            raise InputError("give tokens or text, not both.")
+        is_a_path = self.is_named and (os.path.isabs(self.name) or self.name.startswith("."))
+        if is_a_path and not os.path.isdir(self.name):
+            raise InputError(
+                f"there is no folder {self.name}. Give a model's folder, or its name on the hub."
+            )
+
+    @property
+    def is_named(self) -> bool:
+        return isinstance(self.model, str | os.PathLike)
+
+    @property
+    def is_sampled(self) -> bool:
+        return self.tokens is None and self.text is None
+
+    @property
+    def name(self) -> str:
+        if self.is_named:
+            return os.path.expanduser(self.model)
+        return getattr(self.model, "name_or_path", "") or f"<{type(self.model).__name__}>"
+
+    def load(self, sizes: WorkloadConfig, device: torch.device) -> tuple[Model, Tensor, int]:
+        """The model in fp32, the tokens [B, T], and the prompt's length. Tokens yet to be sampled are 0."""
+        prompt, batch = int(self.prompt_tokens or PROMPT_TOKENS), sizes.batch or SEQUENCES[device.type]
+        length = prompt + (sizes.steps or STEPS)
+        if self.tokens is not None:
+            tokens, prompt = self._given_tokens(sizes)
+        elif batch * length > _MOST_TOKENS:
+            raise InputError(f"that is {batch * length:,} tokens in all, and the limit is {_MOST_TOKENS:,}.")
+        elif self.text is not None:
+            tokens = self._tokenised(self.text, length, sizes.batch or 1, batch)
+        else:
+            tokens = torch.zeros(batch, length, dtype=torch.long)
+
+        if self.is_named:
+            model = Model.load(self.name, device, self.trust_remote_code)
+        else:
+            model = Model.copy_of(self.model, device)
+        if not 0 <= tokens.min() <= tokens.max() < model.vocabulary:
+            raise InputError(
+                f"the token ids run from {tokens.min()} to {tokens.max()}, "
+                f"and the model knows only {model.vocabulary:,} tokens."
+            )
+        return model, tokens.to(device), prompt
+
+    def _given_tokens(self, sizes: WorkloadConfig) -> tuple[Tensor, int]:
+        try:
+            ids = torch.as_tensor(self.tokens)
+        except (TypeError, ValueError, RuntimeError) as error:
+            raise InputError(f"tokens must be token ids [B, T] ({summary(error)}).") from error
+        if ids.ndim != 2 or not ids.numel() or ids.is_floating_point():
+            raise InputError(f"tokens must be token ids [B, T], not {ids.dtype} of shape {list(ids.shape)}.")
+        prompt = int(self.prompt_tokens or min(PROMPT_TOKENS, max(ids.shape[1] // 2, 1)))
+        if ids.shape[1] < prompt + (sizes.steps or 1):
+            raise InputError(
+                f"the text is too short: its sequences have {ids.shape[1]:,} tokens, and a prompt of "
+                f"{prompt:,} must leave {sizes.steps or 1:,} to decode."
+            )
+        return ids[: sizes.batch, : sizes.steps and prompt + sizes.steps].long(), prompt
+
+    def _tokenised(self, path: str, length: int, fewest: int, most: int) -> Tensor:
+        """The start of a text file, cut into as many sequences as it has, up to `most`."""
+        import transformers
+
+        try:
+            text = read_limited(path, "text").decode("utf-8-sig").replace("\r\n", "\n")
+        except UnicodeDecodeError as error:
+            raise InputError(f"{path} is not UTF-8 text. Save it as UTF-8.") from error
+        with _reading(f"the tokenizer of {self.name}"):
+            trust = self.trust_remote_code
+            tokenizer = transformers.AutoTokenizer.from_pretrained(self.name, trust_remote_code=trust)
+        if len(tokenizer) <= len(tokenizer.all_special_ids) + 1:
+            raise InputError("the model has no tokenizer beside it. Add its files, or leave --text out.")
+        ids = tokenizer(text[: most * length * _LONGEST_TOKEN], add_special_tokens=False)["input_ids"]
+        opening = [first for first in tokenizer("a")["input_ids"][:1] if first == tokenizer.bos_token_id]
+        each = length - len(opening)
+        if (count := min(most, len(ids) // each)) < fewest:
+            raise InputError(
+                f"the text is too short: it has {len(ids):,} tokens, and {fewest * each:,} are needed. "
+                f"Give a longer one, or lower --steps{', --batch' * (fewest > 1)} or --prompt-tokens."
+            )
+        return torch.tensor([opening + ids[n * each : (n + 1) * each] for n in range(count)])

@@ -10,8 +10,8 @@ import pytest
 import torch
 
 import rnncheck
+from rnncheck.lm import decoding
 from rnncheck.lm import model as loading
-from rnncheck.lm import trials
 from tests.lm.families import small, tokens
 from tests.reports import found
 
@@ -155,7 +155,7 @@ def test_a_checkpoint_with_a_vision_tower_gives_its_language_models_figures(tmp_
 
 
 def test_what_does_not_fit_in_memory_is_refused_before_it_is_tried(lm, monkeypatch):
-    monkeypatch.setattr(trials, "free_bytes", lambda _: 1000)
+    monkeypatch.setattr(decoding, "host_bytes", lambda: 1000)
     assert "the caches do not fit in memory" in lm().output
     monkeypatch.setattr(loading, "host_bytes", lambda: 1000)
     assert "the model does not fit in memory" in (result := lm()).output and result.exit_code == 2

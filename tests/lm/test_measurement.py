@@ -7,7 +7,7 @@ import torch
 from torch.nn.functional import kl_div
 
 import rnncheck
-from rnncheck.lm import trials
+from rnncheck.lm import decoding
 from tests.lm.families import small, tokens
 from tests.reports import found
 
@@ -106,7 +106,7 @@ def test_the_prompt_is_prefilled_once_however_many_passes_memory_calls_for(monke
     model.model.embed_tokens.register_forward_pre_hook(lambda _, given: shapes.append(tuple(given[0].shape)))
     together = audit(model, state_dtypes="bf16,int8", max_kl=1)
     assert shapes.count((2 * 6, 1)) == 16  # fp32, the two formats and three layers share each step.
-    monkeypatch.setattr(trials, "_trials_at_once", lambda _: 2)
+    monkeypatch.setattr(decoding, "_trials_at_once", lambda _: 2)
     shapes.clear()
     apart = audit(model, state_dtypes="bf16,int8", max_kl=1)
     assert shapes.count((2, PROMPT)) == 1 and max(batch for batch, _ in shapes) == 6
