@@ -3,6 +3,9 @@
 Any rounding flips a choice that is nearly a tie. The two rollouts then differ for a while, and both are
 right, so that difference is not drift. A jump in the error counts as a flip only if float64 makes the same
 jump when its values are moved by about as much as the error before it.
+
+A fault can hide in the steps that are left out, and only the other rows then show it. So where too many steps
+are left out of every row, the backend is in doubt.
 """
 
 from dataclasses import replace
@@ -17,6 +20,10 @@ from rnncheck.cells.stack import loop
 
 _JUMP, _REJOINED = 4, 2.5
 """The multiples of the earlier error at which rollouts have parted, and at which they have met again."""
+_FARTHEST = 4
+"""The multiple of float64's largest output beyond which no flip explains an error."""
+_MOST_UNSEEN = 0.1
+"""The fraction of the steps that may be left out of every row."""
 _REPLAYED_STEPS = 3
 """The steps that are run again up to a jump, since a choice may reach the outputs late."""
 _NUDGES = torch.logspace(0, 6, 64, base=2, dtype=torch.float64)
@@ -41,13 +48,26 @@ class Flips:
     """The flips of one backend's rollouts, which are given a call at a time."""
 
     def __init__(self) -> None:
-        self.count = self._steps = self._steps_left_out = 0
+        self.count = 0
+        self._left_out: list[Tensor] = []
+        """For each call, the fraction of the rows that each step is left out of."""
         self._parted_at = torch.zeros(0)
         """For each row that has not yet met float64 again, the error before its flip. Or else 0."""
 
     @property
     def fraction_left_out(self) -> float:
-        return self._steps_left_out / self._steps
+        return float(torch.cat(self._left_out).mean())
+
+    @property
+    def doubt(self) -> str | None:
+        """The reason why the steps that were judged cannot vouch for the backend, if they cannot."""
+        unseen = float((torch.cat(self._left_out) == 1).double().mean()) if self.count else 0.0
+        if unseen <= _MOST_UNSEEN:
+            return None
+        return (
+            f"at {unseen:.0%} of the steps every row followed a flipped discrete choice, "
+            "so a fault there would go unseen. Use a larger batch, or more resets"
+        )
 
     def left_out(
         self, network: Network, feed: LayerInputs, found: Outcome, expected: Outcome, *, goes_on: bool
@@ -57,8 +77,12 @@ class Flips:
             return feed
         (y, final), (true_y, true_final) = (_as_vectors(each.y, each.state) for each in (found, expected))
         y_error, final_error = feed.judged(y.to(true_y) - true_y), final.to(true_final) - true_final
-        errors = (y_error.norm(dim=-1) / feed.judged(true_y).square().sum(-1).mean().sqrt()).cpu()
-        earlier = _earlier_errors(errors)
+        sizes = feed.judged(true_y).norm(dim=-1).cpu()
+        usual_size = sizes.square().mean().sqrt()
+        errors = y_error.norm(dim=-1).cpu() / usual_size
+        is_bounded = errors <= _FARTHEST * sizes.max() / usual_size
+        resets = torch.zeros_like(is_bounded) if feed.resets is None else feed.resets.cpu()
+        earlier = _earlier_errors(errors, resets)
         # A choice in the last step may show in the final state alone.
         in_final = (final_error.norm(dim=-1) / true_final.square().sum(-1).mean().sqrt()).nan_to_num(0).cpu()
         errors[:, -1] = errors[:, -1].maximum(in_final)
@@ -71,17 +95,15 @@ class Flips:
         parted = torch.zeros_like(is_flip)
         level = self._parted_at if goes_on else errors.new_zeros(feed.batch)
         for t in range(feed.steps):
-            level = torch.where(errors[:, t].isfinite() & (errors[:, t] > _REJOINED * level), level, 0)
+            stays_apart = is_bounded[:, t] & (errors[:, t] > _REJOINED * level) & ~resets[:, t]
+            level = torch.where(stays_apart, level, 0)
             begins = is_flip[:, t] & (level == 0)
             level = torch.where(begins, earlier[:, t], level)
             parted[:, t], self.count = level > 0, self.count + int(begins.sum())
         self._parted_at = level
-        self._steps += parted.numel()
-        self._steps_left_out += int(parted.sum())
-        if not parted.any():
-            return feed
-        together = ~parted.to(feed.x.device)
-        return replace(feed, valid=together if feed.valid is None else together & feed.valid)
+        valid = torch.ones_like(parted) if feed.valid is None else feed.valid.cpu()
+        self._left_out.append(((parted & valid).sum(0).double() / valid.sum(0))[valid.any(0)])
+        return replace(feed, valid=(valid & ~parted).to(feed.x.device)) if parted.any() else feed
 
 
 def _as_vectors(y: Tensor, state: State) -> tuple[Tensor, Tensor]:
@@ -90,11 +112,11 @@ def _as_vectors(y: Tensor, state: State) -> tuple[Tensor, Tensor]:
     return as_real(y).reshape(*y.shape[:2], -1).double(), torch.cat(parts, 1)
 
 
-def _earlier_errors(errors: Tensor) -> Tensor:
+def _earlier_errors(errors: Tensor, resets: Tensor) -> Tensor:
     """[B, T]: each row's least error shortly before each step, and no less than a first step's usual one."""
     floor = max(float(errors[:, 0].median()), torch.finfo(torch.float32).eps)
     padded = torch.nn.functional.pad(errors[:, :-1], (_REPLAYED_STEPS, 0))
-    return padded.unfold(1, _REPLAYED_STEPS, 1).amin(-1).clamp(min=floor)
+    return padded.unfold(1, _REPLAYED_STEPS, 1).amin(-1).masked_fill(resets, 0).clamp(min=floor)
 
 
 @torch.no_grad()
