@@ -15,11 +15,13 @@ from rnncheck.audit.checks.tolerance import Tolerance, measure_noise
 from rnncheck.audit.finished import RowContext
 from rnncheck.audit.linear import server_of
 from rnncheck.audit.plain import SERVING, Errors, errors_of, figures_along, nudged, plain_boxes, plain_mode
-from rnncheck.audit.reference import FP32_UNIT, PARTED, Reference
+from rnncheck.audit.reference import FP32_UNIT, PARTED, TF32_UNIT, Reference
+from rnncheck.backends.decoding import decoding
 from rnncheck.backends.protocol import Implementation
 from rnncheck.backends.reference import noisy_reference
 from rnncheck.cells.gated import plain_cell
 from rnncheck.cells.inputs import LayerInputs, State
+from rnncheck.cells.linear import HUGE
 from rnncheck.cells.network import Network
 from rnncheck.formats.codecs import codec_of
 from rnncheck.formats.modes import BF16, EAGER, FP16, IEEE
@@ -30,12 +32,16 @@ _LEAST_GROSS, _GROSS_EXCESS = 1e-3, 30
 """An error is gross if it is past both: this size, and so many times the expected one."""
 _OVER_THE_NOISE = 8
 """How many times the part that a jitter redraws an error of rounding may be. Truncation's bias stays."""
+_ROUNDING_IN_A_CORNER = 0.25
+"""The error up to which a hard corner is put down to a coarser rounding, where one was seen."""
 _COARSER = 4
 """How many times the set rounding a measured one must be, to count as another."""
 _PLACES = {
     "rel_error": "of the outputs",
     "long_rel_error": "in the long episode",
     "worst_head_error": "of the worst head",
+    "final_errors": "of the final {}",
+    "corner_errors": "in the hard corner of {}",
     "decode_error": "of decode",
     "handover_error": "of decode after a prefill",
     "second_prefill_error": "of a second prefill",
@@ -45,13 +51,13 @@ _CUDNN = "cuDNN's sigmoid is slightly biased near 1, which adds up in slow units
 _LOGARITHMS = "its sums of logarithms lose bits as they grow"
 
 
-def _asked_for(context: RowContext) -> Iterator[str]:
-    """The roundings that come with what the user chose, which account for an error of any size."""
-    state_dtype, products = context.row.state_dtype, context.box.implementation.arithmetic
-    if state_dtype and codec_of(state_dtype).is_narrow:
-        yield f"the state is stored in {state_dtype}, as was asked"
-    if any(each.quantiser and each.quantiser.saturates for each in products.values()):
-        yield "this CPU's int8 sums saturate in 16 bits"
+def _has_narrow_state(context: RowContext) -> bool:
+    return codec_of(context.row.state_dtype or "fp32").is_narrow
+
+
+def _saturates(context: RowContext) -> bool:
+    products = context.box.implementation.arithmetic.values()
+    return any(each.quantiser and each.quantiser.saturates for each in products)
 
 
 def _probed(context: RowContext) -> Iterator[str]:
@@ -90,7 +96,8 @@ class _Rounding:
     reference: Reference
 
     def explains(self, figure: str, error: float) -> bool:
-        if error > TOO_MUCH:  # Rounding does that only where the workload is chaotic at its size.
+        # Past this, only a state format does that, or rounding at whose size the workload is chaotic.
+        if error > TOO_MUCH and not _has_narrow_state(self.context):
             return self.reference.sensitivity.amplification * self.tolerance.unit > PARTED
         # A part of the state has few values, so the outputs stand in where it was spared by chance.
         within_reach = any(error <= self._reach.get(name, 0.0) for name in (figure, "rel_error"))
@@ -122,9 +129,13 @@ class _Rounding:
         is_probed, is_linear = any(_probed(context)), context.case.network.recurrence.is_linear
         # Operands' errors do not add up, and a state's do. Only in a linear cell can the probes tell which.
         adds_up = row.state_format or "decay" in row.rounded_inputs | row.rounded_in_decode
-        if is_linear and is_probed and not adds_up:
-            plain = plain_boxes(context.case, IEEE, context.box.request.device)[-1]
-            box, margin = nudged(plain, tolerance.unit, 0), _GROSS_EXCESS
+        plain = plain_boxes(context.case, IEEE, context.box.request.device)
+        if row.state_dtype and _has_narrow_state(context):  # The nudge leaves room for TF32 in the kernel.
+            request = replace(context.box.request, mode=IEEE, projection=IEEE)
+            stored = context.case.box(decoding(plain[0].implementation, request, row.state_dtype), request)
+            box, margin = nudged(stored, TF32_UNIT, 0), MARGIN
+        elif is_linear and is_probed and not adds_up:
+            box, margin = nudged(plain[-1], tolerance.unit, 0), _GROSS_EXCESS
         elif is_linear and not (is_probed or self.is_coarse):  # It has no activation function to approximate.
             box, margin = _with_noisy_state(context.box, 2 * FP32_UNIT), MARGIN
         else:
@@ -149,7 +160,10 @@ class Excess:
     def unexplained(self) -> dict[str, str]:
         """The words for each gross error that rounding cannot have made. The checks judge the gradients."""
         row, errors = self.context.row, self.context.row.flat()
-        if self.context.box.implementation.emulated or any(_asked_for(self.context)):
+        implementation = self.context.box.implementation
+        # Our own loop with a narrow state is what such a row would be held to.
+        is_ours = _has_narrow_state(self.context) and not implementation.third_party
+        if implementation.emulated or is_ours or _saturates(self.context):
             return {}
         # A backend that is only ever given fresh states has no decoding to be wrong in.
         left_out = ("grad_rel_error", *(SERVING if "initial_state" in row.informing_checks else ()))
@@ -164,6 +178,21 @@ class Excess:
             if not is_explained(name, errors[name])
         }
 
+    def wrong_corners(self, expected: Errors) -> dict[str, str]:
+        """The words for each hard corner in which a user's kernel is grossly off, and a plain one is not."""
+        context, found = self.context, {}
+        if not context.box.implementation.is_function or _has_narrow_state(context):
+            return {}
+        for name, error in context.row.corner_errors.items():
+            figure = f"corner_errors.{name}"
+            if name == HUGE or error is None or error <= GROSS:  # Right forms lose the order of huge sums.
+                continue
+            rounds = any(_probed(context)) or self._whole_calls[0].is_coarse
+            ratio = error / max(expected.get(figure, math.nan), FP32_UNIT)
+            if ratio > _GROSS_EXCESS and not (rounds and error < _ROUNDING_IN_A_CORNER):
+                found[figure] = _in_words(figure, error, ratio)
+        return found
+
     def cause(self, figure: str) -> str | None:
         """A clause that says why this figure is above a plain implementation's, if that was seen."""
         context, request, ratio = self.context, self.context.box.request, self.ratios[figure]
@@ -173,7 +202,11 @@ class Excess:
         forward = max((each for name, each in self.ratios.items() if name != "grad_rel_error"), default=0.0)
         if ratio > MARGIN * forward:  # All that is seen of a backend's arithmetic is its forward pass.
             return None
-        if seen := list(_asked_for(context)) or list(_probed(context)):
+        if _has_narrow_state(context):
+            return f"the state is stored in {context.row.state_dtype}, as was asked"
+        if _saturates(context):
+            return "this CPU's int8 sums saturate in 16 bits"
+        if seen := list(_probed(context)):
             return ", and ".join(seen[:2])
         entry = catalog.BACKENDS.get(context.row.backend)
         runs_cudnn = entry and entry.flags == "cudnn" and request.on_gpu
@@ -227,7 +260,8 @@ def _with_noisy_state(box: BlackBox, unit: float) -> BlackBox:
 
 
 def _in_words(figure: str, error: float, ratio: float) -> str:
-    place = _PLACES.get(figure) or f"of the final {figure.partition('.')[2]}"
+    metric, _, part = figure.partition(".")
+    place = _PLACES[metric].format(part)
     return (
         f"the error {place} is {number(error)}, which is {ratio:,.0f} times a plain implementation's, "
         "and no rounding that was observed explains that"

@@ -16,7 +16,7 @@ from rnncheck.cells.custom.cell import CustomCell
 from rnncheck.cells.gated import plain_cell
 from rnncheck.cells.protocol import Recurrence
 from rnncheck.errors import summary
-from rnncheck.formats.modes import Mode
+from rnncheck.formats.modes import MODES, Mode
 from rnncheck.metrics import DEFAULT_MAX_EXCESS
 from rnncheck.schema.figures import ExpectedFigures, Section
 from rnncheck.schema.row import Row
@@ -42,6 +42,9 @@ _MEANINGLESS = 0.25
 """An expected error past which rounding has taken over, so that a ratio to it says nothing."""
 _NOTABLE = 2
 """The excess from which its cause and its first step are looked for."""
+_ABOVE_BOTH_FORMS = 1.4
+"""The ratio from which a narrow state is taken to cost something, and not only to be returned so."""
+_WITHOUT_INPUTS = "the ratio leaves out the rounding of the inputs, which any implementation has"
 
 _FEW_VALUES, _SENSITIVE = 128, 10
 """The values in a step and the amplification at which one run's error is largely chance."""
@@ -107,20 +110,20 @@ class Expectations:
             expected_error=_or_null(expected["rel_error"]),
             expected={name: _or_null(expected[name]) for name in shown},
         )
+        excess = Excess(context, tolerance, self.references, ratios)
+        if not row.wrong:
+            figures.unexplained = excess.unexplained() | excess.wrong_corners(expected)
         if not ratios:
-            figures.reasons = {
-                "excess": "the workload is chaotic in this arithmetic, or an error is not finite"
-            }
+            figures.reasons = {"excess": "the workload is chaotic in this arithmetic, or is not finite"}
             return figures
-        figures.excess_figure = max(ratios, key=ratios.__getitem__)
-        figures.excess = ratios[figures.excess_figure]
+        own = _own_ratios(row, ratios, plain)
+        figure, figures.excess = max([*ratios.items(), *own.items()], key=lambda item: item[1])
+        figures.excess_figure = figure
         if figures.excess > _NOTABLE:
-            figures.excess_from_step = _first_step(row, figures.excess_figure, figures.excess, plain)
-        if figures.excess > _NOTABLE and not row.wrong:
-            excess = Excess(context, tolerance, self.references, ratios)
-            figures.unexplained = excess.unexplained()
-            if not figures.unexplained:
-                figures.excess_cause = excess.cause(figures.excess_figure)
+            figures.excess_from_step = _first_step(row, figure, figures.excess, plain)
+        if figures.excess > _NOTABLE and not (row.wrong or figures.unexplained):
+            cause = excess.cause(figure)
+            figures.excess_cause = f"{cause} ({_WITHOUT_INPUTS})" if cause and figure in own else cause
         return figures
 
     def _plain_for(self, context: RowContext, stand_in: StandIn) -> _Plain:
@@ -166,6 +169,24 @@ class Expectations:
             if jumpy := [name for name in high if _may_jump(name, along.case.network.recurrence)]:
                 raise_to(plain.pushed(along), jumpy, _JUMP * _JUMP_UNITS)
         return expected
+
+
+def _own_ratios(row: Row, ratios: Errors, plain: _Plain) -> dict[str, float]:
+    """The ratios of a 16-bit row that was seen to round a linear cell's state or decay, which must stay fp32.
+
+    Rounding the inputs costs every implementation alike, and in a delta rule that would hide the state's
+    cost. So this compares what the row adds to that with what the step loop adds by rounding its outputs.
+    """
+    is_narrowed = row.state_format or "decay" in row.rounded_inputs
+    if not is_narrowed or row.state_dtype or not MODES[row.mode].is_16_bit:
+        return {}
+    step_loop, errors = errors_of(*plain.runs[0]), row.flat()
+    floor = max(getattr(section, "output_floor", None) or 0.0 for section in plain.runs[0])
+    return {
+        name: math.sqrt(errors[name] ** 2 - step_loop[name] ** 2 + floor**2) / floor
+        for name in ("rel_error", "worst_head_error", "long_rel_error")
+        if floor and ratios.get(name, 0.0) > _ABOVE_BOTH_FORMS
+    }
 
 
 def _may_jump(figure: str, recurrence: Recurrence) -> bool:

@@ -9,7 +9,7 @@ import torch
 from rnncheck import catalog
 from rnncheck.audit.blackbox import BlackBox
 from rnncheck.audit.case import Case, Objects, find_collector
-from rnncheck.audit.policy_program import own_setting, with_own_collector
+from rnncheck.audit.policy_program import with_own_collector, with_own_setting
 from rnncheck.audit.preparation import Source, find_sources, for_each_module, prepare
 from rnncheck.backends.decoding import decoding
 from rnncheck.backends.protocol import Backend, Implementation, Request, Unsupported
@@ -80,6 +80,8 @@ def _axes(case: Case, matrix: Matrix, device: torch.device) -> tuple[list[str], 
     """The backends and the modes of a case's rows."""
     network, usual = case.network, catalog.CELLS.get(case.record.cell, catalog.CUSTOM_CELL)
     backends, modes = network.backends or usual.backends, usual.modes
+    if case.record.program and case.record.program.from_run:  # scan takes longer than all the rest.
+        backends = tuple("loop" if name == "scan" else name for name in backends)
     if network.backends and not matrix.backends:
         modes = network.modes or modes
     if matrix.executions != [EAGER.name]:
@@ -103,8 +105,8 @@ def _entries(
         raise InputError(f"--state-every cannot exceed the {case.call_steps:,} steps of one call.")
     for name in filter(catalog.names_code, matrix.state_dtypes or ()):
         catalog.load_users(name, "state dtype")  # So that a wrong name is refused before anything runs.
-    own = own_setting(record, settings, given.matrix)
-    for backend, mode, execution, state_dtype in dict.fromkeys([*settings, *filter(None, [own])]):
+    settings, own = with_own_setting(record, settings, given.matrix)
+    for backend, mode, execution, state_dtype in settings:
         is_own = (backend, mode, execution, state_dtype) == own
         projection = None if is_own else matrix.projection
         asked = RowSpec(

@@ -24,6 +24,7 @@ from rnncheck.loaders.checkpoint import load_network, module_names
 from rnncheck.loaders.containers import read
 from rnncheck.loaders.inputs import input_width, is_recording, load_feed
 from rnncheck.loaders.linear_inputs import linear_network
+from rnncheck.loaders.recording import Recording
 from rnncheck.schema.report import Workload
 
 _CELL_SIZES = ("input_size", "heads", "key_size", "key_heads")
@@ -70,6 +71,8 @@ def label(source: Any) -> str | None:
     """A file's name without its folder, or an object's type."""
     if source is None:
         return None
+    if isinstance(source, Recording) and source.name:
+        return source.name
     return Path(source).name if isinstance(source, str | Path) else f"<{type(source).__name__}>"
 
 

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from benchmarks.mutations.kernel import Kernel, rounded
-from rnncheck import as_cell
+from rnncheck import as_backend, as_cell
 from rnncheck.audit.rollout import DriftAccumulator
 from rnncheck.metrics import DEFAULT_MAX_EXCESS
 from tests.support import audit, by, own_audit
@@ -156,3 +156,44 @@ def test_a_cell_of_the_user_s_has_expected_errors():
     rows = own_audit(cells=own, batch=4, steps=8, modes="ieee,tf32").rows
     assert [row.expected_error for row in rows] == [row.rel_error for row in rows]
     assert rows[1].expected_error > 100 * rows[0].expected_error
+
+
+@pytest.mark.slow
+def test_a_state_dtype_excuses_only_what_it_costs():
+    backends = {"right": mamba2(), "clamped": mamba2(log_decay=lambda g: g.clamp(max=-1e-3))}
+    right, clamped = audit(backends=backends, **MATRIX, steps=256, state_dtypes="fp16", no_grad=True).rows
+    assert (right.unexplained, right.excess_cause) == ({}, "the state is stored in fp16, as was asked")
+    assert clamped.wrong and clamped.excess_cause is None
+
+
+def test_a_kernel_that_is_grossly_off_in_a_hard_corner_alone_is_wrong():
+    kernel = mamba2(log_decay=lambda g: g.masked_fill(g < -15, 0))
+    report = audit(backends={"mine": kernel}, **MATRIX, steps=16, no_grad=True)
+    assert report.rows[0].excess < 2 and list(report.rows[0].unexplained) == ["corner_errors.steep decays"]
+    assert report.gate.status == "fail"
+
+
+@pytest.mark.slow
+def test_a_bf16_state_in_a_bf16_delta_rule_is_not_hidden_by_the_rounding_of_the_inputs():
+    def delta_rule(every_step):
+        def kernel(q, k, v, g, beta, initial_state):
+            state, outputs = initial_state, []
+            for query, key, value, decay, rate in zip(
+                *(x.float().unbind(1) for x in (q, k, v, g.exp(), beta)), strict=True
+            ):
+                state, key = state * decay[..., None, None], key[..., None]
+                state = state + key * (rate[..., None] * (value - (state * key).sum(-2)))[:, :, None]
+                state = state.to(v.dtype).float() if every_step else state
+                outputs.append((state * query[..., None]).sum(-2))
+            return torch.stack(outputs, 1).to(v.dtype), state.to(v.dtype).float()
+
+        return as_backend(
+            lambda q, k, v, g, beta, scale, initial_state: kernel(q * scale, k, v, g, beta, initial_state)
+        )
+
+    backends = {"stored": delta_rule(True), "returned": delta_rule(False)}
+    sizes = MATRIX | {"cells": "gated-delta", "hidden": 32, "batch": 1, "steps": 1000}
+    stored, returned = audit(backends=backends, modes="bf16", **sizes, no_grad=True).rows
+    assert stored.rel_error < 2 * stored.expected_error
+    assert returned.excess < DEFAULT_MAX_EXCESS < stored.excess and not stored.wrong
+    assert stored.excess_cause.startswith("the state is kept in bf16 (the ratio leaves out")
