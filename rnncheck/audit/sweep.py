@@ -22,6 +22,7 @@ from rnncheck.cells.network import Network, RandomInputs, draw_cotangent, draw_n
 from rnncheck.cells.protocol import Sizes
 from rnncheck.errors import summary
 from rnncheck.schema.figures import CheckFigures, Section
+from rnncheck.schema.row import Row
 from rnncheck.text import listing
 
 Size = tuple[int, int]
@@ -89,13 +90,24 @@ def _declines(error: BaseException) -> bool:
 class _Sweep:
     context: RowContext
     declined: dict[Size, str] = field(default_factory=dict)
+    accepted: set[Size] = field(default_factory=set)
     _faults: dict[_Shape, _Fault | None] = field(default_factory=dict)
+
+    def _demands(self, check: str) -> bool:
+        row = self.context.row
+        return row.checks.get(check) != "not checked" and check not in row.informing_checks
 
     def call(self, shape: _Shape) -> CheckCall:
         """The call of this shape, which the rows that have the same abilities share."""
-        shared, implementation = self.context.check_inputs, self.context.box.implementation
-        takes_state = not implementation.no_initial_state
-        backward = shape.kind in ("backward", "resets") and self.has_gradients
+        shared, box = self.context.check_inputs, self.context.box
+        takes_state, gives_state = (
+            not box.implementation.no_initial_state,
+            not box.implementation.no_final_state,
+        )
+        backward = (
+            shape.kind in ("backward", "resets") and box.request.grad and not box.implementation.no_gradients
+        )
+        of_states = backward and self._demands("state_gradients")
 
         def make() -> CheckCall:
             call = _call(shared.network, shape, shared.device)
@@ -103,14 +115,11 @@ class _Sweep:
                 call.feed = call.feed.starting_from(call.network.initial_state(shape.rows))
             if backward:
                 y = draw_cotangent((shape.rows, shape.steps, call.network.output_size), 1)
-                call.cotangent = Cotangent(y)
+                final = (draw_cotangent(call.feed.state[0].shape, 2),) if of_states and gives_state else ()
+                call.cotangent = Cotangent(y, final, of_initial_state=of_states and takes_state)
             return call
 
-        return shared.keep((shape, takes_state, backward), make)
-
-    @property
-    def has_gradients(self) -> bool:
-        return self.context.box.request.grad and not self.context.box.implementation.no_gradients
+        return shared.keep((shape, takes_state, gives_state, backward, of_states), make)
 
     @property
     def allowed(self) -> float:
@@ -128,7 +137,7 @@ class _Sweep:
     def fault(self, shape: _Shape) -> _Fault | None:
         """What is wrong in the call of this shape, if anything is."""
         if shape not in self._faults:
-            self._faults[shape] = None if shape.size in self.declined else self._fault(shape)
+            self._faults[shape] = self._fault(shape)
         return self._faults[shape]
 
     def _fault(self, shape: _Shape) -> _Fault | None:
@@ -137,8 +146,9 @@ class _Sweep:
         except Exception as error:
             if not _declines(error):
                 return _Fault(f"it fails ({summary(error.__cause__ or error)})")
-            self.declined[shape.size] = summary(error.__cause__ or error)
+            self.declined.setdefault(shape.size, f"T={shape.steps}: {summary(error.__cause__ or error)}")
             return None
+        self.accepted.add(shape.size)
         errors = {"the outputs are": float(output_errors(call, found).max())}
         if not self.context.box.implementation.no_final_state:
             errors["the final state is"] = float(final_errors(call.feed, found.state, call.expected.state))
@@ -153,20 +163,18 @@ class _Sweep:
 
     def shapes(self, size: Size) -> Iterator[_Shape]:
         """The calls at one size, the shortest first."""
-        row = self.context.row
-        with_resets = row.checks.get("resets") != "not checked" and "resets" not in row.informing_checks
         for steps in LENGTHS:
             yield _Shape(size, steps, "backward")
-            if steps in (1, 65):  # A call with no backward pass may take other kernels, as decode does.
+            if steps in (1, 33):  # A call with no backward pass may take other kernels, as decode does.
                 yield from (_Shape(size, steps, "zeros"), _Shape(size, steps, "state"))
-            if steps in (2, 129) and with_resets:
+            if steps in (2, 33, 129) and self._demands("resets"):
                 yield _Shape(size, steps, "resets")
 
     def smallest(self, shape: _Shape) -> _Shape:
         """A call that fails as `shape` does, with as little in it as was found to be needed."""
         kinds: list[Kind] = ["zeros", "state", "backward", shape.kind]
-        shape = next(each for kind in kinds if self.fault(each := replace(shape, kind=kind)))
-        shape = next(each for n in range(1, shape.steps + 1) if self.fault(each := replace(shape, steps=n)))
+        shape = next(filter(self.fault, (replace(shape, kind=kind) for kind in kinds)))
+        shape = next(filter(self.fault, (replace(shape, steps=n + 1) for n in range(shape.steps))))
         return replace(shape, rows=1) if self.fault(replace(shape, rows=1)) else shape
 
     def known_mistake(self, shape: _Shape) -> str | None:
@@ -183,7 +191,7 @@ class _Sweep:
     def likely_mistake(self, shape: _Shape, sizes: list[Size]) -> str | None:
         """The mistake that the sizes and the lengths at which the row fails point to."""
         failing = [size for size in sizes if self.fault(replace(shape, size=size, rows=2))]
-        working = [size for size in sizes if size not in failing and size not in self.declined]
+        working = [size for size in sizes if size not in failing and size in self.accepted]
         if working and all(k % 2 or v % 2 for k, v in failing):
             return "it lacks a mask for a K or V that does not fill its last block"
         if any(k == v for k, v in working) and all(k != v for k, v in failing) and len(failing) > 1:
@@ -208,44 +216,56 @@ def _save(call: CheckCall) -> Path:
     arrays |= {} if feed.resets is None else {"resets": feed.resets}
     path = Path(tempfile.mkdtemp(prefix="rnncheck-"), "call.npz")
     with atomic.replacing(path) as file:
-        np.savez(file, **{name: values.numpy() for name, values in arrays.items()})
+        np.savez(file, **{name: values.numpy() for name, values in arrays.items()})  # type: ignore[arg-type]
     return path
+
+
+def _held_to_its_signature(backend: KernelBackend, context: RowContext) -> Row:
+    """A kernel's row, in which whatever the kernel accepts must be right, used by the workload or not."""
+    row, spared = context.row, [] if backend.state_gradients else ["state_gradients"]
+    failing = [check for check in row.informing_checks if check not in spared]
+    wrong = row.wrong or next((row.check_notes[check] for check in failing), None)
+    if failing == ["state_gradients"] and not row.wrong:
+        wrong = f"{wrong} (if that is meant, give as_backend state_gradients=False)"
+    if ignored := backend.ignored(context.box.request):
+        cause = f"it accepts {listing(ignored)} and ignores {'them' if ignored[1:] else 'it'}"
+        wrong = f"{cause}: {wrong}" if wrong else cause
+    informing = [check for check in row.informing_checks if check in spared]
+    return row.model_copy(update={"wrong": wrong, "informing_checks": informing})
 
 
 def sweep(context: RowContext) -> Section | None:
     """The stage for the check of sizes, and for the smallest call that shows a kernel's fault."""
-    row, backend, network = context.row, context.backend, context.case.network
+    backend, network = context.backend, context.case.network
+    if isinstance(backend, KernelBackend):
+        context = replace(context, row=_held_to_its_signature(backend, context))
+    row = context.row
     if not (context.sweeps or (row.wrong and isinstance(backend, KernelBackend))):
         return None
-    figures = CheckFigures(checks=dict(row.checks), check_notes=dict(row.check_notes))
+    figures = CheckFigures(**row.model_dump(include={"wrong", "checks", "check_notes", "informing_checks"}))
     if "key_size" not in network.recurrence.sizes or row.state_dtype or context.box.implementation.emulated:
         if context.sweeps:
             figures.checks["sizes"] = "not checked"
-            figures.check_notes["sizes"] = "it is for linear cells' rows that run here, with no state dtype"
+            figures.check_notes["sizes"] = "it needs a cell with K and V, no emulation and no state dtype"
         return figures
     run = _Sweep(context)
     sizes = sorted({_own_size(network), *SIZES * context.sweeps}, key=lambda size: (size[0] * size[1], size))
     failing = next((shape for size in sizes for shape in run.shapes(size) if run.fault(shape)), None)
-    wrong = row.wrong
-    if failing:
-        shape = run.smallest(failing)
-        fault = run.fault(shape)
-        assert fault is not None
+    if failing and (fault := run.fault(shape := run.smallest(failing))):
         mistake = run.known_mistake(shape) or (
             None if fault.is_marginal else run.likely_mistake(shape, sizes)
         )
         figures.failing_call = str(_save(run.call(shape)))
-        found = f"with {shape}, {fault.words}"
-        wrong = f"{wrong}. The smallest call that shows a fault: {found}" if wrong else found
-        if mistake and mistake not in wrong:
-            wrong += f". Likely, {mistake}"
-        wrong += f". --inputs {figures.failing_call} repeats that call"
-    if wrong and isinstance(backend, KernelBackend) and (ignored := backend.ignored(context.box.request)):
-        wrong = f"it accepts {listing(ignored)} and ignores {'them' if ignored[1:] else 'it'}: {wrong}"
-    figures.wrong = wrong
+        wrong = (
+            f"{row.wrong}. The smallest call that shows a fault: " * bool(row.wrong)
+            + f"with {shape}, {fault.words}"
+        )
+        wrong += f". Likely, {mistake}" if mistake and mistake not in wrong else ""
+        figures.wrong = f"{wrong}. --inputs {figures.failing_call} repeats that call"
     if context.sweeps:
-        is_all_declined = run.declined.keys() >= set(SIZES)
-        figures.checks["sizes"] = "violated" if failing else "not checked" if is_all_declined else "held"
+        figures.checks["sizes"] = (
+            "violated" if failing else "held" if run.accepted & set(SIZES) else "not checked"
+        )
         if declined := [f"K={k}, V={v} ({why})" for (k, v), why in run.declined.items()]:
             figures.check_notes["sizes"] = f"it declines {'; '.join(declined)}"
     return figures

@@ -28,7 +28,7 @@ from rnncheck.cells.gated import (
 from rnncheck.cells.inputs import LayerInputs, State, from_torch, to_torch
 from rnncheck.cells.network import Network
 from rnncheck.cells.protocol import Layer, Products
-from rnncheck.cells.stack import Rollout, in_calls, loop, restart, run_stack
+from rnncheck.cells.stack import Rollout, between_resets, in_calls, loop, run_stack
 from rnncheck.errors import summary
 from rnncheck.formats.modes import EAGER, EXACT, QUANTISED, Arithmetic, Quantiser
 from rnncheck.formats.rounding import StoredInt8, quantise_weight
@@ -53,21 +53,6 @@ class Packer(Generic[_Packed]):
         if len(layers) not in by_count:
             by_count[len(layers)] = self.pack(layers)
         return by_count[len(layers)]
-
-
-def between_resets(call: Rollout, network: Network, feed: LayerInputs) -> tuple[Tensor, State]:
-    """End a call wherever any row has a reset, and start the next from the state that this leaves."""
-    if feed.resets is None or not feed.resets.any():
-        return call(network, feed)
-    if network.bidirectional:  # A state can be carried from call to call in one direction only.
-        return run_stack(lambda layer, part: between_resets(call, Network((layer,)), part), network, feed)
-
-    def restarted(network: Network, part: LayerInputs) -> tuple[Tensor, State]:
-        assert part.resets is not None
-        state = restart(part.state, part.resets[None, :, 0], part.stored.at(0) if part.stored else None)
-        return call(network, LayerInputs(part.inputs, state))
-
-    return in_calls(restarted, network, feed, feed.resets.any(0).nonzero()[:, 0].tolist())
 
 
 def frame_by_frame(call: Rollout, network: Network, feed: LayerInputs) -> tuple[Tensor, State]:

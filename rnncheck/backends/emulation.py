@@ -11,7 +11,7 @@ from torch.nn.functional import linear
 from rnncheck.backends.protocol import UPPER_BOUND, Implementation, Request, Unsupported
 from rnncheck.cells.gated import torch_operator
 from rnncheck.cells.inputs import LayerInputs, State, Tensors, cast
-from rnncheck.cells.protocol import Bilinear, Layer, Products, TorchForm
+from rnncheck.cells.protocol import Bilinear, Layer, Products, Recurrence, TorchForm
 from rnncheck.cells.stack import Rollout, loop, run_stack, unroll
 from rnncheck.formats.matmul import Product, RoundedLinear, rounded_product
 from rnncheck.formats.modes import EAGER, Arithmetic, Quantiser
@@ -96,10 +96,15 @@ def _narrow_loop(
     return cast(y, model.storage), final
 
 
-def _quick_loop(layer: Layer, feed: LayerInputs, products: Products) -> tuple[Tensor, State]:
+def is_built_in(recurrence: Recurrence) -> bool:
+    """Whether the step is known to keep no tensor between calls, and never to wait for the GPU."""
+    return recurrence.is_linear or torch_operator(recurrence) is not None
+
+
+def quick_loop(layer: Layer, feed: LayerInputs, products: Products) -> tuple[Tensor, State]:
     """`loop`, for rows that are not timed. Inference mode takes a third off the time of a small step."""
     # A user's cell may keep tensors between calls, and those from inference mode have no gradients.
-    if torch.is_grad_enabled() or not torch_operator(layer.recurrence):
+    if torch.is_grad_enabled() or not is_built_in(layer.recurrence):
         return loop(layer, feed, products, look_ahead=True)
     with torch.inference_mode():
         y, final = loop(layer, feed, products, look_ahead=True)
@@ -110,7 +115,7 @@ def emulation(model: ArithmeticModel, form: TorchForm = loop) -> Rollout:
     """The rollout that computes `form` in the arithmetic of `model`."""
     if form is loop:
         is_narrow = model.storage != torch.float32 and not model.wide_state
-        form = partial(_narrow_loop, model) if is_narrow else _quick_loop
+        form = partial(_narrow_loop, model) if is_narrow else quick_loop
     return partial(run_stack, lambda layer, feed: form(layer, feed, RoundedProducts(model)))
 
 

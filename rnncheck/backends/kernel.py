@@ -162,6 +162,7 @@ class KernelBackend:
     multiple_of: int
     transposes_state: bool
     head_first: bool
+    state_gradients: bool
     _tried: dict[Hashable, tuple[Implementation, list[str]]] = field(default_factory=dict, repr=False)
 
     @property
@@ -250,6 +251,7 @@ def as_backend(
     multiple_of: int | None = None,
     state_layout: str = "kv",
     head_first: bool = False,
+    state_gradients: bool = True,
 ) -> KernelBackend:
     """A backend made of a kernel in flash-linear-attention's convention, which keeps its own signature.
 
@@ -259,7 +261,7 @@ def as_backend(
 
     `decode` is a second such function, for calls of one step. `multiple_of` is a number that T must be a
     multiple of. `state_layout` is "vk" for a state kept as [V, K]. `head_first` is for inputs and outputs
-    that are [B, heads, T, ...].
+    that are [B, heads, T, ...]. `state_gradients=False` allows a backward pass that leaves the states out.
     """
     for each in (function, *([] if decode is None else [decode])):
         if not callable(each) or isinstance(each, KernelBackend):
@@ -275,4 +277,6 @@ def as_backend(
         raise InputError(f"multiple_of is a whole number from 1 to {_LARGEST_MULTIPLE}, not {multiple_of!r}.")
     if state_layout not in ("kv", "vk"):
         raise InputError(f'state_layout is "kv" or "vk", not {state_layout!r}.')
-    return KernelBackend(function, decode, multiple_of or 1, state_layout == "vk", head_first)
+    return KernelBackend(
+        function, decode, multiple_of or 1, state_layout == "vk", head_first, state_gradients
+    )

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from rnncheck.backends import cudnn
+from rnncheck.backends.emulation import is_built_in, quick_loop
 from rnncheck.backends.protocol import Implementation, Request, TorchForm
 from rnncheck.backends.runner import Cotangent, Result, Runner
 from rnncheck.cells.gated import torch_operator
@@ -64,8 +65,7 @@ def replayed(loop: Loop, state: State, sequences: State) -> tuple[Tensor, State]
 def _can_replay(layer: Layer, feed: LayerInputs) -> bool:
     """Whether this is a long forward pass on a GPU, of a built-in cell, whose step never waits for it."""
     is_long_forward = feed.steps >= _FEWEST_WINDOWS * _WINDOW and not torch.is_grad_enabled()
-    is_built_in = layer.recurrence.is_linear or torch_operator(layer.recurrence) is not None
-    return feed.x.is_cuda and is_long_forward and is_built_in and feed.stored is None
+    return feed.x.is_cuda and is_long_forward and is_built_in(layer.recurrence) and feed.stored is None
 
 
 def _unroll_replayed(step: Step, inputs: Tensors, feed: LayerInputs) -> tuple[Tensor, State]:
@@ -86,7 +86,8 @@ def untimed_loop(
 ) -> tuple[Tensor, State]:
     """The step loop `form`, replayed where it can be: to launch its kernels takes longer than to run them."""
     if not _can_replay(layer, feed):
-        return form(layer, feed, products)
+        is_quicker = layer.recurrence.is_linear and not (torch.is_grad_enabled() or feed.x.is_cuda)
+        return (quick_loop if is_quicker else form)(layer, feed, products)
     recurrence, params = layer.recurrence, layer.params
 
     def step(now: Tensors, state: State) -> tuple[Tensor, State]:

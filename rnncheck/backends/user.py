@@ -15,7 +15,7 @@ from rnncheck.backends.protocol import Backend, Implementation, Request, Unsuppo
 from rnncheck.backends.runner import compiled
 from rnncheck.cells.inputs import LayerInputs, State
 from rnncheck.cells.network import Network
-from rnncheck.cells.stack import in_calls, restart
+from rnncheck.cells.stack import between_resets
 from rnncheck.errors import InputError
 
 Function = Callable[..., Any]
@@ -41,12 +41,6 @@ class _Caller:
             raise ValueError("a backend must return (outputs, final_state)")
         return recurrence.from_user(*result)
 
-    def call_from_stored(self, network: Network, feed: LayerInputs) -> tuple[Tensor, State]:
-        """`call` for a feed whose only resets are before its first step."""
-        assert feed.resets is not None and feed.stored is not None
-        state = restart(feed.state, feed.resets[None, :, 0], feed.stored.at(0))
-        return self.call(network, LayerInputs(feed.inputs, tuple(part.contiguous() for part in state)))
-
     def rollout(self, network: Network, feed: LayerInputs) -> tuple[Tensor, State]:
         if self.takes_lengths and feed.lengths is not None and (resets := feed.episode_resets()) is not None:
             feed = replace(feed, resets=resets, stored=feed.stored if resets.any() else None)
@@ -55,7 +49,7 @@ class _Caller:
         if network.bidirectional:
             raise Unsupported("stored states cannot be handed to a bidirectional function")
         # The function has no argument for stored states, so it is called from each reset to the next.
-        return in_calls(self.call_from_stored, network, feed, feed.resets.any(0).nonzero()[:, 0].tolist())
+        return between_resets(self.call, network, feed)
 
 
 def implement_function(function: Function, request: Request) -> Implementation:

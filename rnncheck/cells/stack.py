@@ -161,6 +161,21 @@ def in_calls(
     return torch.cat(outputs, 1), final
 
 
+def between_resets(call: Rollout, network: Network, feed: LayerInputs) -> tuple[Tensor, State]:
+    """End a call wherever any row has a reset, and start the next from the state that this leaves."""
+    if feed.resets is None or not feed.resets.any():
+        return call(network, feed)
+    if network.bidirectional:  # A state can be carried from call to call in one direction only.
+        return run_stack(lambda layer, part: between_resets(call, Network((layer,)), part), network, feed)
+
+    def restarted(network: Network, part: LayerInputs) -> tuple[Tensor, State]:
+        assert part.resets is not None
+        state = restart(part.state, part.resets[None, :, 0], part.stored.at(0) if part.stored else None)
+        return call(network, LayerInputs(part.inputs, tuple(each.contiguous() for each in state)))
+
+    return in_calls(restarted, network, feed, feed.resets.any(0).nonzero()[:, 0].tolist())
+
+
 _STATE_BYTES_TO_KEEP = 64 << 20
 
 

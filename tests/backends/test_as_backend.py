@@ -20,6 +20,11 @@ from tests.linear import CPU, awkward, cotangent_for, drawn, errors
 SIZES = Sizes(1, hidden=6, heads=4, key_size=5, key_heads=2)
 
 
+@pytest.fixture(autouse=True)
+def short_trials(monkeypatch):
+    monkeypatch.setattr("rnncheck.backends.kernel._TRIAL_STEPS", 32)
+
+
 def implemented(backend, network, mode="ieee"):
     request = Request(MODES[mode], MODES[mode], CPU, network, 3)
     return backend(request), request

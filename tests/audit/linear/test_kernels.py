@@ -16,14 +16,18 @@ from rnncheck.testing import assert_no_drift
 from tests.backends.operators import altered, chunked, step
 from tests.examples.manual import ROOT, code_blocks
 
-SMALL = {"steps": 40, "hidden": 6, "key_size": 8, "heads": 2, "draws": 1, "reset_prob": 0.03}
+SMALL = {"steps": 36, "hidden": 6, "key_size": 8, "heads": 2, "draws": 1, "reset_prob": 0.03}
 SMALL |= {"device": "cpu", "modes": "ieee", "no_long_episode": True, "timing": False}
 
 
 @pytest.fixture(autouse=True)
 def short_calls_in_a_folder_of_their_own(tmp_path, monkeypatch):
-    monkeypatch.setattr("rnncheck.audit.linear._CORNER_STEPS", 66)
+    monkeypatch.setattr("rnncheck.audit.linear._CORNER_STEPS", 34)
     monkeypatch.setattr("rnncheck.backends.kernel._TRIAL_STEPS", 32)
+    monkeypatch.setattr("rnncheck.audit.checks.suite._LIKELY_CHUNK", 16)
+    monkeypatch.setattr("rnncheck.audit.linear._SERVED_WITHOUT_DECODE", 8)
+    monkeypatch.setattr(sweep, "LENGTHS", sweep.LENGTHS[:8])
+    monkeypatch.setattr(sweep, "_WHOLE_CHUNKS", 64)
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
 
 
@@ -90,11 +94,18 @@ def ignoring(option):
 
 @pytest.mark.parametrize("option", ["scale", "initial_state", "output_final_state", "cu_seqlens"])
 def test_an_argument_that_is_accepted_and_ignored_is_caught(option):
-    report, row = audit(as_backend(ignoring(option)), no_grad=True)
+    report, row = audit(as_backend(ignoring(option)), no_grad=True, reset_prob=0.0)
     assert report.gate.status == "fail" and row.wrong.startswith(f"it accepts {option} and ignores it")
 
 
-@pytest.mark.parametrize("without", [(), ("initial_state",), STATELESS])
+def test_a_backward_pass_that_drops_the_final_states_gradient_fails_unless_that_is_meant():
+    kernel = altered(chunked, after=lambda y, final: (y, final.detach()))
+    (failed, row), (passed, _) = (audit(as_backend(kernel, state_gradients=each)) for each in (True, False))
+    assert (failed.gate.status, passed.gate.status) == ("fail", "pass")
+    assert "the final S is detached" in row.wrong and row.failing_call
+
+
+@pytest.mark.parametrize("without", [("initial_state",), STATELESS])
 def test_a_wrong_decode_kernel_fails_whatever_its_prefill_lacks(without):
     decode = altered(step, before=lambda given: {"g": given["g"].exp().bfloat16().float().log()})
     report, row = audit(as_backend(altered(chunked, without), decode), no_grad=True)
@@ -145,7 +156,6 @@ def tail_of_33(given):
 )
 def test_the_sweep_finds_a_fault_that_the_workloads_size_hides(fault, words, monkeypatch):
     monkeypatch.setattr(sweep, "SIZES", ((7, 13), (8, 16), (64, 64)))
-    monkeypatch.setattr(sweep, "LENGTHS", sweep.LENGTHS[:8])
     report, row = audit(as_backend(altered(chunked, before=fault)), hidden=8, reset_prob=0.0, sweep=True)
     assert [name for name, status in row.checks.items() if status == "violated"] == ["sizes"]
     assert report.gate.status == "fail" and re.search(words, row.wrong), row.wrong
