@@ -3,6 +3,7 @@
 import re
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 
 import torch
 
@@ -23,16 +24,14 @@ from rnncheck.loaders.contents import (
     join,
     label,
     listing,
-    served_modes,
     shape_of,
     unwrapped,
     value_of,
 )
 from rnncheck.loaders.head import describes_noise, find_linears
-from rnncheck.loaders.inputs import is_recording
 from rnncheck.loaders.linear_inputs import linear_feeds, linear_network
 from rnncheck.loaders.live import checked_by_running, with_cell
-from rnncheck.loaders.onnx.network import GraphNetwork
+from rnncheck.loaders.onnx.network import GraphNetwork, served_modes
 from rnncheck.loaders.sequences import has_a_role
 
 _KEY = re.compile(
@@ -86,9 +85,9 @@ def load_network(source: Source, module: str | None = None, cells: Sequence[str]
 
 def module_names(source: Source, inputs: Source | None = None) -> list[str]:
     """The names that `--module all` stands for. A graph's `inputs` leave out the branches not taken."""
-    if is_recording(source) and linear_feeds(contents := read(source)):
+    if recording.is_recorded(contents := read(source)) and linear_feeds(contents):
         return [label(name) for name in recording.feeds(contents)]
-    rnns, given = _required_rnns(source, read(source)), None if inputs is None else read(inputs)
+    rnns, given = _required_rnns(source, contents), None if inputs is None else read(inputs)
     reached = [
         name
         for name, rnn in rnns.items()
@@ -154,12 +153,17 @@ def find_rnns(contents: Contents, is_live: bool = False) -> list[DiscoveredRNN]:
     by_names_alone = not (is_live or recording.is_recorded(contents))
     for name, group in groups.items():
         try:
-            rnn, network = _read_rnn(weights, name, group)
-            if by_names_alone:
-                notes = _check_neighbours(weights, group, of_rnns, network)
-                rnn = replace(rnn, network=replace(network, notes=(*network.notes, *notes)))
-            elif traits := recording.traits(contents, name):
-                rnn = replace(rnn, network=traits.given_to(network), assumes_tanh=False)
+            network, keys, dtype = _read_rnn(weights, name, group)
+            traits, is_relu = recording.traits(contents, name), weights.integers.get(join(name, "is_relu"))
+            is_elman = network.recurrence.name == RNN.name
+            if traits:
+                network = traits.given_to(network)
+            elif is_elman and is_relu:
+                network = with_cell(network, RNN_RELU)
+            notes = _check_neighbours(weights, group, of_rnns, network) if by_names_alone else ()
+            network = replace(network, notes=(*network.notes, *notes))
+            assumes_tanh = is_elman and is_relu is None and not traits
+            rnn = DiscoveredRNN(name, network, dtype, assumes_tanh=assumes_tanh, keys=keys)
         except Unusable as reason:
             no_node = "it is no ONNX node, and going by the names of its weights " if weights.graph else ""
             rnn = DiscoveredRNN(name, refused=f"{no_node}{reason}")
@@ -169,7 +173,8 @@ def find_rnns(contents: Contents, is_live: bool = False) -> list[DiscoveredRNN]:
     return found
 
 
-def _read_rnn(weights: Contents, name: str, group: _Group) -> tuple[DiscoveredRNN, Network]:
+def _read_rnn(weights: Contents, name: str, group: _Group) -> tuple[Network, tuple[str, ...], str]:
+    """The network, the state dict's keys of its parameters, and the dtype in which those are kept."""
     if group.clash:
         raise Unusable(group.clash)
     slots = group.slots
@@ -181,26 +186,11 @@ def _read_rnn(weights: Contents, name: str, group: _Group) -> tuple[DiscoveredRN
     parameters = [*PARAMETERS[: 4 if has_bias else 2], *(given & {"weight_hr"})]
     rows = [[(n, reverse, each) for each in parameters] for n in range(depth) for reverse in directions]
     cell = _cell_by_shapes(weights, slots, rows, len(directions))
-    is_relu = weights.integers.get(join(name, "is_relu"))
-    if cell is RNN and is_relu:
-        cell = RNN_RELU
-
     layers = tuple(cell.layer(*(value_of(weights, slots[slot]) for slot in row)) for row in rows)
-    network = Network(layers, len(directions) == 2, name, notes=weights.notes)
-    if weights.graph:
-        network = GraphNetwork(
-            layers,
-            network.bidirectional,
-            name,
-            notes=weights.notes,
-            modes=served_modes(cell, False),
-            graph=weights.graph,
-        )
+    make = partial(GraphNetwork, graph=weights.graph, modes=served_modes(cell)) if weights.graph else Network
     keys = tuple(_plain_key(slots[slot]) for row in rows for slot in row)
     dtype = weights.dtype(max(slots[rows[0][1]].values()))
-    return DiscoveredRNN(
-        name, network, dtype, assumes_tanh=cell is RNN and is_relu is None, keys=keys
-    ), network
+    return make(layers, len(directions) == 2, name, notes=weights.notes), keys, dtype
 
 
 def _plain_key(parts: Parts) -> str:

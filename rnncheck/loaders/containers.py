@@ -22,7 +22,7 @@ from rnncheck import limits
 from rnncheck.errors import InputError, summary
 from rnncheck.loaders.contents import Contents, flatten, listing, over_limit
 from rnncheck.loaders.live import weights_of
-from rnncheck.loaders.onnx.session import INSTALL
+from rnncheck.loaders.onnx.network import INSTALL
 from rnncheck.loaders.recording import Recording
 from rnncheck.loaders.torch_files import packed_entries, read_pickle, read_torchscript, with_packed_rnns
 
@@ -77,7 +77,20 @@ _UNREAD_BY_MEMBER = {
 
 def read(source: Source) -> Contents:
     """The entries of a file or an object."""
-    return with_packed_rnns(_read(source))
+    if isinstance(source, str | os.PathLike):
+        contents = _read_path(os.fspath(source))
+    elif isinstance(source, Recording):
+        contents = flatten("the recording", source._arrays())
+    elif isinstance(source, torch.nn.Module):
+        contents = flatten("the model", weights_of(source) | packed_entries(source))
+    elif isinstance(source, Mapping | torch.Tensor | np.ndarray):
+        contents = flatten("the mapping" if isinstance(source, Mapping) else "the array", source)
+    else:
+        raise InputError(
+            f"cannot read an object of type {type(source).__name__}. "
+            "Give a path, a torch module, a mapping of tensors, a tensor or a recording."
+        )
+    return with_packed_rnns(contents)
 
 
 def files_of(source: str | os.PathLike[str]) -> list[str]:
@@ -92,23 +105,6 @@ def files_of(source: str | os.PathLike[str]) -> list[str]:
 
                 files += sorted(external_files(path))
     return list(map(str, files))
-
-
-def _read(source: Source) -> Contents:
-    if isinstance(source, str | os.PathLike):
-        return _read_path(os.fspath(source))
-    if isinstance(source, Recording):
-        return flatten("the recording", source._arrays())
-    if isinstance(source, torch.nn.Module):
-        return flatten("the model", weights_of(source) | packed_entries(source))
-    if isinstance(source, Mapping):
-        return flatten("the mapping", source)
-    if isinstance(source, torch.Tensor | np.ndarray):
-        return flatten("the array", source)
-    raise InputError(
-        f"cannot read an object of type {type(source).__name__}. "
-        "Give a path, a torch module, a mapping of tensors, a tensor or a recording."
-    )
 
 
 def _read_path(origin: str) -> Contents:

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from rnncheck import limits
 from rnncheck.cells.gated import GRU, LSTM, PARAMETERS, RNN, Gates
+from rnncheck.cells.inputs import is_continuous
 from rnncheck.cells.network import Network
 from rnncheck.cells.protocol import Layer
 from rnncheck.errors import InputError, unknown_name
@@ -102,9 +103,7 @@ class Contents:
         with torch.inference_mode(False):
             dense = tensor.detach().to_dense()
             copy = dense.to("cpu", dtype, copy=True, memory_format=torch.contiguous_format)
-        if not (
-            dtype.is_floating_point or dtype.is_complex or torch.equal(copy.double(), dense.cpu().double())
-        ):
+        if not (is_continuous(copy) or torch.equal(copy.double(), dense.cpu().double())):
             raise self.error(f"{label(name)} must hold values that {dtype} has, since the cell takes those.")
         finite = copy.isfinite()
         if not finite.all():
@@ -117,12 +116,11 @@ class Contents:
 
     def whole_numbers(self, name: str) -> Tensor | None:
         """An entry as int64, or None if it holds anything but whole numbers."""
-        try:
-            return (
-                torch.tensor(self.integers[name]) if name in self.integers else self.values(name, torch.int64)
-            )
-        except (ValueError, RuntimeError):
-            return None
+        with suppress(ValueError, RuntimeError):
+            if name in self.integers:
+                return torch.tensor(self.integers[name])
+            return self.values(name, torch.int64)
+        return None
 
     def choose(self, kind: str, names: Iterable[str], wanted: str) -> str:
         """The name that is `wanted`, or else the only one that contains it."""
@@ -184,10 +182,10 @@ def flatten(origin: str, tree: object, lists_are_arrays: bool = False) -> Conten
             pending += [(join(name, str(key)), child, path) for key, child in reversed(children)]
         elif (tensor := _tensor(node)) is None:
             contents.others[name] = _kind(node)
-            if isinstance(node, str) or (
-                isinstance(node, np.ndarray) and node.dtype.kind == "U" and node.size == 1
-            ):
-                contents.texts[name] = node if isinstance(node, str) else node.item()
+            if isinstance(node, str):
+                contents.texts[name] = node
+            elif isinstance(node, np.ndarray) and node.dtype.kind == "U" and node.size == 1:
+                contents.texts[name] = node.item()
             elif isinstance(node, int):
                 contents.integers[name] = node
             elif isinstance(node, list | tuple) and all(isinstance(item, int) for item in node):
@@ -251,13 +249,6 @@ def unpacked(packed: Any) -> dict[str, Any]:
     return {}
 
 
-def served_modes(cell: Gates, is_int8: bool) -> tuple[str, ...]:
-    """The modes in which ONNX Runtime can run a file's cell. It quantises no other cell than an LSTM."""
-    if is_int8:
-        return ("int8",)
-    return ("ieee", "int8") if cell is LSTM else ("ieee",)
-
-
 def check_sizes(input_size: int = 0, hidden: int = 0, layers: int = 1) -> None:
     if layers > limits.LAYERS:
         raise Unusable(f"it has {layers} layers, and the limit is {limits.LAYERS}")
@@ -274,10 +265,8 @@ def checked_layer(cell: Gates, weights: Sequence[Tensor]) -> Layer:
     input_size, hidden = (shape[-1] if shape else 0 for shape in shapes[:2])
     check_sizes(input_size, hidden)
     rows = len(cell.gates) * hidden
-    if (
-        not (input_size and hidden)
-        or shapes != [[rows, input_size], [rows, hidden], [rows], [rows]][: len(shapes)]
-    ):
+    expected = [[rows, input_size], [rows, hidden], [rows], [rows]][: len(shapes)]
+    if not (input_size and hidden) or shapes != expected:
         raise Unusable(f"its weights have the shapes {shapes}, which make no {cell.name.upper()}")
     for name, weight in zip(PARAMETERS, weights, strict=False):
         if not weight.isfinite().all():

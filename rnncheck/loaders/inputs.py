@@ -8,6 +8,7 @@ from rnncheck.cells.gated import LSTM
 from rnncheck.cells.inputs import LayerInputs
 from rnncheck.cells.network import Network
 from rnncheck.cells.protocol import Part
+from rnncheck.config.model import LAYOUTS
 from rnncheck.errors import unknown_name
 from rnncheck.loaders import recording
 from rnncheck.loaders.containers import Source, read
@@ -15,7 +16,6 @@ from rnncheck.loaders.contents import Contents
 from rnncheck.loaders.onnx.network import GraphNetwork
 from rnncheck.loaders.sequences import FeedReader, input_values, roles_of
 
-LAYOUTS = ("batch-first", "time-major")
 _ANY_VECTOR = Part("x", (1,))
 
 

@@ -33,7 +33,7 @@ def inventory(path: str | os.PathLike[str]) -> dict[str, Any]:
     if not rnns:
         raise nothing_found(contents)
     networks = [rnn.network for rnn in rnns if rnn.network]
-    graphs = [network for network in networks if isinstance(network, GraphNetwork)]
+    has_nodes = any(isinstance(network, GraphNetwork) and network.sites for network in networks)
     widths = {network.output_size for network in networks}
     layers = [layer for layer in find_linears(weights) if layer.inputs in widths and not is_hidden(layer)]
     return {
@@ -41,7 +41,7 @@ def inventory(path: str | os.PathLike[str]) -> dict[str, Any]:
         "file": contents.origin,
         "recording": recording.is_recorded(contents),
         "rnns": [_rnn(contents, rnn) for rnn in rnns],
-        "graph_inputs": graphs[0].graph_inputs() if graphs else [],
+        "graph_inputs": contents.graph.described_inputs() if has_nodes else [],
         "heads": [_head(weights, layer) for layer in layers],
     }
 

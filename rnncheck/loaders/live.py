@@ -18,13 +18,13 @@ from torch.nn.utils import parametrize
 from torch.utils._pytree import tree_leaves
 
 from rnncheck.cells.custom.interception import in_fp32, kept_wide, undisturbed
-from rnncheck.cells.custom.ownership import copied
+from rnncheck.cells.custom.ownership import copied, mode_of_weights
 from rnncheck.cells.gated import BY_TORCH_MODE, CELLS, RNN, RNN_RELU, Gates
 from rnncheck.cells.inputs import LayerInputs, State, cast, to_torch
 from rnncheck.cells.network import Network
 from rnncheck.cells.stack import loop, run_stack
 from rnncheck.errors import InputError, summary
-from rnncheck.formats.modes import MODE_NAMES, mode_of_dtype
+from rnncheck.formats.modes import MODE_NAMES
 from rnncheck.loaders.contents import CELL_BY_GATE_COUNT, Unusable, join, label
 
 Recurrent = torch.nn.RNNBase | torch.nn.RNNCellBase
@@ -84,10 +84,7 @@ def with_cell(network: Network, cell: Gates) -> Network:
 
 def _own_mode(module: torch.nn.Module) -> str | None:
     is_ours = any(kind.__module__ == "rnncheck.nn" for kind in type(module).__mro__)
-    if is_ours and module.precision != "auto":
-        return str(module.precision)
-    dtypes = {parameter.dtype for parameter in module.parameters() if parameter.ndim > 1}
-    return mode_of_dtype(str(dtypes.pop())) if len(dtypes) == 1 else None
+    return str(module.precision) if is_ours and module.precision != "auto" else mode_of_weights(module)
 
 
 def _has_dropout(module: torch.nn.Module) -> bool:
@@ -153,16 +150,11 @@ def checked_by_running(model: torch.nn.Module, network: Network, keys: list[str]
 
 def _modules_above(model: torch.nn.Module, key: str) -> list[tuple[str, torch.nn.Module]]:
     """The modules that hold `key` and can be called, the outermost first."""
-
-    def has_forward(module: torch.nn.Module) -> bool:
-        return (
-            isinstance(module, torch.jit.ScriptModule) or type(module).forward is not torch.nn.Module.forward
-        )
-
     return [
         (path, module)
         for path, module in model.named_modules(remove_duplicate=False)
-        if (not path or key.startswith(f"{path}.")) and has_forward(module)
+        if (not path or key.startswith(f"{path}."))
+        if isinstance(module, torch.jit.ScriptModule) or type(module).forward is not torch.nn.Module.forward
     ]
 
 
@@ -344,9 +336,8 @@ def _is_seen_to_change(wrapper: Any, inner_path: str, network: Network, conventi
         convention.call(wrapper, feed)
     if not calls:
         return False
-    return _alters_between_calls(calls) or (
-        convention.takes_state and _alters_at_the_ends(calls, feed.state, returned)
-    )
+    at_the_ends = convention.takes_state and _alters_at_the_ends(calls, feed.state, returned)
+    return at_the_ends or _alters_between_calls(calls)
 
 
 def _alters_between_calls(calls: list[_Call]) -> bool:

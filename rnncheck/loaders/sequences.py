@@ -31,6 +31,7 @@ _MARKS = {
     ),
 }
 _TORCH_STATE = ("h", "c")
+_LISTS = ("list", "tuple", "numpy object", IRREGULAR_LIST)
 # To skip an entry with such a name could change the audit without a word.
 _RISKY_NAME = re.compile(
     r"reset|init|start|first|done|termin|trunc|mask|valid|length|lens|pad|state|hidden|stored|carry"
@@ -75,12 +76,8 @@ def _roles_by_name(inputs: Sequence[str], state: Sequence[str]) -> dict[str, _Ro
         known |= dict.fromkeys(_SOLE_INPUT, ("inputs", 0))
     aliases = () if set(state) & set(_TORCH_STATE) else _TORCH_STATE[: len(state)]
     for index, part in (*enumerate(aliases), *enumerate(state)):
-        known |= dict.fromkeys(
-            [*_initial_names(part), f"initial_state.{index}", f"initial_state.{part}"], ("initial", index)
-        )
-        known |= dict.fromkeys(
-            [*_stored_names(part), f"stored_state.{index}", f"stored_state.{part}"], ("stored", index)
-        )
+        for kind, names in (("initial", _initial_names(part)), ("stored", _stored_names(part))):
+            known |= dict.fromkeys([*names, f"{kind}_state.{index}", f"{kind}_state.{part}"], (kind, index))
     for index, part in enumerate(inputs):
         known |= dict.fromkeys([part, f"inputs.{part}", f"x.{part}"], ("inputs", index))
     return {name.lower(): role for name, role in known.items()} | known
@@ -107,12 +104,7 @@ def roles_of(contents: Contents, inputs: Sequence[Part], state: Sequence[str], w
             raise contents.error(f"{key.partition('.')[0]} is a list or a mapping. Make it one array.")
         elif key in contents.tensors and not name.startswith("next."):
             unknown.append(key)
-        elif contents.others.get(key) in (
-            "list",
-            "tuple",
-            "numpy object",
-            IRREGULAR_LIST,
-        ) and _RISKY_NAME.search(name):
+        elif contents.others.get(key) in _LISTS and _RISKY_NAME.search(name):
             raise _risky_name_error(contents, key, state)
     if len(inputs) == 1 and not found["inputs", 0]:
         found["inputs", 0] = [_unnamed_input(contents, unknown, inputs[0])]
@@ -152,15 +144,11 @@ def _looks_like_flags(key: str, tensor: Tensor) -> bool:
     """Whether an array is bool, or has a 0 or a 1 for each step and a name that does not explain that."""
     if tensor.dtype == torch.bool:
         return tensor.ndim > 1
-    if (
-        tensor.ndim < 2
-        or tensor.shape[2:].numel() != 1
-        or tensor.is_sparse
-        or tensor.is_meta
-        or _DATA_NAME.search(key)
-    ):
+    one_a_step = tensor.ndim >= 2 and tensor.shape[2:].numel() == 1
+    if not one_a_step or tensor.is_sparse or tensor.is_meta or _DATA_NAME.search(key):
         return False
-    return bool(((tensor == 0) | (tensor == 1)).all() and (tensor == 0).any() and (tensor == 1).any())
+    zeros, ones = tensor == 0, tensor == 1
+    return bool((zeros | ones).all() and zeros.any() and ones.any())
 
 
 def _usual_initial(part: str) -> str:
@@ -299,9 +287,8 @@ class FeedReader:
             return LayerInputs(inputs, state, resets, self.stored_by_reset(resets))
         stored = tuple(map(self.stored, self.roles.stored, self.network.recurrence.state))
         state, resets = self.initial_state(stored), self.resets()
-        return LayerInputs(
-            inputs, state, resets, stored_table(stored) if stored and resets is not None else None
-        )
+        table = stored_table(stored) if stored and resets is not None else None
+        return LayerInputs(inputs, state, resets, table)
 
     def is_stored_by_reset(self) -> bool:
         """Whether the file holds a state for each reset. A matrix state is too large for every step."""

@@ -19,7 +19,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from rnncheck.cells.gated import BY_TORCH_MODE, LSTM, RNN, RNN_RELU, Gates
+from rnncheck.cells.gated import BY_TORCH_MODE, LSTM, PARAMETERS, RNN, RNN_RELU, Gates
 from rnncheck.cells.network import Network
 from rnncheck.cells.protocol import Layer
 from rnncheck.errors import InputError
@@ -232,8 +232,8 @@ def _pickled(origin: str, archive: zipfile.ZipFile, part: str) -> Contents:
     return flatten(origin, read_pickle(origin, copy, zipped=True))
 
 
-def _frozen_calls(code: str) -> Iterator[tuple[Gates, tuple[str, ...], int, bool]]:
-    """The calls of RNNs on constants, as (cell, the constants' numbers, depth, bidirectional)."""
+def _frozen_calls(code: str) -> Iterator[tuple[Gates, tuple[str, ...], int, int]]:
+    """The calls of RNNs on constants, as (cell, the constants' numbers, depth, directions)."""
     lists = {}
     for line in code.splitlines():
         if match := _LIST.fullmatch(line):
@@ -241,51 +241,29 @@ def _frozen_calls(code: str) -> Iterator[tuple[Gates, tuple[str, ...], int, bool
         elif match := _CELL_CALL.search(line) or _MODULE_CALL.search(line):
             numbers = re.findall(r"CONSTANTS\.c(\d+)", lists.get(match["weights"], match["weights"]))
             options = match.groupdict()
-            depth, bidirectional = int(options.get("depth", 1)), options.get("bidirectional") == "True"
+            depth, directions = (
+                int(options.get("depth", 1)),
+                2 if options.get("bidirectional") == "True" else 1,
+            )
             if numbers:
-                yield BY_TORCH_MODE[match["kind"].upper()], tuple(numbers), depth, bidirectional
+                yield BY_TORCH_MODE[match["kind"].upper()], tuple(numbers), depth, directions
 
 
-def _stacked(name: str, layers: list[Layer], bidirectional: object) -> Network:
-    """The network of layers and directions that are listed in one row. `bidirectional` is None if unknown."""
-    first, widths = layers[0].recurrence, [layer.recurrence.inputs[0].size for layer in layers]
-
-    def fits(directions: int) -> bool:
-        expected = [widths[0]] * directions + [directions * first.output.size] * (len(layers) - directions)
-        return (
-            widths == expected and not len(layers) % directions and bidirectional in (None, directions == 2)
-        )
-
-    possible = list(filter(fits, (1, 2)))
-    if not possible or any(layer.recurrence.state != first.state for layer in layers):
-        raise Unusable(f"its layers, which take {widths} features, do not fit each other")
-    if len(possible) > 1:
-        raise Unusable(
-            "its state dict does not tell two layers from one bidirectional layer. Give the module itself to "
-            "rnncheck.compare, or save it with torch.jit.script(model).save(path)"
-        )
-    check_sizes(layers=len(layers) // possible[0])
-    return Network(tuple(layers), possible == [2], name)
-
-
-def _frozen_rnns(origin: str, archive: zipfile.ZipFile) -> Iterator[DiscoveredRNN]:
+def _frozen_entries(origin: str, archive: zipfile.ZipFile) -> Contents:
+    """The constants that RNNs are called on, under the names that a module would have for them."""
     code = "\n".join(archive.read(name).decode() for name in archive.namelist() if name.endswith(".py"))
-    if not (calls := dict.fromkeys(_frozen_calls(code))):
-        return
-    constants, seen = _pickled(origin, archive, "constants"), Counter[str]()
-    for cell, numbers, depth, bidirectional in calls:
+    calls, seen, entries = dict.fromkeys(_frozen_calls(code)), Counter[str](), Contents(origin)
+    constants = _pickled(origin, archive, "constants").tensors if calls else {}
+    for cell, numbers, depth, directions in calls:
         seen[cell.name] += 1
-        name, count = f"frozen.{cell.name}{seen[cell.name]}", depth * (1 + bidirectional)
-        try:
-            check_sizes(layers=depth)
-            if len(numbers) not in (2 * count, 4 * count):
-                raise Unusable("it is a frozen LSTM with a projection. Give the model before it was frozen")
-            weights, each = list(map(constants.values, numbers)), len(numbers) // count
-            layers = [checked_layer(cell, weights[n * each : (n + 1) * each]) for n in range(count)]
-            network = replace(_stacked(name, layers, bidirectional), notes=(_UNCHECKED,))
-            yield DiscoveredRNN(name, network, constants.dtype(numbers[1]))
-        except Unusable as reason:
-            yield DiscoveredRNN(name, refused=str(reason))
+        name, each = f"frozen.{cell.name}{seen[cell.name]}", len(numbers) // (depth * directions)
+        parameters = [*PARAMETERS[: 4 if each >= 4 else 2], *PARAMETERS[4:] * (each % 2)]
+        for index, number in enumerate(numbers):
+            layer, is_reverse = divmod(index // each, directions)
+            key = f"{name}.{parameters[index % each]}_l{layer}{'_reverse' * is_reverse}"
+            entries.tensors[key] = constants[number]
+        entries.integers[f"{name}.is_relu"] = cell is RNN_RELU
+    return entries
 
 
 def _relu_settings(archive: zipfile.ZipFile, contents: Contents) -> Iterator[tuple[str, bool]]:
@@ -301,15 +279,15 @@ def _relu_settings(archive: zipfile.ZipFile, contents: Contents) -> Iterator[tup
 
 
 def read_torchscript(origin: str, archive: zipfile.ZipFile) -> Contents:
-    contents, frozen = _pickled(origin, archive, "data"), tuple(_frozen_rnns(origin, archive))
-    if not (contents.tensors or frozen) and any("/constants/" in name for name in archive.namelist()):
+    contents, frozen = _pickled(origin, archive, "data"), _frozen_entries(origin, archive)
+    if not (contents.tensors or frozen.tensors) and any("/constants/" in name for name in archive.namelist()):
         raise contents.error(
             "it is a frozen TorchScript archive, and calls none of torch's RNNs on its constants. "
             "Give the model as it was before torch.jit.freeze."
         )
     tensors = {key: tensor for key, tensor in contents.tensors.items() if not _SECOND_LIST.search(key)}
-    integers = contents.integers | dict(_relu_settings(archive, contents))
-    return replace(contents, tensors=tensors, integers=integers, declared=frozen, notes=(_UNCHECKED,))
+    integers = contents.integers | frozen.integers | dict(_relu_settings(archive, contents))
+    return replace(contents, tensors=tensors | frozen.tensors, integers=integers, notes=(_UNCHECKED,))
 
 
 # Quantised modules
@@ -359,6 +337,26 @@ def _packed_layer(entries: _Entries, is_relu: bool) -> tuple[Layer, list[Integer
     cell = CELL_BY_GATE_COUNT.get(rows // max(hidden, 1), LSTM)
     biases = [entries.get((side, "bias"), torch.zeros(rows)).detach().float() for side in ("ih", "hh")]
     return checked_layer(RNN_RELU if cell is RNN and is_relu else cell, [*matrices, *biases]), integers
+
+
+def _stacked(name: str, layers: list[Layer], bidirectional: object) -> Network:
+    """The network of layers and directions that are listed in one row. `bidirectional` is None if unknown."""
+    first, widths = layers[0].recurrence, [layer.recurrence.inputs[0].size for layer in layers]
+
+    def fits(directions: int) -> bool:
+        expected = [widths[0]] * directions + [directions * first.output.size] * (len(layers) - directions)
+        return widths == expected and not len(layers) % directions
+
+    possible = [count for count in (1, 2) if fits(count) and bidirectional in (None, count == 2)]
+    if not possible or any(layer.recurrence.state != first.state for layer in layers):
+        raise Unusable(f"its layers, which take {widths} features, do not fit each other")
+    if len(possible) > 1:
+        raise Unusable(
+            "its state dict does not tell two layers from one bidirectional layer. Give the module itself to "
+            "rnncheck.compare, or save it with torch.jit.script(model).save(path)"
+        )
+    check_sizes(layers=len(layers) // possible[0])
+    return Network(tuple(layers), possible == [2], name)
 
 
 def _packed_rnn(contents: Contents, name: str, by_layer: dict[str | None, _Entries]) -> DiscoveredRNN:

@@ -99,6 +99,20 @@ def test_a_frozen_archive(tmp_path, module):
     assert error(reference(network, feed, CPU).y, outputs_of(module, feed)) < 1e-6
 
 
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: nn.RNN(3, 4, 2, "relu", bias=False, batch_first=True),
+        lambda: nn.LSTM(3, 4, 2, batch_first=True, bidirectional=True, proj_size=2),
+    ],
+)
+def test_a_frozen_archive_keeps_a_relu_and_a_projection(tmp_path, make):
+    torch.jit.freeze(torch.jit.script(nn.Sequential(module := make()).eval())).save(path := tmp_path / "m.pt")
+    feed = feed_for(network := load_network(path))
+    assert error(reference(network, feed, CPU).y, outputs_of(module, feed)) < 1e-6
+    assert len(network.notes) == 1 and "equations cannot be checked" in network.notes[0]
+
+
 def test_a_frozen_archive_with_no_rnn_operator_says_what_it_is(tmp_path):
     traced = torch.jit.trace(nn.GRUCell(3, 4).eval(), torch.ones(2, 3))
     torch.jit.freeze(traced).save(path := tmp_path / "model.pt")

@@ -236,8 +236,8 @@ class CustomCell(Recurrence):
     sites: tuple[tuple[str, bool], ...] = ()
     """The step's products in order, each as its name and whether its weight is the first operand."""
     unseen_product: str | None = None
-    choice: str | None = None
-    """An operation with which the step makes a discrete choice, such as `argmax`."""
+    makes_choices: bool = False
+    """Whether the step makes a discrete choice, as with `argmax`."""
     calls_rnn_operator: bool = False
 
     def __post_init__(self) -> None:

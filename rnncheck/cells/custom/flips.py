@@ -73,7 +73,7 @@ class Flips:
         self, network: Network, feed: LayerInputs, found: Outcome, expected: Outcome, *, goes_on: bool
     ) -> LayerInputs:
         """The feed, with the steps that follow a flip not judged. Its state must be float64's."""
-        if not getattr(network.recurrence, "choice", None) or len(found.state) != len(expected.state):
+        if not getattr(network.recurrence, "makes_choices", False) or len(found.state) != len(expected.state):
             return feed
         (y, final), (true_y, true_final) = (_as_vectors(each.y, each.state) for each in (found, expected))
         y_error, final_error = feed.judged(y.to(true_y) - true_y), final.to(true_final) - true_final

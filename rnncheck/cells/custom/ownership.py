@@ -14,6 +14,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from rnncheck.cells.custom.interception import in_fp32
 from rnncheck.cells.inputs import is_continuous
+from rnncheck.formats.modes import mode_of_dtype
 
 Step = Callable[[Any, Any], Any]
 
@@ -121,6 +122,16 @@ class Function(torch.nn.Module):
         return self._bound.value(x, state)
 
 
+def as_module(step: Step) -> torch.nn.Module:
+    return step if isinstance(step, torch.nn.Module) else Function(step)
+
+
+def mode_of_weights(module: torch.nn.Module) -> str | None:
+    """The precision mode of a module whose matrices all have one 16-bit dtype."""
+    dtypes = {str(weight.dtype) for weight in module.parameters() if weight.ndim > 1}
+    return mode_of_dtype(dtypes.pop()) if len(dtypes) == 1 else None
+
+
 class WithOutside(torch.nn.Module):
     """A module, with a copy in place of each tensor that it reads from outside itself."""
 
@@ -176,7 +187,7 @@ def _read_from_outside(module: torch.nn.Module, x: Any, state: Any) -> list[Tens
 
 def owning_copy(step: Step, arguments: Callable[[], tuple[Any, Any]]) -> torch.nn.Module:
     """A copy of `step` as an fp32 module on the CPU. One that reads only its own tensors keeps its class."""
-    module = copied(step if isinstance(step, torch.nn.Module) else Function(step), in_fp32)
+    module = copied(as_module(step), in_fp32)
     loose = _loose_tensors(module)
     first, second = (_read_from_outside(module, *arguments()) for _ in range(2))
     for (inner, name), value in loose.items():

@@ -15,17 +15,16 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from rnncheck.cells.custom.cell import Convention, CustomCell, family_of, form_of, output_values, tensors_of
 from rnncheck.cells.custom.interception import Intercepted, in_fp32, undisturbed
-from rnncheck.cells.custom.ownership import Function, WithOutside, owning_copy
+from rnncheck.cells.custom.ownership import Function, WithOutside, as_module, mode_of_weights, owning_copy
 from rnncheck.cells.inputs import LayerInputs, State, Tensors, as_real, is_continuous
 from rnncheck.cells.network import Network
 from rnncheck.cells.protocol import Bilinear, Part, Products
 from rnncheck.errors import InputError, summary
-from rnncheck.formats.modes import mode_of_dtype
 
 _PRODUCT_WORDS = ("convolution", "attention", "rnn", "_trilinear")
 _WIDE = (torch.float64, torch.complex128)
-_SELECTIONS = ("argmax", "argmin", "max", "min", "topk")
 _ROUNDINGS = ("round", "floor", "ceil", "trunc", "sign")
+_CASTS_ITSELF = "The step itself casts to 16 bits, so every row has that error. The reference has none."
 
 
 def as_cell(step: Callable[[Any, Any], Any], x: Any, state: Any, *, name: str | None = None) -> CustomCell:
@@ -119,8 +118,6 @@ def _wrapped(
             f"the step's output must be floats of shape [B, ...], not {y.dtype} {list(y.shape)}."
         )
     families = tuple(family_of(leaf) for leaf in tree_leaves(output) if isinstance(leaf, Distribution))
-    owner = step if isinstance(step, torch.nn.Module) else Function(step)
-    dtypes = {str(weight.dtype) for weight in owner.parameters() if weight.ndim > 1}
     return CustomCell(
         name=str(name or getattr(step, "__name__", type(step).__name__)).strip("<>_ ").lower() or "cell",
         module=module,
@@ -131,10 +128,8 @@ def _wrapped(
         inputs=tuple(_part(key, value) for key, value in inputs.items()),
         state=tuple(map(_part, names, state)),
         output=_part("y", in_fp32(y)),
-        calls_rnn_operator=any(
-            isinstance(inner, (torch.nn.GRU, torch.nn.LSTM, torch.nn.RNN)) for inner in module.modules()
-        ),
-        mode=mode_of_dtype(dtypes.pop()) if len(dtypes) == 1 else None,
+        calls_rnn_operator=any(isinstance(inner, torch.nn.RNNBase) for inner in module.modules()),
+        mode=mode_of_weights(as_module(step)),
     )
 
 
@@ -147,42 +142,34 @@ def _described(part: Any) -> Any:
 def _checked(cell: CustomCell) -> CustomCell:
     """The cell, with what trials show of its products and of its state's dtypes."""
     feed = _warmed_up(cell)
-    _check_purity(cell, feed)
-    _check_width(cell, feed)
-    _check_rows(cell, feed)
+    notes = [_CASTS_ITSELF] * _pure_call(cell, feed).has_16_bits
+    if any(part.dtype.is_complex for part in (*cell.inputs, *cell.state)):
+        notes.append("Complex values keep 32-bit parts in 16-bit rows.")
+    in_float64 = _placed(cell, feed, torch.float64)
+    _check_width(*in_float64)
+    _check_rows(*in_float64)
     now, state = _arguments(feed)
     origins = _Origins(cell.params, [*now.values(), *state])
     products = _NamedProducts(origins, cell.params)
     with origins, Intercepted(products):
         cell.step(cell.params, now, state)
-    notes, kept = _notes(cell, feed), set()
     try:
         kept = _kept_in_fp32(cell, feed)
     except Exception as error:
-        notes += (
+        kept = set()
+        notes.append(
             f"The step does not run with its weights in bf16 ({summary(error)}). "
-            "For 16 bits, audit it with --executions autocast.",
+            "For 16 bits, audit it with --executions autocast."
         )
     parts = tuple(replace(part, keep_fp32=part.keep_fp32 or part.name in kept) for part in cell.state)
     return replace(
         cell,
         state=parts,
-        notes=notes,
+        notes=tuple(notes),
         sites=tuple(products.sites),
         unseen_product=origins.unseen,
-        choice=origins.choice,
+        makes_choices=origins.makes_choices,
     )
-
-
-def _notes(cell: CustomCell, feed: LayerInputs) -> tuple[str, ...]:
-    notes = []
-    with _Operations() as seen:
-        _results(cell, *_arguments(feed))
-    if seen.has_16_bits:
-        notes.append("The step itself casts to 16 bits, so every row has that error. The reference has none.")
-    if any(part.dtype.is_complex for part in (*cell.inputs, *cell.state)):
-        notes.append("Complex values keep 32-bit parts in 16-bit rows.")
-    return tuple(notes)
 
 
 def _arguments(feed: LayerInputs) -> tuple[Tensors, State]:
@@ -233,7 +220,8 @@ def _eval_advice(cell: CustomCell, cause: str) -> str:
     return f"If that is {cause}, call .eval() on the module first. " if is_training else ""
 
 
-def _check_purity(cell: CustomCell, feed: LayerInputs) -> None:
+def _pure_call(cell: CustomCell, feed: LayerInputs) -> "_Operations":
+    """The operations of one call. Raises if the step is random, or changes its arguments or itself."""
     now, state = _arguments(feed)
     arguments = {f"its input {name}": values for name, values in now.items()}
     arguments |= {f"its argument {part.name}": values for part, values in zip(cell.state, state, strict=True)}
@@ -256,10 +244,10 @@ def _check_purity(cell: CustomCell, feed: LayerInputs) -> None:
         raise InputError(
             "the step is random, or keeps a state of its own: two equal calls gave different results."
         )
+    return seen
 
 
-def _check_width(cell: CustomCell, feed: LayerInputs) -> None:
-    wide, feed = _placed(cell, feed, torch.float64)
+def _check_width(wide: CustomCell, feed: LayerInputs) -> None:
     now, state = _arguments(feed)
     for values in filter(is_continuous, (*now.values(), *state)):
         values.requires_grad_()
@@ -281,13 +269,12 @@ def _check_width(cell: CustomCell, feed: LayerInputs) -> None:
         )
 
 
-def _check_rows(cell: CustomCell, feed: LayerInputs) -> None:
-    wide, feed = _placed(cell, feed, torch.float64)
+def _check_rows(wide: CustomCell, feed: LayerInputs) -> None:
     together, fewer = (_results(wide, *_arguments(rows)) for rows in (feed, feed.rows(2)))
     if not all(_equal(whole[:2], part, 1e-9) for whole, part in zip(together, fewer, strict=True)):
         raise InputError(
             "the step lets the rows of a batch affect each other, so no row has a right answer of its own. "
-            f"{_eval_advice(cell, 'batch norm')}The batch must be the first axis, and batch norm "
+            f"{_eval_advice(wide, 'batch norm')}The batch must be the first axis, and batch norm "
             "needs running statistics."
         )
 
@@ -312,7 +299,7 @@ class _Origins(TorchDispatchMode):
         self.values += [(tensor, {name}) for name, tensor in params.items()]
         self.inside_product = False
         self.unseen: str | None = None
-        self.choice: str | None = None
+        self.makes_choices = False
 
     def of(self, tensor: Tensor) -> set[str | None]:
         return set().union(*(origins for value, origins in self.values if value is tensor))
@@ -327,7 +314,7 @@ class _Origins(TorchDispatchMode):
         origins = set().union(*map(self.of, operands))
         is_discrete = name in _ROUNDINGS or not all(map(is_continuous, _tensors(result)))
         if is_discrete and any(is_continuous(each) and None in self.of(each) for each in operands):
-            self.choice = self.choice if self.choice in _SELECTIONS else name
+            self.makes_choices = True
         self.values += [(tensor, origins) for tensor in _tensors(result)]
         return result
 

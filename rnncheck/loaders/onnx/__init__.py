@@ -1,1 +1,1 @@
-"""ONNX files. Only `session` and `network` may be imported without the `onnx` extra."""
+"""ONNX files. Only `network` may be imported without the `onnx` extra."""

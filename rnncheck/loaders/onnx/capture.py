@@ -1,48 +1,33 @@
-"""Running a graph on an inputs file, to record what reaches its RNNs."""
+"""An ONNX file's graph, which is run on an inputs file to record what reaches its RNNs."""
 
 from collections.abc import Iterator
+from copy import deepcopy
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
-from onnx import GraphProto, ModelProto, NodeProto, TensorProto, ValueInfoProto, helper, numpy_helper
+from onnx import GraphProto, ModelProto, TensorProto, ValueInfoProto, helper, numpy_helper
 
 from rnncheck import limits
-from rnncheck.cells.network import Network
-from rnncheck.errors import InputError, summary
+from rnncheck.errors import summary
 from rnncheck.loaders.contents import Contents, flatten, listing, over_limit
-from rnncheck.loaders.onnx.session import CARRY, RNNS_OWN, Graph, Place, Site, open_session
-from rnncheck.loaders.onnx.states import fits
+from rnncheck.loaders.onnx.network import RNNS_OWN, GraphNetwork, Place, Site, open_session
+from rnncheck.loaders.onnx.states import dims_of, fits, subgraphs_of
 
 Arrays = dict[str, np.ndarray]
 
-_NAME_IT = f'For a state, name the output that is its next value, in an entry {CARRY}="INPUT=OUTPUT, ...".'
+_CARRY = "carry"
+"""The name of the entry in which a user pairs a graph's inputs with its outputs."""
+_NAME_IT = f'For a state, name the output that is its next value, in an entry {_CARRY}="INPUT=OUTPUT, ...".'
 _OR_ITS_OWN = f"Or give what the RNN itself is fed, as an array called {RNNS_OWN}."
 _SAME_STATE = 1e-4
 """The tolerance within which two states are one. The user's may come from another runtime."""
 
 
-def subgraphs_of(node: NodeProto) -> dict[str, GraphProto]:
-    return {attribute.name: attribute.g for attribute in node.attribute if attribute.HasField("g")}
-
-
 def _dtype(value: ValueInfoProto) -> np.dtype:
     return helper.tensor_dtype_to_np_dtype(value.type.tensor_type.elem_type)
-
-
-def described_inputs(graph: Graph) -> list[dict[str, Any]]:
-    stored = {tensor.name for tensor in graph.model.graph.initializer}
-    return [
-        {
-            "name": value.name,
-            "shape": [dim.dim_value or dim.dim_param or "?" for dim in value.type.tensor_type.shape.dim],
-            "dtype": _dtype(value).name if value.type.tensor_type.elem_type else None,
-            "carried_from": graph.carried_from.get(value.name),
-        }
-        for value in graph.model.graph.input
-        if value.name not in stored
-    ]
 
 
 def _array(contents: Contents, value: ValueInfoProto) -> np.ndarray:
@@ -56,23 +41,20 @@ def _array(contents: Contents, value: ValueInfoProto) -> np.ndarray:
 
 
 def _has_call_axis(array: np.ndarray, value: ValueInfoProto) -> bool:
-    declared = value.type.tensor_type
-    return declared.HasField("shape") and array.ndim == len(declared.shape.dim) + 1
+    return value.type.tensor_type.HasField("shape") and array.ndim == len(dims_of(value)) + 1
 
 
-def _named_pairs(model: ModelProto, contents: Contents) -> dict[str, str]:
+def _named_pairs(graph: "Graph", contents: Contents) -> dict[str, str]:
     """The outputs that the user has named as inputs' next values. `INPUT=` says that one has none."""
-    inputs, outputs = (
-        {value.name: value for value in side} for side in (model.graph.input, model.graph.output)
-    )
-    if CARRY in contents.names() and CARRY not in (*inputs, *contents.texts):
-        raise contents.error(f"{CARRY} must be one string. {_NAME_IT}")
+    inputs, outputs = graph.inputs, {value.name: value for value in graph.model.graph.output}
+    if _CARRY in contents.names() and _CARRY not in (*inputs, *contents.texts):
+        raise contents.error(f"{_CARRY} must be one string. {_NAME_IT}")
     pairs = {}
-    for pair in filter(str.strip, contents.texts.get(CARRY, "").split(",")):
+    for pair in filter(str.strip, contents.texts.get(_CARRY, "").split(",")):
         name, equals, output = map(str.strip, pair.partition("="))
         if not equals or name not in inputs or (output and output not in outputs):
             raise contents.error(
-                f"{CARRY} has {pair.strip()!r}, which is not INPUT=OUTPUT. "
+                f"{_CARRY} has {pair.strip()!r}, which is not INPUT=OUTPUT. "
                 f"The graph takes {listing(inputs)}, and gives {listing(outputs)}."
             )
         if output and not fits(outputs[output], inputs[name]):
@@ -81,74 +63,66 @@ def _named_pairs(model: ModelProto, contents: Contents) -> dict[str, str]:
     return pairs
 
 
-class Calls:
-    """The calls of a graph that an inputs file describes.
+def _zeros(declared: dict[str, ValueInfoProto], name: str, given: Arrays) -> np.ndarray:
+    """A first state. A size that the graph leaves open is an input's of that name, or the batch."""
+    sizes = {
+        dim.dim_param: size
+        for other, array in given.items()
+        for dim, size in zip(dims_of(declared[other]), array.shape, strict=False)
+        if dim.dim_param
+    }
+    batch = next((len(array) for array in given.values() if array.ndim), 1)
+    shape = [dim.dim_value or sizes.get(dim.dim_param, batch) for dim in dims_of(declared[name])]
+    return np.zeros(shape, _dtype(declared[name]))
+
+
+def _calls(graph: "Graph", contents: Contents) -> tuple[Arrays, Arrays, dict[str, str]]:
+    """The first call's inputs, those with an entry for each call, and the output that carries each state.
 
     An array with one axis more than the graph takes has an entry for each call. Others are used in all of
     them, unless an output is their next value.
     """
+    declared = graph.inputs
+    if unknown := [name for name in contents.names() if name not in (*declared, _CARRY)]:
+        raise contents.error(
+            f"the graph has no input called {listing(unknown)}. It takes {listing(graph.needed)}."
+        )
+    given = {name: _array(contents, value) for name, value in declared.items() if name in contents.names()}
+    stacked = {name: array for name, array in given.items() if _has_call_axis(array, declared[name])}
+    if empty := [name for name, array in stacked.items() if not len(array)]:
+        raise contents.error(f"{listing(empty)} is empty.")
+    each = {name: array for name, array in stacked.items() if len(array) > 1}
+    if len({len(array) for array in each.values()}) > 1:
+        counts = [f"{name} for {len(array)}" for name, array in each.items()]
+        raise contents.error(f"the arrays are for different numbers of calls: {listing(counts)}.")
+    pairs = graph.carried_from | _named_pairs(graph, contents)
+    carried = {name: output for name, output in pairs.items() if output and name not in each}
+    absent = [name for name in graph.needed if name not in given]
+    if missing := [name for name in absent if name not in carried]:
+        raise contents.error(f"the graph also takes {listing(missing)}. Add that. {_NAME_IT} {_OR_ITS_OWN}")
+    first = given | {name: array[0, ...] for name, array in stacked.items()}
+    return {name: _zeros(declared, name, first) for name in absent} | first, each, carried
 
-    def __init__(self, graph: Graph, contents: Contents) -> None:
-        self.contents, model = contents, graph.model
-        stored = {tensor.name for tensor in model.graph.initializer}
-        declared = {value.name: value for value in model.graph.input}
-        needed = [name for name in declared if name not in stored]
-        names = [name for name in contents.names() if name != CARRY or name in declared]
-        if unknown := [name for name in names if name not in declared]:
-            raise contents.error(
-                f"the graph has no input called {listing(unknown)}. It takes {listing(needed)}."
-            )
-        given = {name: _array(contents, declared[name]) for name in declared if name in names}
-        stacked = {name: array for name, array in given.items() if _has_call_axis(array, declared[name])}
-        if empty := [name for name, array in stacked.items() if not len(array)]:
-            raise contents.error(f"{listing(empty)} is empty.")
-        self.each = {name: array for name, array in stacked.items() if len(array) > 1}
-        if len({len(array) for array in self.each.values()}) > 1:
-            counts = [f"{name} for {len(array)}" for name, array in self.each.items()]
-            raise contents.error(f"the arrays are for different numbers of calls: {listing(counts)}.")
-        pairs = graph.carried_from | _named_pairs(model, contents)
-        self.carried = {name: output for name, output in pairs.items() if output and name not in self.each}
-        if missing := [name for name in needed if name not in given and name not in self.carried]:
-            raise contents.error(
-                f"the graph also takes {listing(missing)}. Add that. {_NAME_IT} {_OR_ITS_OWN}"
-            )
-        first = {name: array[0, ...] if name in stacked else array for name, array in given.items()}
-        self.first = {
-            name: self._zeros(declared, name, first) for name in needed if name not in given
-        } | first
 
-    @staticmethod
-    def _zeros(declared: dict[str, ValueInfoProto], name: str, given: Arrays) -> np.ndarray:
-        """A first state. A size that the graph leaves open is an input's of that name, or the batch."""
-        sizes = {
-            dim.dim_param: size
-            for other, array in given.items()
-            for dim, size in zip(declared[other].type.tensor_type.shape.dim, array.shape, strict=False)
-            if dim.dim_param
-        }
-        batch = next((len(array) for array in given.values() if array.ndim), 1)
-        dims = declared[name].type.tensor_type.shape.dim
-        return np.zeros([d.dim_value or sizes.get(d.dim_param, batch) for d in dims], _dtype(declared[name]))
-
-    def run(self, model: ModelProto, wanted: list[str]) -> Iterator[Arrays]:
-        """The `wanted` outputs of each call."""
-        outputs, now = [*wanted, *self.carried.values()], dict(self.first)
-        try:
-            session: Any = open_session(model)
-            for call in range(max(map(len, self.each.values()), default=1)):
-                now |= {name: array[call, ...] for name, array in self.each.items()}
-                results = dict(zip(outputs, session.run(outputs, now), strict=True))
-                now |= {name: results[output] for name, output in self.carried.items()}
-                yield results
-        except Exception as error:  # ONNX Runtime's errors have no common type.
-            raise self._failure(error, now) from error
-
-    def _failure(self, error: Exception, given: Arrays) -> InputError:
-        shapes = listing(f"{name} {list(array.shape)}" for name, array in given.items())
-        return self.contents.error(
+def _run(graph: "Graph", contents: Contents, wanted: dict[str, tuple[Place, str]]) -> Iterator[Arrays]:
+    """The `wanted` values in each call of the graph. Each is given by its place and its name there."""
+    now, each, carried = _calls(graph, contents)
+    model, outputs = deepcopy(graph.model), [*wanted, *carried.values()]
+    for name, (place, value) in wanted.items():
+        _expose(model.graph, place, value, name)
+    try:
+        session = open_session(model)
+        for call in range(max(map(len, each.values()), default=1)):
+            now |= {name: array[call, ...] for name, array in each.items()}
+            results = dict(zip(outputs, session.run(outputs, now), strict=True))
+            now |= {name: results[output] for name, output in carried.items()}
+            yield results
+    except Exception as error:  # ONNX Runtime's errors have no common type.
+        shapes = listing(f"{name} {list(array.shape)}" for name, array in now.items())
+        raise contents.error(
             f"ONNX Runtime cannot run the graph on {shapes} ({summary(error)}). Give each input in the shape "
             f"that the graph takes, or with a new first axis for the calls. {_OR_ITS_OWN}"
-        )
+        ) from error
 
 
 def _expose(graph: GraphProto, place: Place, value: str, name: str) -> None:
@@ -215,27 +189,6 @@ def _applications(site: Site, results: Arrays) -> Iterator[_Application]:
     yield from map(_Application, inputs.swapaxes(1, 2), lengths, starts, finals)
 
 
-def _run(graph: Graph, sites: tuple[Site, ...], contents: Contents) -> Iterator[_Application]:
-    calls, model = Calls(graph, contents), ModelProto()
-    model.CopyFrom(graph.model)
-    wanted = {
-        _output_name(site, value): (site.place, value)
-        for site in sites
-        for value in (site.x, site.lengths, *site.start, *site.final)
-        if value
-    }
-    for name, (place, value) in wanted.items():
-        _expose(model.graph, place, value, name)
-    for results in calls.run(model, list(wanted)):
-        for site in sites:
-            yield from _applications(site, results)
-
-
-def is_reached(graph: Graph, sites: tuple[Site, ...], contents: Contents) -> bool:
-    """Whether the graph runs this RNN at all for these inputs."""
-    return next(_run(graph, sites, contents), None) is not None
-
-
 class _Joiner:
     """The RNN's runs as one batch: long sequences if they take up each other's state, or else rows."""
 
@@ -288,24 +241,61 @@ class _Joiner:
         return all(len(x) == len(self.inputs[0]) and (lengths == x.shape[1]).all() for x, lengths in pairs)
 
 
-def node_inputs(
-    graph: Graph, sites: tuple[Site, ...], rnn: Network, can_carry: bool, contents: Contents
-) -> Contents:
-    """The arrays of an inputs file for `rnn`, from running the graph on `contents`."""
-    joiner = _Joiner(can_carry)
-    for run in _run(graph, sites, contents):
-        joiner.add(run)
-        if joiner.size > limits.FILE_BYTES:
-            raise contents.error(f"{rnn.name} is fed too much data, {over_limit(joiner.size)}")
-    if not joiner.inputs:
-        raise contents.error(f"with these inputs, the graph does not take the branch that holds {rnn.name}.")
-    if joiner.is_stream and not joiner.is_even():
-        raise contents.error(f"{rnn.name} carries its state between calls with padding or with other rows.")
-    parts = [part.name for part in rnn.recurrence.state]
-    arrays = joiner.as_stream(parts) if joiner.is_stream else joiner.as_rows(parts)
-    if arrays["inputs"].shape[1] == 1:
-        raise contents.error(
-            f"{rnn.name} never took a step from its own last state. Stack a stream's frames along a "
-            f"new first axis. {_NAME_IT}"
-        )
-    return flatten(f"{contents.origin}, as it reaches {rnn.name}", arrays)
+class Graph:
+    """An ONNX file, as its RNNs share it."""
+
+    def __init__(self, path: Path, model: ModelProto) -> None:
+        self.path, self.model = path, model
+        self.inputs = {value.name: value for value in model.graph.input}
+        stored = {tensor.name for tensor in model.graph.initializer}
+        self.needed = {name: value for name, value in self.inputs.items() if name not in stored}
+        """The inputs for which the file stores no default."""
+        self.carried_from: dict[str, str] = {}
+        """The output that is the next value of each input that is a state."""
+
+    def described_inputs(self) -> list[dict[str, Any]]:
+        return [
+            {
+                "name": name,
+                "shape": [dim.dim_value or dim.dim_param or "?" for dim in dims_of(value)],
+                "dtype": _dtype(value).name if value.type.tensor_type.elem_type else None,
+                "carried_from": self.carried_from.get(name),
+            }
+            for name, value in self.needed.items()
+        ]
+
+    def applications(self, sites: tuple[Site, ...], contents: Contents) -> Iterator[_Application]:
+        """Every run of the RNN at these sites, when the graph is run on `contents`."""
+        wanted = {
+            _output_name(site, value): (site.place, value)
+            for site in sites
+            for value in (site.x, site.lengths, *site.start, *site.final)
+            if value
+        }
+        for results in _run(self, contents, wanted):
+            for site in sites:
+                yield from _applications(site, results)
+
+    def inputs_of(self, rnn: GraphNetwork, contents: Contents) -> Contents:
+        """The arrays of an inputs file for `rnn`, from running the graph on `contents`."""
+        joiner = _Joiner(can_carry=not (rnn.bidirectional or rnn.backwards))
+        for run in self.applications(rnn.sites, contents):
+            joiner.add(run)
+            if joiner.size > limits.FILE_BYTES:
+                raise contents.error(f"{rnn.name} is fed too much data, {over_limit(joiner.size)}")
+        if not joiner.inputs:
+            raise contents.error(
+                f"with these inputs, the graph does not take the branch that holds {rnn.name}."
+            )
+        if joiner.is_stream and not joiner.is_even():
+            raise contents.error(
+                f"{rnn.name} carries its state between calls with padding or with other rows."
+            )
+        parts = [part.name for part in rnn.recurrence.state]
+        arrays = joiner.as_stream(parts) if joiner.is_stream else joiner.as_rows(parts)
+        if arrays["inputs"].shape[1] == 1:
+            raise contents.error(
+                f"{rnn.name} never took a step from its own last state. Stack a stream's frames along a "
+                f"new first axis. {_NAME_IT}"
+            )
+        return flatten(f"{contents.origin}, as it reaches {rnn.name}", arrays)

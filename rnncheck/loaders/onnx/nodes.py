@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from onnx import GraphProto, ModelProto, NodeProto, TensorProto, helper, numpy_helper
+from onnx import GraphProto, NodeProto, TensorProto, helper, numpy_helper
 from torch import Tensor
 
 from rnncheck.cells.gated import (
@@ -23,17 +23,10 @@ from rnncheck.cells.gated import (
 )
 from rnncheck.errors import summary
 from rnncheck.formats.rounding import Integers, StoredInt8
-from rnncheck.loaders.contents import (
-    ALREADY_INT8,
-    DiscoveredRNN,
-    Unusable,
-    check_sizes,
-    checked_layer,
-    served_modes,
-)
-from rnncheck.loaders.onnx.capture import subgraphs_of
-from rnncheck.loaders.onnx.network import GraphNetwork
-from rnncheck.loaders.onnx.session import Place, Site, open_session
+from rnncheck.loaders.contents import ALREADY_INT8, DiscoveredRNN, Unusable, check_sizes, checked_layer
+from rnncheck.loaders.onnx.capture import Graph
+from rnncheck.loaders.onnx.network import GraphNetwork, Place, Site, open_session, served_modes
+from rnncheck.loaders.onnx.states import subgraphs_of
 
 _FIRST_IR_WITHOUT_INITIALIZER_INPUTS = 4
 _OPERANDS = (
@@ -68,8 +61,8 @@ class Constant:
 class Scope:
     """A graph, which also sees the values of those around it."""
 
-    def __init__(self, model: ModelProto, graph: GraphProto, place: Place, outer: "Scope | None") -> None:
-        self.model, self.graph, self.place = model, graph, place
+    def __init__(self, file: Graph, graph: GraphProto, place: Place, outer: "Scope | None") -> None:
+        self.file, self.graph, self.place = file, graph, place
         self.stored: ChainMap[str, TensorProto] = outer.stored.new_child() if outer else ChainMap()
         self.makers: ChainMap[str, NodeProto] = outer.makers.new_child() if outer else ChainMap()
         self.fixed: set[str] = set(outer.fixed) if outer else {""}
@@ -86,7 +79,7 @@ class Scope:
         yield self
         for index, node in enumerate(self.graph.node):
             for name, graph in subgraphs_of(node).items():
-                yield from Scope(self.model, graph, (*self.place, (index, name)), self).and_inner()
+                yield from Scope(self.file, graph, (*self.place, (index, name)), self).and_inner()
 
     def maker(self, value: str, operator: str) -> NodeProto | None:
         """The node that gives `value`, if it is an `operator`."""
@@ -116,19 +109,20 @@ class Scope:
         nodes, tensors = self.origins(value)
         largest = max([*tensors, *tensors_of(nodes)], key=lambda tensor: np.prod(tensor.dims), default=None)
         dtype = helper.tensor_dtype_to_np_dtype(TensorProto.FLOAT if largest is None else largest.data_type)
-        values = self._computed(value, what) if nodes else numpy_helper.to_array(tensors[0])
+        values = self._computed(value, nodes, tensors, what) if nodes else numpy_helper.to_array(tensors[0])
         with np.errstate(over="ignore"):
             return Constant(torch.from_numpy(values.astype(np.float32)), dtype.name)
 
-    def _computed(self, value: str, what: str) -> np.ndarray:
+    def _computed(
+        self, value: str, nodes: list[NodeProto], tensors: list[TensorProto], what: str
+    ) -> np.ndarray:
         """A fixed value that nodes compute: exporters slice, transpose, cast and dequantise weights so."""
-        nodes, tensors = self.origins(value)
         result = helper.make_tensor_value_info(f"{value} in fp32", TensorProto.FLOAT, None)
         cast = helper.make_node("Cast", [value], [result.name], to=TensorProto.FLOAT)
         part = helper.make_model(
             helper.make_graph([*nodes, cast], "constant", [], [result], tensors),
-            opset_imports=self.model.opset_import,
-            ir_version=max(self.model.ir_version, _FIRST_IR_WITHOUT_INITIALIZER_INPUTS),
+            opset_imports=self.file.model.opset_import,
+            ir_version=max(self.file.model.ir_version, _FIRST_IR_WITHOUT_INITIALIZER_INPUTS),
         )
         try:
             return open_session(part).run(None, {})[0]
@@ -136,8 +130,8 @@ class Scope:
             raise Unusable(f"ONNX Runtime cannot compute its {what} ({summary(error)})") from error
 
 
-def scopes_of(model: ModelProto) -> list[Scope]:
-    return list(Scope(model, model.graph, (), None).and_inner())
+def scopes_of(file: Graph) -> list[Scope]:
+    return list(Scope(file, file.model.graph, (), None).and_inner())
 
 
 def is_recurrent(node: NodeProto) -> bool:
@@ -246,15 +240,18 @@ def read_node(scope: Scope, node: NodeProto, name: str) -> DiscoveredRNN:
     network = GraphNetwork(
         layers, count == 2, name, notes=notes, in_float64=in_float64, sites=(site,), backwards=backwards
     )
-    return served(network, operator.cell, dtype, integers)
+    return served(scope, network, operator.cell, dtype, integers)
 
 
-def served(network: GraphNetwork, cell: Gates, dtype: str, integers: Sequence[Integers]) -> DiscoveredRNN:
+def served(
+    scope: Scope, network: GraphNetwork, cell: Gates, dtype: str, integers: Sequence[Integers]
+) -> DiscoveredRNN:
     """The RNN, with the modes that ONNX Runtime has for it, and any int8 weights as the file stores them."""
     network = replace(
         network,
         notes=(ALREADY_INT8,) * dtype.endswith("int8") + network.notes,
-        modes=served_modes(cell, bool(integers)),
+        graph=scope.file,
+        modes=("int8",) if integers else served_modes(cell),
         stored_int8=StoredInt8(tuple(integers)),
     )
     return DiscoveredRNN(network.name, network, dtype)

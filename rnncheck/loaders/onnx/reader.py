@@ -7,15 +7,15 @@ from functools import partial
 from pathlib import Path
 
 import onnx
-from onnx import ModelProto, TensorProto, external_data_helper, inliner, numpy_helper
+from onnx import TensorProto, external_data_helper, inliner, numpy_helper
 
 from rnncheck import limits
 from rnncheck.errors import InputError
 from rnncheck.loaders.contents import Contents, DiscoveredRNN, Unusable, flatten, over_limit
 from rnncheck.loaders.onnx import nodes, written_out
+from rnncheck.loaders.onnx.capture import Graph
 from rnncheck.loaders.onnx.network import GraphNetwork
 from rnncheck.loaders.onnx.nodes import Scope, scopes_of, tensors_of
-from rnncheck.loaders.onnx.session import Graph
 from rnncheck.loaders.onnx.states import carried_from
 
 _BY_NAMES = (
@@ -46,25 +46,26 @@ def _load_external_data(origin: str, path: Path, tensors: list[TensorProto]) -> 
         del tensor.external_data[:]
 
 
-def _parsed(path: Path) -> ModelProto:
+def _parsed(path: Path) -> Graph:
     model = onnx.load_model_from_string(path.read_bytes())
     # The operator sets come last in the file, and a cut between two fields would otherwise go unnoticed.
     if not (model.HasField("graph") and model.opset_import):
         raise EOFError("an ONNX model has a graph and names its operator sets")
-    if model.functions:
-        model = inliner.inline_local_functions(model)
-    return model
+    return Graph(path.absolute(), inliner.inline_local_functions(model) if model.functions else model)
 
 
-def _external_tensors(model: ModelProto) -> list[TensorProto]:
-    graphs = [scope.graph for scope in scopes_of(model)]
-    tensors = [tensor for graph in graphs for tensor in (*graph.initializer, *tensors_of(graph.node))]
+def _external_tensors(scopes: list[Scope]) -> list[TensorProto]:
+    tensors = [
+        tensor for each in scopes for tensor in (*each.graph.initializer, *tensors_of(each.graph.node))
+    ]
     return list(filter(external_data_helper.uses_external_data, tensors))
 
 
 def external_files(path: Path) -> set[Path]:
     """The files that hold a model's external data."""
-    entries = (entry for tensor in _external_tensors(_parsed(path)) for entry in tensor.external_data)
+    entries = (
+        entry for tensor in _external_tensors(scopes_of(_parsed(path))) for entry in tensor.external_data
+    )
     return {path.parent / entry.value for entry in entries if entry.key == "location"}
 
 
@@ -96,22 +97,15 @@ def _find(scopes: list[Scope]) -> tuple[list[DiscoveredRNN], set[str]]:
 
 
 def read_onnx(origin: str, path: Path) -> Contents:
-    model = _parsed(path)
-    _load_external_data(origin, path, _external_tensors(model))
-    scopes = scopes_of(model)
+    scopes = scopes_of(graph := _parsed(path))
+    _load_external_data(origin, path, _external_tensors(scopes))
     rnns, used = _find(scopes)
     sites = [rnn.network.sites for rnn in rnns if isinstance(rnn.network, GraphNetwork)]
-    graph = Graph(path.absolute(), model, carried_from(model, sites))
-    declared = tuple(
-        replace(rnn, network=replace(rnn.network, graph=graph))
-        if isinstance(rnn.network, GraphNetwork)
-        else rnn
-        for rnn in rnns
-    )
+    graph.carried_from = carried_from(graph.model.graph, list(graph.needed.values()), sites)
     rest = {
         tensor.name: numpy_helper.to_array(tensor)
         for scope in scopes
         for tensor in scope.graph.initializer
         if tensor.name not in used
     }
-    return replace(flatten(origin, rest), declared=declared, notes=(_BY_NAMES,), graph=graph)
+    return replace(flatten(origin, rest), declared=tuple(rnns), notes=(_BY_NAMES,), graph=graph)

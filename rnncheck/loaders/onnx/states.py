@@ -4,9 +4,9 @@ import re
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
-from onnx import GraphProto, ModelProto, ValueInfoProto
+from onnx import GraphProto, NodeProto, TensorShapeProto, ValueInfoProto
 
-from rnncheck.loaders.onnx.session import Site
+from rnncheck.loaders.onnx.network import Site
 
 _MOVES = {
     **dict.fromkeys(("Identity", "Cast", "Reshape", "Flatten", "Squeeze", "Unsqueeze"), slice(1)),
@@ -20,13 +20,21 @@ _MASKS = {"Mul": slice(None), "Where": slice(1, None)}
 _SIDE_WORDS = ("new", "next", "prev", "past", "present", "initial", "final", "in", "out", "input", "output")
 
 
+def subgraphs_of(node: NodeProto) -> dict[str, GraphProto]:
+    return {attribute.name: attribute.g for attribute in node.attribute if attribute.HasField("g")}
+
+
+def dims_of(value: ValueInfoProto) -> Sequence[TensorShapeProto.Dimension]:
+    return value.type.tensor_type.shape.dim
+
+
 def _sources(graph: GraphProto, operators: dict[str, slice]) -> dict[str, list[str]]:
     """The values that each value is taken from, by one of `operators` or across the border of a subgraph."""
     sources: dict[str, list[str]] = defaultdict(list)
     for node in graph.node:
         for output in node.output:
             sources[output] += node.input[operators.get(node.op_type, slice(0))]
-        for inner in (attribute.g for attribute in node.attribute if attribute.HasField("g")):
+        for inner in subgraphs_of(node).values():
             results = inner.output[1:] if node.op_type == "Loop" else inner.output
             for output, result in zip(node.output, results, strict=False):
                 sources[output].append(result.name)
@@ -64,13 +72,14 @@ def fits(output: ValueInfoProto, value: ValueInfoProto) -> bool:
     return same_kind and all(a == b or min(a, b) <= 0 for a, b in sizes)
 
 
-def carried_from(model: ModelProto, rnns: Sequence[Sequence[Site]]) -> dict[str, str]:
+def carried_from(
+    graph: GraphProto, inputs: list[ValueInfoProto], rnns: list[tuple[Site, ...]]
+) -> dict[str, str]:
     """The output that is the next value of each input that is a state. `rnns` has the sites of every RNN.
 
     An input that starts an RNN goes with the output that the same RNN ends in. Any other, such as a
     convolution's cache, goes with an output that shifts it along, or else with one of the same name.
     """
-    graph, stored = model.graph, {tensor.name for tensor in model.graph.initializer}
     moves, moves_and_masks = _sources(graph, _MOVES), _sources(graph, _MOVES | _MASKS)
     parts = [
         ([site.start[part] for site in sites], {site.final[part] for site in sites})
@@ -81,7 +90,6 @@ def carried_from(model: ModelProto, rnns: Sequence[Sequence[Site]]) -> dict[str,
     ancestry = {output.name: _ancestry([output.name], moves) for output in graph.output}
     ended_in = {name: [bool(finals & values) for _, finals in parts] for name, values in ancestry.items()}
 
-    inputs = [value for value in graph.input if value.name not in stored]
     of_rnns, others = {}, {}
     for value in inputs:
         started = [value.name in values for values in starters]

@@ -14,9 +14,8 @@ from torch import Tensor
 from rnncheck.cells.gated import LSTM
 from rnncheck.formats.rounding import Integers
 from rnncheck.loaders.contents import DiscoveredRNN, Unusable, checked_layer
-from rnncheck.loaders.onnx.network import GraphNetwork
+from rnncheck.loaders.onnx.network import GraphNetwork, Site
 from rnncheck.loaders.onnx.nodes import Scope, attributes_of, integers_of, served
-from rnncheck.loaders.onnx.session import Site
 
 _TORCH_NAME = re.compile(r"(?P<module>.*?)\.?weight_(?P<side>ih|hh)")
 
@@ -167,4 +166,6 @@ def read_cell(applications: list[WrittenOut], name: str) -> DiscoveredRNN:
         return Site(each.scope.place, each.products[ih].data, start, each.final, one_step=True)
 
     network = GraphNetwork((layer,), name=name, sites=tuple(map(site, applications)))
-    return served(network, LSTM, sides[hh].dtype, [side.integers for side in sides if side.integers])
+    return served(
+        cell.scope, network, LSTM, sides[hh].dtype, [side.integers for side in sides if side.integers]
+    )
