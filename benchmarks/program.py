@@ -109,7 +109,8 @@ def shrunk(rnn, x, state, resets, mode):
     """A backend whose outputs are too small by a known factor, so that the figure by hand is exact."""
     outputs = []
     for now, reset in zip(x.split(1, 1), resets.T, strict=True):
-        y, state = rnn(now, tuple(part * ~reset[:, None] for part in state))
+        kept = ~reset[:, None]
+        y, state = rnn(now, state * kept if torch.is_tensor(state) else [part * kept for part in state])
         outputs.append(y)
     return SHRINK * torch.cat(outputs, 1), state
 

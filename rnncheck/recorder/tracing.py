@@ -5,7 +5,7 @@ A torch function mode looks on from one call of the RNN to the next. It passes e
 
 import sys
 import threading
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -174,7 +174,10 @@ class Trace:
         nodes, needed = self.leading_to({n for action in actions for n in action.parameters.values()})
         new = {old: n for n, old in enumerate(sorted(needed.union(*(node.results for node in nodes))))}
         return (
-            [Node(f, *_renumbered([args, kw], new), [new[n] for n in made]) for f, args, kw, made in nodes],
+            [
+                Node(function, _renumbered(args, new), _renumbered(kwargs, new), [new[n] for n in results])
+                for function, args, kwargs, results in nodes
+            ],
             [Action(family, {name: new[n] for name, n in given.items()}) for family, given in actions],
             {new[n]: value for n, value in self.inputs.items() if n in needed},
             {new[n] for n in self.weights & needed},
@@ -304,12 +307,12 @@ def _check(graph: HeadGraph, first: list[Tensor], tolerance: float) -> None:
         raise ValueError("replaying its operations does not give what the program computed")
 
 
-def _has_other_override(arguments: Any) -> bool:
+def _has_other_override(args: Iterable[Any]) -> bool:
     """`has_torch_function`, blind to the tracer. Attention would leave its fast path, and change its bits."""
     if torch.compiler.is_compiling() or not isinstance(torch.overrides._get_current_function_mode(), Tracer):
-        return _HAS_OVERRIDE(arguments)
+        return _HAS_OVERRIDE(args)
     with torch.overrides._pop_mode_temporarily():
-        return _HAS_OVERRIDE(arguments)
+        return _HAS_OVERRIDE(args)
 
 
 class Tracer(TorchFunctionMode, threading.local):

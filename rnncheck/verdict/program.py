@@ -3,11 +3,12 @@
 from collections.abc import Iterator
 
 from rnncheck.metrics import FP32_GRADE
-from rnncheck.policy.yardstick import HARM_BEGAN, HARMLESS_NOISE, band_of, place_of
+from rnncheck.policy.yardstick import HARM_BEGAN, band_of
 from rnncheck.schema.labels import setting
 from rnncheck.schema.program import Program, Setting
 from rnncheck.schema.row import Row
 from rnncheck.verdict import snippets
+from rnncheck.verdict.policy import place_in_study
 from rnncheck.verdict.recommend import fit_for_use
 from rnncheck.verdict.rows import PASS_WORDS, Claim, Pass, Rows, speed
 
@@ -31,23 +32,23 @@ def _words(used: Setting) -> str:
     return f"{used.mode.replace('ieee', 'fp32')} ({', '.join(filter(None, details))})"  # type: ignore[arg-type]
 
 
+def _as_audited(rows: Rows, row: Row, program: Program) -> Program:
+    """`program`, less its collection if the row's figures are against another one."""
+    is_replaced = program.collection and program.collection.mode != "ieee" and row.collected_by is None
+    if program.training and (rows.report.config.run.collect or (is_replaced and row.status == "ok")):
+        return program.model_copy(update={"collection": None, "replay": None})
+    return program
+
+
 def _own_rows(rows: Rows) -> list[tuple[Row, Program]]:
     """The programs' own rows. Where some RNN leads to actions, those that do not are left out."""
     programs = ((row, rows.report.workload_of(row).program) for row in rows.report.rows if row.own)
-    own = [(row, program) for row, program in programs if program is not None]
+    own = [(row, _as_audited(rows, row, program)) for row, program in programs if program is not None]
     return [(row, program) for row, program in own if row.policy_kl is not None or program.no_head] or own
 
 
 def _is_exact(program: Program) -> bool:
     return program.replay is not None and program.replay.result == "same"
-
-
-def _place(row: Row) -> str | None:
-    """Where the row stands in the study, as a key of `_STUDY`."""
-    if row.bias_spread is None:
-        return None
-    is_noisy = row.ratio_spread is None or row.ratio_spread > HARMLESS_NOISE
-    return "noisy" if is_noisy and place_of(row.bias_spread) == "below" else place_of(row.bias_spread)
 
 
 def _effect(rows: Rows, row: Row, program: Program) -> str:
@@ -60,9 +61,9 @@ def _effect(rows: Rows, row: Row, program: Program) -> str:
         return " The rollout is chaotic, so no figure says what that does."
     subject = "Rounding alone" if program.replay and program.replay.result == "different" else "That"
     if not (program.collection and program.training):
-        subject = "Against fp32, that"
+        subject = "Against {collector} stepping, that"
     predicted = " (emulated)" * (row.emulated or "emulated" in (row.collected_by or ""))
-    if place := _place(row):
+    if place := place_in_study(row):
         text = f" {subject} moves your PPO ratio by {{ratio_spread}}{predicted}"
         return text + ", of which {bias_spread} is bias." + _STUDY[place]
     text = f" {subject} moves the RNN's outputs by {{error}}{predicted}."
@@ -86,21 +87,22 @@ def own_setting(rows: Rows) -> Iterator[Claim]:
         if recorded and most > max(2 * least, FP32_GRADE):
             # The layers before the RNN count in it, and a library may pick other kernels for other calls.
             text += " In your recorded pass, with the layers before the RNN, the ratio moved by {recorded}."
-        if program.own and program.own.autocast and _place(row):
+        if program.own and program.own.autocast and place_in_study(row):
             text += " The head's own rounding comes on top."
         values = {
             "recorded": recorded,
             "rnn": rows.report.workload_of(row).module,
             "collection": collection,
             "training": training,
+            "collector": row.collected_by or "fp32",
             "reason": row.wrong or row.reason,
             "ratio_spread": row.ratio_spread,
             "bias_spread": row.bias_spread,
             "error": row.rel_error if row.stepping_error is None else row.stepping_error,
             "no_head": program.no_head,
-            "place": _place(row),
+            "place": place_in_study(row),
             "harm_began": HARM_BEGAN,
-            **(band_of(row.bias_spread or 0)._asdict() if _place(row) == "harmful" else {}),
+            **(band_of(row.bias_spread or 0)._asdict() if place_in_study(row) == "harmful" else {}),
         }
         yield Claim("own_setting", row, text, (), **values)
 
@@ -149,11 +151,13 @@ def change(rows: Rows) -> Iterator[Claim]:
         return
     mine, program = max(own, key=lambda each: each[0].bias_spread or 0)
     is_safe = (
-        _is_exact(program) or _place(mine) == "below" or (not _place(mine) and mine in fit_for_use(rows))
+        _is_exact(program)
+        or place_in_study(mine) == "below"
+        or (not place_in_study(mine) and mine in fit_for_use(rows))
     )
     which: Pass = "train" if program.training and mine.train_ms else "forward"
     peers = [row for row in fit_for_use(rows) if row.key[:2] == mine.key[:2] and not row.own]
-    peers = [row for row in peers if _place(row) in ("below", None)]
+    peers = [row for row in peers if place_in_study(row) in ("below", None)]
     best = max(peers, key=lambda row: (speed(row, mine, which) or 0, -(row.rel_error or 0)), default=None)
     gain = best and speed(best, mine, which)
     if is_safe and (gain or 0) < _WORTH_IT:
@@ -161,7 +165,7 @@ def change(rows: Rows) -> Iterator[Claim]:
         yield Claim("recommendation", mine, text, setting=setting(mine))
     elif best is not None:
         text = "For speed, switch to {rows}" if is_safe else "Switch to {rows}"
-        text += ", whose bias is {bias_spread}" if _place(best) else ", whose error is {error}"
+        text += ", whose bias is {bias_spread}" if place_in_study(best) else ", whose error is {error}"
         text += ". Its RNN is {speed:factor} times as fast as yours ({timed})." if gain else "."
         values = {"bias_spread": best.bias_spread, "error": best.rel_error, "timed": PASS_WORDS[which]}
         code = _lines(rows, best, program)

@@ -140,7 +140,7 @@ with torch.no_grad(), torch.autocast("cpu"):
 @pytest.mark.slow
 def test_a_compiled_script_that_never_trains(run):
     Path("serve.py").write_text(COMPILED)
-    result = run("--backends loop -- serve.py")
+    result = run("-- serve.py")
     assert result.exit_code == 0, result.output
     (workload,), own = saved()["workloads"], saved()["rows"][0]
     assert workload["replay"] is None and workload["program"]["collection"]["compiled"]

@@ -65,6 +65,12 @@ def test_what_the_program_itself_shows_outweighs_its_row():
     assert "moved by 3.0e-1" in wider.verdict[0].text
 
 
+def test_another_collector_is_not_passed_off_as_the_programs():
+    own = acting("cudnn", "fp16", 1e-4, 10, own=True, collected_by="triton tf32")
+    lead = judge(answer(own, replay=Replay(result="same", steps=64)), collect="triton tf32").verdict[0]
+    assert "Against triton tf32 stepping, that moves" in lead.text and "You collect" not in lead.text
+
+
 def test_a_limit_on_the_policy_spares_the_critic_but_not_a_program_with_no_head():
     critic = row("cudnn", "fp16", own=True, workload="critic")
     both = answer(acting("cudnn", "fp16", 1e-4, 10, own=True), critic)
