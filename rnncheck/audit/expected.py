@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import product
 
+from rnncheck import catalog
 from rnncheck.audit.blackbox import BlackBox
 from rnncheck.audit.causes import Excess
 from rnncheck.audit.checks.tolerance import Tolerance
@@ -146,6 +147,7 @@ class Expectations:
             name: error / max(expected[name], _TINY)
             for name, error in _measured(row).items()
             if name.partition(".")[0] in _IN_EXCESS
+            and name not in _of_its_partner(row)
             and any(along.gives(name) for along in stable)
             and error is not None
             and expected.get(name, math.nan) < _MEANINGLESS
@@ -202,6 +204,14 @@ def _may_jump(figure: str, recurrence: Recurrence) -> bool:
 def _is_down_to_chance(along: Reference) -> bool:
     record = along.case.record
     return record.batch * record.hidden < _FEW_VALUES or along.sensitivity.amplification > _SENSITIVE
+
+
+def _of_its_partner(row: Row) -> tuple[str, ...]:
+    """The serving figures that show the errors of the other backend in a pair, whose own row is judged."""
+    if row.served_with in (None, row.backend):
+        return ()
+    prefills = catalog.BACKENDS[row.backend].prefills
+    return ("decode_error",) if prefills else ("handover_error", "second_prefill_error")
 
 
 def _measured(row: Row) -> dict[str, float | None]:

@@ -288,8 +288,8 @@ def _long_figures(row: Row, episode: DriftAccumulator, reference: Reference) -> 
         return LongEpisodeFigures(reasons={"long_rel_error": why, "wrong": why})
     elif reference.sensitivity.dynamics is None:
         why = "the long episode's float64 reference is not finite, or is all zero"
-    elif episode.flips.count and not episode.drift.by_step[-1].any():
-        why = "a discrete choice flipped in every row of the long episode, which never met float64 again"
+    elif doubt := episode.flips.doubt:
+        why = f"in the long episode, {doubt}"
     else:
         figures = episode.drift.of_long_episode()
         if not math.isfinite(figures.long_rel_error or 0.0):

@@ -219,6 +219,8 @@ class RowAccumulator(DriftAccumulator):
     def sections(self) -> Iterator[Section]:
         if self.flips.count:
             yield DriftFigures(flips=self.flips.count, flipped_steps=self.flips.fraction_left_out)
+        if doubt := self.flips.doubt:
+            yield Section(reasons={"wrong": doubt})
         if self.repeats is not None:
             yield self.repeats.noise
             yield self._rerun_figures()
