@@ -59,8 +59,8 @@ def compare_lm(
     targets = {name: path for name in formats.FORMATS if (path := options.pop(name, None)) is not None}
     if formats.STDOUT in targets.values():
         raise InputError("compare_lm() prints nothing, so an output cannot be '-'. Give a file name.")
-    with formats.OutputFiles(targets) as outputs:
-        outputs.check(*files_of(model), text, options.get("config"), options.get("baseline"))
+    read = (*files_of(model), text, options.get("config"), options.get("baseline"))
+    with formats.OutputFiles(targets, *read) as outputs:
         names, functions = _split_functions(state_dtypes)
         file = options.pop("config", None)
         config = build_config(file, state_dtypes=names, modes=mode_of(dtype), **options)

@@ -175,6 +175,15 @@ def test_bad_tokens_get_one_error(given, words):
         rnncheck.compare_lm(small("mamba2"), given, prompt_tokens=8)
 
 
+def test_compare_lm_saves_its_report_and_replaces_no_file_that_it_reads(folder, tmp_path):
+    options = {"text": folder / "sample.txt", "prompt_tokens": 4, "steps": 2, "batch": 1, "device": "cpu"}
+    report = rnncheck.compare_lm(folder, json=tmp_path / "report.json", state_dtypes="int8", **options)
+    assert saved(tmp_path / "report.json").rows == report.rows
+    with pytest.raises(rnncheck.InputError, match=r"sample\.txt"):
+        rnncheck.compare_lm(folder, json=folder / "sample.txt", **options)
+    assert (folder / "sample.txt").read_text() == TEXT
+
+
 def test_a_model_without_a_recurrent_layer_is_refused():
     with pytest.raises(rnncheck.InputError, match="llama has no recurrent layer"):
         rnncheck.compare_lm(small("llama"))
