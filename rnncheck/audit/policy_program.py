@@ -87,11 +87,6 @@ def with_program(case: Case, weights: Any, inputs: Any) -> Case:
     )
 
 
-def own_setting(workload: Workload, settings: list[RowSetting], given: Matrix) -> RowSetting | None:
-    rows, own = with_own_setting(workload, settings, given)
-    return own if own in rows else None
-
-
 def with_own_setting(
     workload: Workload, settings: list[RowSetting], given: Matrix
 ) -> tuple[list[RowSetting], RowSetting | None]:

@@ -70,7 +70,7 @@ def test_a_script_is_audited_and_stopped_with_nothing_overwritten_or_left_runnin
     assert report["verdict"][0]["kind"] == "own_setting"
     assert report["verdict"][0]["text"].startswith("You collect in fp32 (torch-cpu) and train in fp32")
 
-    assert cli(QUICK.replace("run", "compare --weights r.npz")).exit_code == 0
+    assert cli(QUICK.replace("run", "compare --weights r.npz", 1)).exit_code == 0
     assert saved()["verdict"][0] == report["verdict"][0]
     assert saved()["rows"][1]["ratio_spread"] == narrow["ratio_spread"]
 
