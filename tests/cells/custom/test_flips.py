@@ -1,5 +1,7 @@
 """A sample that rounding flips is left out of the errors, and a fault that looks like one is not."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 
@@ -70,6 +72,52 @@ def test_a_fault_is_no_flip(fault):
     found, expected = Rollout(network, faulty, torch.float32), Rollout(network, feed)
     judged = Flips().left_out(network, feed, found, expected, goes_on=False)
     assert not judged.judged(found.y - expected.y).abs().max() < 0.5
+
+
+@pytest.mark.parametrize("fault", ["a reset is ignored", "an overflow"])
+def test_a_flip_excuses_nothing_that_it_cannot_cause(fault):
+    network, feed = near_tie_at(20)
+    found = Rollout(network, feed, torch.float32)
+    if fault == "an overflow":
+        found.y[1, 22:] *= 1e4
+    else:
+        feed = replace(feed, resets=torch.zeros(3, 60, dtype=torch.bool))
+        feed.resets[1, 22] = True
+    judged = Flips().left_out(network, feed, found, Rollout(network, feed), goes_on=False)
+    assert judged.valid[1, 20:23].tolist() == [False, False, True]
+
+
+def test_steps_that_are_left_out_of_every_row_are_a_doubt():
+    network, feed = near_tie_at(20)
+    for rows, is_in_doubt in ((3, False), (1, True)):
+        feed = replace(feed, inputs={name: x[1:2] if rows == 1 else x for name, x in feed.inputs.items()})
+        feed, flips = feed.rows(rows), Flips()
+        flips.left_out(
+            network, feed, Rollout(network, feed, torch.float32), Rollout(network, feed), goes_on=False
+        )
+        assert (flips.count, bool(flips.doubt)) == (1, is_in_doubt)
+
+
+@pytest.mark.slow
+def test_a_fault_that_begins_after_every_row_has_flipped_does_not_pass():
+    def counter(x, count):
+        return count + x["value"] + (x["a"] > x["b"])
+
+    def late_fault(module, x, state, resets, mode):
+        outputs = []
+        for t in range(resets.shape[1]):
+            state = module({name: values[:, t].bfloat16() for name, values in x.items()}, state)
+            outputs.append(state * (1 if t < 24 else 0.5))
+        return torch.stack(outputs, 1), state
+
+    inputs = {"value": torch.randn(2, 32, 8), "a": -torch.rand(2, 32, 1), "b": torch.ones(2, 32, 1)}
+    inputs["a"][:, 4] = 1.001  # In bf16 that is a tie, and the count never forgets it.
+    cell = rnncheck.as_cell(counter, {name: x[:, 0] for name, x in inputs.items()}, torch.zeros(2, 8))
+    options = {"inputs": inputs, "max_rel_error": 0.02, "device": "cpu"}
+    options |= {"timing": False, "long_episode": False, "grad": False}
+    report = rnncheck.compare(cells=cell, backends=late_fault, modes="bf16", **options)
+    assert report.rows[0].rel_error < 0.02 and report.gate.status == "inconclusive"
+    assert any("would go unseen" in conclusion.text for conclusion in report.verdict)
 
 
 @pytest.mark.slow
