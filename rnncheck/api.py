@@ -3,7 +3,6 @@
 import os
 import re
 from collections.abc import Callable, Mapping
-from pathlib import Path
 from typing import Any
 
 from rnncheck import catalog
@@ -30,8 +29,7 @@ def compare(**options: Any) -> Report:
     targets = {name: path for name in formats.FORMATS if (path := options.pop(name, None)) is not None}
     if formats.STDOUT in targets.values():
         raise InputError("compare() prints nothing, so an output cannot be '-'. Give a file name.")
-    named = (options.get(name) for name in formats.FILE_OPTIONS)
-    with formats.OutputFiles(targets, *(path for path in named if isinstance(path, str | Path))) as outputs:
+    with formats.OutputFiles(targets, options=options) as outputs:
         config, objects = _config_and_objects(options)
         outputs.check(*files_read(config))
         outputs.set_aside()

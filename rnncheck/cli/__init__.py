@@ -39,7 +39,7 @@ COMMANDS: dict[str, Callable[..., None]] = {
 }
 
 
-_JUDGING = ("compare", "run", "lm", "gate")
+_JUDGING = ("compare", "lm", "gate")
 
 
 def _show_version(asked: bool) -> None:
@@ -85,7 +85,9 @@ def _run() -> None:
         try:
             root.commands[name](sys.argv[2:], prog_name=f"rnncheck {name}", **_CONTEXT)
         except SystemExit as leaving:
-            if name in _JUDGING and hasattr(leaving.__context__, "format_message"):  # typer refused the line.
+            was_refused = hasattr(leaving.__context__, "format_message")
+            # With no `--`, there is no telling which options are those of the script to run.
+            if was_refused and (name in _JUDGING or (name == "run" and "--" in sys.argv)):
                 set_aside_outputs(sys.argv[2:])
             raise
     else:

@@ -140,7 +140,7 @@ def write_json(target: str, text: str) -> None:
 def take_outputs(options: dict[str, Any], *reads: str | None) -> OutputFiles:
     """Remove the output options from `options`. They may name no file in `reads`, or in another option."""
     targets = {name: target for name in formats.FORMATS if (target := options.pop(name)) is not None}
-    return OutputFiles(targets, *reads, *(options.get(name) for name in formats.FILE_OPTIONS))
+    return OutputFiles(targets, *reads, options=options)
 
 
 def set_aside_outputs(arguments: list[str]) -> None:
@@ -149,8 +149,9 @@ def set_aside_outputs(arguments: list[str]) -> None:
     words = [word for argument in own for word in argument.split("=", 1)]
     flags = {f"--{name}": name for name in formats.FORMATS}
     targets = {flags[flag]: word for flag, word in pairwise(words) if flag in flags}
-    outputs = OutputFiles(targets, *(word for flag, word in pairwise(words) if flag not in flags))
-    for remark in outputs.set_aside():
+    others = (word for flag, word in pairwise(words) if flag not in flags)
+    outputs = OutputFiles(targets, *others, options={"config": dict(pairwise(words)).get("--config")})
+    for remark in outputs.abandon():
         typer.echo(printable(remark), err=True)
 
 

@@ -293,6 +293,12 @@ class Config(_Settings):
     run: Run = Run()
     gate: Gate = Gate()
 
+    @property
+    def files(self) -> list[str]:
+        """The paths that it names."""
+        sources = [path for workload in self.workloads for path in (workload.weights, workload.inputs)]
+        return [path for path in (self.gate.baseline, *sources) if path]
+
     @field_validator("workloads")
     @classmethod
     def _named_apart(cls, workloads: list[WorkloadConfig]) -> list[WorkloadConfig]:

@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from rnncheck.schema.report import Report
 
 STDOUT = "-"
-FILE_OPTIONS = ("config", "weights", "inputs", "baseline")
+_FILE_OPTIONS = ("config", "weights", "inputs", "baseline")
 """The options that name a file to read."""
 
 # Option name: (file suffix, module with a `render(report) -> str`). Imported on use: some are slow to load.
@@ -88,8 +88,13 @@ class OutputFiles:
     stays so unless a whole report replaces it.
     """
 
-    def __init__(self, targets: Mapping[str, str | Path], *inputs: str | Path | None) -> None:
-        self.targets, self._inputs = targets, list(inputs)
+    def __init__(
+        self, targets: Mapping[str, str | Path], *reads: str | Path | None, options: Mapping[str, object] = {}
+    ) -> None:
+        """`options` are the run's others, some of which name files to read, as `reads` do."""
+        named = (options.get(name) for name in _FILE_OPTIONS)
+        self.targets, self._config = targets, options.get("config")
+        self._inputs = [*reads, *(path for path in named if isinstance(path, str | Path))]
         self._files = {name: target for name, target in targets.items() if target != STDOUT}
         self._stale: dict[str, Path] = {}
         self._has_begun = False
@@ -128,5 +133,14 @@ class OutputFiles:
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         if error is not None:
-            for remark in self.set_aside():
+            for remark in self.abandon():
                 error.add_note(remark)
+
+    def abandon(self) -> list[str]:
+        """`set_aside` for a run that has failed, perhaps before it knew which files its config reads."""
+        from rnncheck.config.load import read_config
+
+        if isinstance(self._config, str | Path):
+            with suppress(InputError):
+                self._inputs += read_config(self._config).files
+        return self.set_aside()

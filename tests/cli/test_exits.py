@@ -197,3 +197,18 @@ def test_an_earlier_pass_is_aside_while_a_backend_could_kill_the_process(cli):
     audit(backends=looks, reset_prob=0, json="r.json", grad=False)
     assert (seen, os.listdir()) == ({"r.json.stale"}, ["r.json"])
     assert Path("r.json").stat().st_mode & 0o777 == 0o600 and Report.load("r.json").complete
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "compare --config c.toml --json r.json --modes typo",
+        "compare --config c.toml --json r.json --steps many",
+        "run --after many train.py --csv r.json",
+    ],
+)
+def test_a_run_that_fails_early_moves_no_file_of_its_config_or_its_script(tmp_path, line):
+    (tmp_path / "c.toml").write_text("[gate]\nbaseline = 'r.json'")
+    (tmp_path / "r.json").touch()
+    assert shell(line, tmp_path).returncode == 2
+    assert sorted(os.listdir(tmp_path)) == ["c.toml", "r.json"]
