@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from rnncheck.metrics import FP32_GRADE
-from rnncheck.policy.yardstick import HARM_BEGAN, band_of
+from rnncheck.policy.yardstick import HARM_BEGAN, HARMLESS_NOISE, band_of
 from rnncheck.schema.labels import setting
 from rnncheck.schema.program import Program, Setting
 from rnncheck.schema.row import Row
@@ -155,6 +155,14 @@ def change(rows: Rows) -> Iterator[Claim]:
         or place_in_study(mine) == "below"
         or (not place_in_study(mine) and mine in fit_for_use(rows))
     )
+    found = program.replay
+    if is_safe and found and found.result == "rounding" and (found.ratio_spread or 0) > HARMLESS_NOISE:
+        text = (
+            "Run the layers before the RNN in one precision in both phases: your ratio moves by more than "
+            "rnncheck's PPO study found harmless, and the RNN is not the cause."
+        )
+        yield Claim("recommendation", mine, text)
+        return
     which: Pass = "train" if program.training and mine.train_ms else "forward"
     peers = [row for row in fit_for_use(rows) if row.key[:2] == mine.key[:2] and not row.own]
     peers = [row for row in peers if place_in_study(row) in ("below", None)]

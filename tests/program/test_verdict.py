@@ -65,6 +65,12 @@ def test_what_the_program_itself_shows_outweighs_its_row():
     assert "moved by 3.0e-1" in wider.verdict[0].text
 
 
+def test_a_harmless_rnn_does_not_vouch_for_the_layers_before_it():
+    replay = Replay(result="rounding", steps=64, gap=1e-2, ratio_spread=0.3)
+    (advice,) = found(answer(acting("cudnn", "fp16", 1e-4, 10, own=True), replay=replay), "recommendation")
+    assert "layers before the RNN" in advice.text
+
+
 def test_another_collector_is_not_passed_off_as_the_programs():
     own = acting("cudnn", "fp16", 1e-4, 10, own=True, collected_by="triton tf32")
     lead = judge(answer(own, replay=Replay(result="same", steps=64)), collect="triton tf32").verdict[0]
