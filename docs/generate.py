@@ -37,8 +37,13 @@ def table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
 
 def metric_row(metric: Metric) -> list[str]:
     limit = f"`{metric.limit}`" if metric.limit else ""
-    baseline = "Yes" if metric.baseline else f"No: {metric.no_baseline}"
-    return [f"`{metric.field}`", metric.meaning, limit, baseline, metric.measured_on]
+    return [f"`{metric.field}`", metric.meaning, limit, "Yes" if metric.baseline else "No"]
+
+
+def metric_section() -> str:
+    metrics = table(("Field", "Meaning", "Limit", "Held to a baseline"), map(metric_row, METRICS.values()))
+    short = ", ".join(f"`{each.field}`" for each in METRICS.values() if each.measured_on == "short calls")
+    return f"{metrics}\n\nOn a [chaotic](method.md#chaos) workload, only these errors are judged: {short}."
 
 
 def docstrings(record: type[BaseModel]) -> dict[str, str]:
@@ -55,11 +60,11 @@ def docstrings(record: type[BaseModel]) -> dict[str, str]:
 
 
 def field_section(heading: str, record: type[BaseModel]) -> str:
-    """A table of the documented fields, and then the names of those that nothing mentions."""
+    """A list of the documented fields, and then the names of those that nothing mentions."""
     metrics = {metric.field.removesuffix(".*") for metric in METRICS.values()} if record is Row else set()
     names = [name for name in record.model_fields if name not in metrics]
     meanings = docstrings(record)
-    described = table(("Field", "Meaning"), ((f"`{n}`", meanings[n]) for n in names if n in meanings))
+    described = "\n".join(f"- `{name}`: {meanings[name]}" for name in names if name in meanings)
     others = ["the [metrics](#metrics)"] if metrics else []
     others += [f"`{name}`" for name in names if f"`{name}`" not in described]
     return f"### {heading}\n\n{described}" + (f"\n\nIt also has {', '.join(others)}." if others else "")
@@ -67,9 +72,8 @@ def field_section(heading: str, record: type[BaseModel]) -> str:
 
 def refreshed(page: str) -> str:
     """The page with today's text between each pair of markers."""
-    header = ("Field", "Meaning", "Limit", "Held to a baseline", "Measured on")
     parts = {
-        "metrics": table(header, map(metric_row, METRICS.values())),
+        "metrics": metric_section(),
         "fields": "\n\n".join(field_section(*item) for item in RECORDS.items()),
     }
     for name, text in parts.items():

@@ -15,7 +15,7 @@ def test_the_page_is_up_to_date():
 
 def test_a_changed_table_is_restored():
     page = generate.refreshed(generate.PAGE.read_text("utf-8"))
-    stale = page.replace("| `max_gain` |", "| |").replace("| `not_finite` |", "| |")
+    stale = page.replace("| `max_gain` |", "| |").replace("- `not_finite`:", "-")
     assert stale != page and generate.refreshed(stale) == page
 
 
