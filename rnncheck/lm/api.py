@@ -122,6 +122,8 @@ def _run(config: Config, subject: Subject, baseline: Any, progress: Progress) ->
         progress(0, 1, "loading the model")
         (sizes,) = config.workloads
         model, tokens, prompt_tokens = subject.load(sizes, device)
+        if (config.matrix.state_every or 1) > (steps := tokens.shape[1] - prompt_tokens):
+            raise InputError(f"--state-every cannot exceed the number of decoded steps, which is {steps:,}.")
         if subject.is_sampled:
             tokens = sampled(model, tokens.shape, sizes.seed, progress)
         prefilled = Prefilled.of(model, tokens, prompt_tokens)

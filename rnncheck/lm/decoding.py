@@ -290,7 +290,9 @@ class Decoder:
             codecs = [trial[prefilled.layers.index(state.layer)] for trial in trials]
             for codec in storages:
                 if members := [n for n, each in enumerate(codecs) if each == codec]:
-                    stores.append((state, storages[codec], rows[members].flatten()))
+                    # A user's function may scale by the whole tensor, so it gets one trial at a time.
+                    groups = rows[members] if codec.is_function else [rows[members].flatten()]
+                    stores += [(state, storages[codec], own) for own in groups]
 
         sequences = rows.flatten() % batch
         cache = _selected(prefilled.cache, sequences)

@@ -57,7 +57,7 @@ def _server_lines(row: Row) -> list[str]:
 
 def _shown_for(steps: int, is_growing: bool) -> str:
     caveat = " only: its KL is still growing there" if is_growing else ", and no further"
-    return f" That is shown for {steps:,} decoded steps{caveat}."
+    return f" That is shown for {steps:,} decoded step{'s' * (steps > 1)}{caveat}."
 
 
 def _how_often(report: Report) -> str:

@@ -108,6 +108,7 @@ def test_a_function_by_name_and_a_text_from_windows_give_the_same_figures(lm):
         ("--state-dtypes nowhere:function", "cannot load the state dtype"),
         ("--state-dtypes torch:sum", "must return the state"),
         ("--state-every 0", "--state-every"),
+        ("--state-every 9", "cannot exceed"),
         ("--dtype int8", "unknown dtype"),
         ("--config code.toml", "may not run"),
         ("--json {folder}/config.json", "config.json"),

@@ -83,6 +83,12 @@ def test_a_function_changes_tokens_and_perplexity_as_in_a_plain_loop():
     assert row.state_bytes is None and len(row.layer_kl) == 3
 
 
+def test_a_function_is_given_one_trial_at_a_time():
+    batches = set()
+    audit(remembering(), state_dtypes=[lambda state: batches.add(len(state)) or state.half()])
+    assert batches == {2}
+
+
 def test_the_floor_is_the_kl_of_the_model_in_bf16_after_its_own_scaling_of_logits():
     model, text = small("granitemoehybrid", logits_scaling=4.0), tokens()
     with torch.no_grad():
