@@ -1,5 +1,6 @@
 """A row's backend as something to experiment on, and the sizes of differences in its results."""
 
+import dis
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -12,6 +13,7 @@ from rnncheck.backends.protocol import Implementation, Request
 from rnncheck.backends.runner import Cotangent, Result, Runner
 from rnncheck.cells.inputs import LayerInputs, State, Stored, Tensors, as_real
 from rnncheck.cells.network import Network
+from rnncheck.errors import summary
 
 _NO_GRADIENT = 1e-12
 """A true gradient this far below the largest is float64's own rounding of a zero."""
@@ -79,6 +81,16 @@ SHORT = 8
 """The number of steps in which rounding has no time to build up."""
 
 
+def _is_declared(error: BaseException) -> bool:
+    """Whether a `raise` statement outside torch made this error, and not a crash inside torch."""
+    last = error.__traceback__
+    while last and last.tb_next:
+        last = last.tb_next
+    assert last is not None
+    is_raise = dis.opname[last.tb_frame.f_code.co_code[last.tb_lasti]] == "RAISE_VARARGS"
+    return is_raise and last.tb_frame.f_globals.get("__name__", "").partition(".")[0] != "torch"
+
+
 @dataclass(frozen=True)
 class BlackBox:
     """A row's backend, to be called on any network and feed.
@@ -110,7 +122,15 @@ class BlackBox:
         except Exception as error:
             if self.implementation.third_party:  # A kernel's refusal of a shape often does not name it.
                 error.add_note(f"(in a call with B={feed.batch} and T={feed.steps})")
+            if self.is_users and isinstance(error, NotImplementedError) and not _is_declared(error):
+                raise RuntimeError(summary(error)) from error
             raise
+
+    @property
+    def is_users(self) -> bool:
+        """Whether the backend is a user's function, or a linear kernel of which nothing is known."""
+        implementation = self.implementation
+        return implementation.is_function or (implementation.is_opaque and self.request.recurrence.is_linear)
 
     @property
     def is_our_step_loop(self) -> bool:

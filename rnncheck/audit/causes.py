@@ -15,8 +15,10 @@ from rnncheck.audit.checks.tolerance import Tolerance, measure_noise
 from rnncheck.audit.finished import RowContext
 from rnncheck.audit.linear import server_of
 from rnncheck.audit.plain import SERVING, Errors, errors_of, figures_along, nudged, plain_boxes, plain_mode
+from rnncheck.audit.probes.prerounding import input_probe, state_format
 from rnncheck.audit.reference import FP32_UNIT, PARTED, TF32_UNIT, Reference
 from rnncheck.backends.decoding import decoding
+from rnncheck.backends.kernel import KernelBackend
 from rnncheck.backends.protocol import Implementation
 from rnncheck.backends.reference import noisy_reference
 from rnncheck.cells.gated import plain_cell
@@ -36,6 +38,8 @@ _ROUNDING_IN_A_CORNER = 0.25
 """The error up to which a hard corner is put down to a coarser rounding, where one was seen."""
 _COARSER = 4
 """How many times the set rounding a measured one must be, to count as another."""
+DECODING = ("decode_error", "handover_error")
+"""The figures that a decode kernel's errors are in."""
 _PLACES = {
     "rel_error": "of the outputs",
     "long_rel_error": "in the long episode",
@@ -53,6 +57,10 @@ _LOGARITHMS = "its sums of logarithms lose bits as they grow"
 
 def _has_narrow_state(context: RowContext) -> bool:
     return codec_of(context.row.state_dtype or "fp32").is_narrow
+
+
+def _is_users(context: RowContext) -> bool:
+    return context.box.implementation.is_function or context.row.backend not in catalog.BACKENDS
 
 
 def _saturates(context: RowContext) -> bool:
@@ -181,7 +189,7 @@ class Excess:
     def wrong_corners(self, expected: Errors) -> dict[str, str]:
         """The words for each hard corner in which a user's kernel is grossly off, and a plain one is not."""
         context, found = self.context, {}
-        if not context.box.implementation.is_function or _has_narrow_state(context):
+        if not _is_users(context) or _has_narrow_state(context):
             return {}
         for name, error in context.row.corner_errors.items():
             figure = f"corner_errors.{name}"
@@ -190,7 +198,7 @@ class Excess:
             rounds = any(_probed(context)) or self._whole_calls[0].is_coarse
             ratio = error / max(expected.get(figure, math.nan), FP32_UNIT)
             if ratio > _GROSS_EXCESS and not (rounds and error < _ROUNDING_IN_A_CORNER):
-                found[figure] = _in_words(figure, error, ratio)
+                found[figure] = _in_words(figure, error, ratio, context.row.corner_mistakes.get(name))
         return found
 
     def cause(self, figure: str) -> str | None:
@@ -206,6 +214,8 @@ class Excess:
             return f"the state is stored in {context.row.state_dtype}, as was asked"
         if _saturates(context):
             return "this CPU's int8 sums saturate in 16 bits"
+        if figure in DECODING and self.decode_state_format:
+            return f"decode keeps the state in {self.decode_state_format}"
         if seen := list(_probed(context)):
             return ", and ".join(seen[:2])
         entry = catalog.BACKENDS.get(context.row.backend)
@@ -213,6 +223,15 @@ class Excess:
         if runs_cudnn and in_fp32 and figure == "long_rel_error" and plain_cell(request.recurrence):
             return _CUDNN
         return next(filter(None, (self._measured_cause(figure, each) for each in self._behind(figure))), None)
+
+    @cached_property
+    def decode_state_format(self) -> str | None:
+        """The 16-bit format in which a user's decode kernel returns its state, if it has one."""
+        context = self.context
+        has_no_decode = isinstance(context.backend, KernelBackend) and context.backend.decode is None
+        if has_no_decode or not _is_users(context):
+            return None
+        return state_format(input_probe(self._decode.tolerance.box, context.case.network))
 
     def _measured_cause(self, figure: str, rounding: _Rounding) -> str | None:
         tolerance = rounding.tolerance
@@ -259,10 +278,9 @@ def _with_noisy_state(box: BlackBox, unit: float) -> BlackBox:
     return replace(box, implementation=Implementation(rollout, dtype=torch.float64), request=request)
 
 
-def _in_words(figure: str, error: float, ratio: float) -> str:
+def _in_words(figure: str, error: float, ratio: float, mistake: str | None = None) -> str:
     metric, _, part = figure.partition(".")
     place = _PLACES[metric].format(part)
-    return (
-        f"the error {place} is {number(error)}, which is {ratio:,.0f} times a plain implementation's, "
-        "and no rounding that was observed explains that"
+    return f"the error {place} is {number(error)}, which is {ratio:,.0f} times a plain implementation's, " + (
+        f"because {mistake}" if mistake else "and no rounding that was observed explains that"
     )

@@ -7,7 +7,7 @@ from itertools import product
 
 from rnncheck import catalog
 from rnncheck.audit.blackbox import BlackBox
-from rnncheck.audit.causes import Excess
+from rnncheck.audit.causes import DECODING, Excess
 from rnncheck.audit.checks.tolerance import Tolerance
 from rnncheck.audit.finished import RowContext
 from rnncheck.audit.linear import hard_corners
@@ -117,7 +117,7 @@ class Expectations:
         if not ratios:
             figures.reasons = {"excess": "the workload is chaotic in this arithmetic, or is not finite"}
             return figures
-        own = _own_ratios(row, ratios, plain)
+        own = _own_ratios(row, excess, plain)
         figure, figures.excess = max([*ratios.items(), *own.items()], key=lambda item: item[1])
         figures.excess_figure = figure
         if figures.excess > _NOTABLE:
@@ -173,21 +173,27 @@ class Expectations:
         return expected
 
 
-def _own_ratios(row: Row, ratios: Errors, plain: _Plain) -> dict[str, float]:
+def _own_ratios(row: Row, excess: Excess, plain: _Plain) -> dict[str, float]:
     """The ratios of a 16-bit row that was seen to round a linear cell's state or decay, which must stay fp32.
 
     Rounding the inputs costs every implementation alike, and in a delta rule that would hide the state's
     cost. So this compares what the row adds to that with what the step loop adds by rounding its outputs.
     """
-    is_narrowed = row.state_format or "decay" in row.rounded_inputs
-    if not is_narrowed or row.state_dtype or not MODES[row.mode].is_16_bit:
+    if row.state_dtype or not MODES[row.mode].is_16_bit:
         return {}
+    high, names = {name for name, ratio in excess.ratios.items() if ratio > _ABOVE_BOTH_FORMS}, set[str]()
+    if row.state_format or "decay" in row.rounded_inputs:
+        names |= high & {"rel_error", "worst_head_error", "long_rel_error"}
+    if (of_decode := high & set(DECODING)) and (
+        "decay" in row.rounded_in_decode or excess.decode_state_format
+    ):
+        names |= of_decode
     step_loop, errors = errors_of(*plain.runs[0]), row.flat()
     floor = max(getattr(section, "output_floor", None) or 0.0 for section in plain.runs[0])
     return {
         name: math.sqrt(errors[name] ** 2 - step_loop[name] ** 2 + floor**2) / floor
-        for name in ("rel_error", "worst_head_error", "long_rel_error")
-        if floor and ratios.get(name, 0.0) > _ABOVE_BOTH_FORMS
+        for name in sorted(names)
+        if floor
     }
 
 

@@ -9,7 +9,7 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from rnncheck.audit.blackbox import BlackBox, gradient_errors, ratio, worst
+from rnncheck.audit.blackbox import BlackBox, gradient_errors, ratio, relative_error, worst
 from rnncheck.audit.case import Case
 from rnncheck.audit.checks.rollout import FlaggedSegments
 from rnncheck.audit.drift import Drift
@@ -28,6 +28,8 @@ from rnncheck.errors import summary
 from rnncheck.metrics import held_figures
 from rnncheck.schema.figures import DeployedFigures, DriftFigures, GradientFigures, RepeatFigures, Section
 from rnncheck.schema.row import RowStatus, Status
+
+_FAR_WORSE = 2
 
 
 class Tally(Protocol):
@@ -147,9 +149,25 @@ class DriftAccumulator:
         if (why := self.box.implementation.no_final_state) and segment.start:
             raise Unsupported(f"the rollout takes several calls, and {why}")
         found = self.box.run(segment.network, segment.feed_after(self.carried), self.cotangent(segment))
-        errors = self.add(*self._without_flips(segment, found))
+        errors = self.add(*self._without_flips(segment, self._or_its_inference(segment, found)))
         self.carried = tuple(part.clone() for part in found.state)
         return found, errors
+
+    def _or_its_inference(self, segment: ReferenceSegment, found: Result) -> Result:
+        """`found`, with the outputs and state of a call without gradients if those are far worse.
+
+        A user's backend may have another path for inference, which only later draws would take.
+        """
+        if not (found.grads and self.box.is_users and self.case.record.draws == 1):
+            return found
+        found = replace(found, y=found.y.clone(), state=tuple(part.clone() for part in found.state))
+        inference, judged = (
+            self.box.run(segment.network, segment.feed_after(self.carried)),
+            segment.feed.judged,
+        )
+        usual, other = (relative_error(judged(r.y), judged(segment.expected.y)) for r in (found, inference))
+        is_alike = other <= _FAR_WORSE * usual or not math.isfinite(usual)
+        return found if is_alike else replace(found, y=inference.y, state=inference.state)
 
     def _without_flips(self, segment: ReferenceSegment, found: Result) -> tuple[ReferenceSegment, Result]:
         """Both, with the steps after a flipped choice neither judged nor differentiated."""

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from benchmarks.mutations.kernel import Kernel, rounded
+from benchmarks.mutations.linear_kernel import LinearKernel
 from rnncheck import as_backend, as_cell
 from rnncheck.audit.rollout import DriftAccumulator
 from rnncheck.metrics import DEFAULT_MAX_EXCESS
@@ -197,3 +198,46 @@ def test_a_bf16_state_in_a_bf16_delta_rule_is_not_hidden_by_the_rounding_of_the_
     assert stored.rel_error < 2 * stored.expected_error
     assert returned.excess < DEFAULT_MAX_EXCESS < stored.excess and not stored.wrong
     assert stored.excess_cause.startswith("the state is kept in bf16 (the ratio leaves out")
+
+
+def fla_style(kernel, mode):
+    def function(q, k, v, g, beta, scale, initial_state):
+        x = {"q": q.float() * scale, "k": k, "v": v, "g": g, "beta": beta}
+        return kernel(None, x, initial_state, torch.zeros(q.shape[:2], dtype=torch.bool), mode)
+
+    return function
+
+
+def test_an_adapted_kernel_that_clamps_beta_is_wrong_and_told_so():
+    clamped = LinearKernel(inputs=lambda x, at: x | {"beta": x["beta"].clamp(max=1)})
+    kernels = {"right": LinearKernel(chunk=64), "clamped": clamped}
+    backends = {name: as_backend(fla_style(kernel, "ieee")) for name, kernel in kernels.items()}
+    right, wrong = audit(backends=backends, **MATRIX | {"cells": "gated-delta"}, steps=16, no_grad=True).rows
+    assert right.wrong is None and wrong.wrong.endswith("because it clamps beta to 1")
+
+
+@pytest.mark.slow
+def test_a_bf16_state_in_decode_alone_is_not_hidden_by_the_rounding_of_the_inputs():
+    narrow = LinearKernel(chunk=64, decode=LinearKernel(final=lambda state, at: state.bfloat16()))
+    sizes = MATRIX | {"cells": "gated-delta", "hidden": 32, "batch": 1, "steps": 1024}
+    (row,) = audit(backends={"mine": narrow}, modes="bf16", **sizes, no_grad=True).rows
+    assert row.excess > DEFAULT_MAX_EXCESS and not row.wrong
+    assert row.excess_cause.startswith("decode keeps the state in bf16")
+
+
+def test_a_coarser_path_for_inference_is_measured_with_one_draw():
+    kernel = Kernel(operand=lambda x, at: x if torch.is_grad_enabled() else rounded(x, 7))
+    (row,) = audit(backends={"mine": kernel}, steps=16).rows
+    assert row.excess > 100 and row.grad_rel_error < 1e-5 and (row.wrong, row.repeat_noise) == (None, 0)
+
+
+def test_torch_s_own_not_implemented_error_is_a_crash():
+    def crashes(rnn, x, *rest):
+        return x.to("meta").cpu()
+
+    def declines(*arguments):
+        raise NotImplementedError("no such kernel")
+
+    report = audit(backends=[crashes, declines, "loop"], steps=8, no_grad=True)
+    assert [row.status for row in report.rows] == ["error", "unsupported", "ok"]
+    assert "meta tensor" in report.rows[0].reason and report.gate.exit_code == 3
