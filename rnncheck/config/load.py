@@ -119,6 +119,12 @@ def read_config(file: str | Path) -> Config:
             if name not in known:
                 raise InputError(f"{file}: matrix.{axis}: {unknown_name(kind, name.lower(), known)}")
 
+    for head in (workload.head for workload in config.workloads):
+        if head and catalog.names_code(head):
+            raise InputError(
+                f"{file}: head names code ({head!r}), which a config file may not run. Pass it with --head."
+            )
+
     settings = config.model_dump()
     paths = [(workload, key) for workload in settings["workloads"] for key in ("weights", "inputs")]
     for table, key in [*paths, (settings["gate"], "baseline")]:

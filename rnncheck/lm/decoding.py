@@ -165,7 +165,10 @@ class Prefilled:
             values += (
                 _DISTURBANCE * values.abs().max() * torch.empty_like(values).normal_(generator=generator)
             )
-        call = self.model(self.tokens[rows, self.prompt_tokens, None], cache, self.prompt_tokens)
+        # Not simply the next token: a padding token's embedding may be zero, and so read nothing.
+        known = self.tokens.unique()
+        token = known[self.model.module.get_input_embeddings()(known).norm(dim=-1).argmax()]
+        call = self.model(token.repeat(len(rows), 1), cache, self.prompt_tokens)
 
         carried, read = set(), set()
         for row, state in enumerate(self.states, 1):

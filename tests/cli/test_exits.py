@@ -24,7 +24,7 @@ pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="needs a POSIX s
 
 
 def shell(line, cwd=None, **options):
-    environment = os.environ | {"PYTHONPATH": str(ROOT)}
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join([str(ROOT), os.environ.get("PYTHONPATH", "")])}
     options = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE} | options
     command = f"exec {sys.executable} -m rnncheck {line}"
     return subprocess.run(command, shell=True, cwd=cwd, env=environment, text=True, timeout=200, **options)

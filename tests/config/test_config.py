@@ -169,3 +169,9 @@ def test_no_one_letter_slip_in_a_key_goes_unnoticed(read):
         for at in range(*match.span(1)):
             with pytest.raises(InputError):
                 read(CLEAN[:at] + "q" + CLEAN[at + 1 :])
+
+
+def test_a_config_cannot_name_code_as_its_head(tmp_path):
+    (tmp_path / "c.toml").write_text("[[workloads]]\nhead = 'mine:head'")
+    with pytest.raises(InputError, match="head names code"):
+        build_config(tmp_path / "c.toml")

@@ -16,6 +16,7 @@ FIELDS = [
     ("max_rel_error", "rel_error"),
     ("max_gain", "gain"),
     ("max_excess", "excess"),
+    ("max_kl", "logit_kl"),
     ("max_grad_error", "grad_rel_error"),
     ("max_worst_row_error", "worst_row_error"),
     ("max_final_error", "final_errors.h"),

@@ -242,3 +242,9 @@ def test_sampled_text_repeats_and_is_said_to_be_sampled(device):
     )
     assert first.rows[0].logit_kl == again.rows[0].logit_kl != other.rows[0].logit_kl
     assert first.workloads[0].language_model.sampled and "sampled" in str(first)
+
+
+def test_a_padding_token_where_decoding_begins_does_not_hide_the_state():
+    text = tokens()
+    text[0, PROMPT] = 0  # Its embedding is zero, so that step reads nothing from the state.
+    assert audit(remembering(), text, state_dtypes="int8", max_kl=1).rows[0].logit_kl > 0
