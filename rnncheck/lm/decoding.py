@@ -167,7 +167,7 @@ class Prefilled:
             )
         # Not simply the next token: a padding token's embedding may be zero, and so read nothing.
         known = self.tokens.unique()
-        token = known[self.model.module.get_input_embeddings()(known).norm(dim=-1).argmax()]
+        token = known[self.model.module.get_input_embeddings().weight[known].norm(dim=-1).argmax()]
         call = self.model(token.repeat(len(rows), 1), cache, self.prompt_tokens)
 
         carried, read = set(), set()
