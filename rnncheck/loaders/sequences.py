@@ -38,6 +38,8 @@ _RISKY_NAME = re.compile(
     r"|(^|[._])len|len$|(^|\.)[hc]_?[0xn]?($|\.)"
 )
 _DATA_NAME = re.compile(r"action|reward|label|target|(^|[._])(acts?|rews?|y)$", re.IGNORECASE)
+_MARKS_EPISODES = re.compile(r"step_?type|discount", re.IGNORECASE)
+"""The names under which dm_env and TF-Agents mark episodes, with more values than two."""
 _COUNTS_STEPS = re.compile(r"len|size|frames|steps|duration", re.IGNORECASE)
 
 _Role = tuple[str, int]
@@ -141,14 +143,17 @@ def roles_of(contents: Contents, inputs: Sequence[Part], state: Sequence[str], w
 
 
 def _looks_like_flags(key: str, tensor: Tensor) -> bool:
-    """Whether an array is bool, or has a 0 or a 1 for each step and a name that does not explain that."""
+    """Whether an array is bool, or marks some steps with a 0 under a name that does not explain that."""
     if tensor.dtype == torch.bool:
         return tensor.ndim > 1
     one_a_step = tensor.ndim >= 2 and tensor.shape[2:].numel() == 1
     if not one_a_step or tensor.is_sparse or tensor.is_meta or _DATA_NAME.search(key):
         return False
-    zeros, ones = tensor == 0, tensor == 1
-    return bool((zeros | ones).all() and zeros.any() and ones.any())
+    nonzero = tensor[tensor != 0]
+    has_zeros_too, is_uniform = 0 < len(nonzero) < tensor.numel(), bool((nonzero == nonzero[:1]).all())
+    if _MARKS_EPISODES.search(key):
+        return has_zeros_too or not is_uniform
+    return has_zeros_too and is_uniform
 
 
 def _usual_initial(part: str) -> str:

@@ -266,3 +266,17 @@ def test_speech(shared):
     network = load_network(shared / "data/silero_lstm.safetensors", None)
     feed = load_feed(shared / "data/speech.npz", network, None)
     assert np.array_equal(feed.x, np.load(shared / "data/speech.npz")["inputs"])
+
+
+@pytest.mark.parametrize(
+    ("name", "usual", "marked"),
+    [("discount", 0.99, [0]), ("gammas", 0.99, [0]), ("step_type", 1, [2, 0]), ("step_type", 1, [2])],
+)
+def test_episode_marks_of_other_values_than_0_and_1_are_not_skipped(name, usual, marked):
+    network, marks = load_network(torch.nn.GRU(4, 8)), torch.full((3, 12), usual)
+    arrays = {"inputs": torch.ones(3, 12, 4), name: marks}
+    assert load_feed(arrays, network).resets is None
+    marks[1, 5 : 5 + len(marked)] = torch.tensor(marked)
+    with pytest.raises(InputError, match=f"{name} looks like flags"):
+        load_feed(arrays, network)
+    assert load_feed(arrays | {"done": marks != usual}, network).resets.any()
