@@ -21,6 +21,7 @@ from rnncheck.audit.reference import ReferenceSegment
 from rnncheck.backends.decoding import Storage, decoding
 from rnncheck.backends.emulation import ArithmeticModel, emulation
 from rnncheck.backends.kernel import KernelBackend
+from rnncheck.backends.operators import KernelError
 from rnncheck.backends.protocol import Backend, Implementation, Unsupported
 from rnncheck.backends.reference import reference, run_plainly
 from rnncheck.backends.runner import Cotangent, Result
@@ -38,7 +39,7 @@ from rnncheck.schema.figures import ArithmeticFigures, LinearFigures, ProductRea
 _CORNER_STEPS = 320
 """More steps than the longest chunk in use has, which is Mamba-2's 256."""
 _CORNER_ROWS = 2
-_NAMING_STEPS = 16
+_NAMING_STEPS, _DECODED_STEPS = 16, 32
 _TRIED_LOG_DECAYS = [-digits / 10**places for places in range(3, -2, -1) for digits in range(10, 100)]
 """Every log decay of two digits from -0.01 to -990."""
 _HUGE_LOG_DECAYS = [-digit * 10.0**power for power in range(3, 9) for digit in range(1, 10)]
@@ -53,6 +54,15 @@ class Corner:
     expected: Tensor
     judged: slice
 
+    def opening(self, steps: int) -> "Corner":
+        return replace(self, feed=self.feed.window(0, steps), expected=self.expected[:, :steps])
+
+    def overflows(self, box: BlackBox, inputs: Tensors, *, backward: bool) -> bool:
+        """Whether the outputs, or with `backward` any gradients, are not finite for these inputs."""
+        cotangent = Cotangent(torch.ones_like(self.expected)) if backward else None
+        found = box.run(self.network, replace(self.feed, inputs=inputs), cotangent)
+        return not all(values.isfinite().all() for values in (found.y, *found.grads.values()))
+
 
 def plant_corners(network: Network, batch: int, device: torch.device) -> dict[str, Corner]:
     rows, params, corners = min(batch, _CORNER_ROWS), network.layers[0].params, {}
@@ -66,40 +76,41 @@ def plant_corners(network: Network, batch: int, device: torch.device) -> dict[st
 
 
 def corner_figures(box: BlackBox, corners: dict[str, Corner]) -> LinearFigures:
-    """The error in each corner, and for someone else's code the known mistake behind a gross one."""
-    errors: dict[str, float | None] = {}
-    named = {}
+    """The error in each corner, the known mistake behind a gross one, and where an overflow starts.
+
+    A user's backward pass must be finite there too.
+    """
+    implementation, errors, named = box.implementation, {}, {}
+    backward = implementation.is_opaque and box.request.grad and not implementation.no_gradients
     for name, corner in corners.items():
         y, steps = box.run(corner.network, corner.feed).y, corner.judged
-        errors[name] = error = (
-            relative_error(y[:, steps], corner.expected[:, steps]) if y.isfinite().all() else math.nan
-        )
-        if error > GROSS and box.implementation.third_party:
+        overflows = backward and corner.overflows(box, corner.feed.inputs, backward=True)
+        is_finite = y.isfinite().all() and not overflows
+        errors[name] = relative_error(y[:, steps], corner.expected[:, steps]) if is_finite else math.nan
+        if errors[name] > GROSS and implementation.third_party:
             opening = CheckCall(corner.network, corner.feed.window(0, _NAMING_STEPS), box.request.device)
             named[name] = mistakes.name_mistake(mistakes.of_equations, opening, y[:, :_NAMING_STEPS], 0.0)
-    return LinearFigures(
-        corner_errors=errors, corner_mistakes={n: words for n, words in named.items() if words}
+    figures = LinearFigures(
+        corner_errors=dict(errors), corner_mistakes={n: words for n, words in named.items() if words}
     )
+    if not all(map(math.isfinite, errors.values())):
+        figures.overflow_log_decay = overflow_log_decay(box, corners, backward=backward)
+    return figures
 
 
 def overflow_log_decay(box: BlackBox, corners: dict[str, Corner], *, backward: bool = False) -> float | None:
     """The mildest log decay that makes a result not finite: at every step, or else in the huge corner."""
     (layer,), recurrence = corners[NEAR_ONE].network.layers, corners[NEAR_ONE].network.recurrence
 
-    def overflows(corner: Corner, inputs: Tensors) -> bool:
-        cotangent = Cotangent(torch.ones_like(corner.expected)) if backward else None
-        found = box.run(corner.network, replace(corner.feed, inputs=inputs), cotangent)
-        return not all(values.isfinite().all() for values in (found.y, *found.grads.values()))
-
     def at_every_step(log_decay: float) -> bool:
         inputs = recurrence.with_log_decays(
             layer.params, corners[NEAR_ONE].feed.inputs, torch.tensor(log_decay)
         )
-        return overflows(corners[NEAR_ONE], inputs)
+        return corners[NEAR_ONE].overflows(box, inputs, backward=backward)
 
     def when_bounded(log_decay: float) -> bool:
         inputs = recurrence.bounded(layer.params, log_decay).in_domain(corners[HUGE].feed.inputs)
-        return overflows(corners[HUGE], inputs)
+        return corners[HUGE].overflows(box, inputs, backward=backward)
 
     if recurrence.gate is None:
         return None
@@ -214,7 +225,10 @@ def server_of(name: str, backend: Backend, box: BlackBox, audited: Collection[st
     entry, request = catalog.BACKENDS.get(name), replace(box.request, state_dtype=None, state_every=1)
     if entry is None or entry.partner is None:
         if box.request.state_dtype:
-            whole = replace(box, implementation=backend(request), request=request)
+            try:
+                whole = replace(box, implementation=backend(request), request=request)
+            except KernelError as error:
+                raise Unsupported(f"it takes only one step at a time ({error})") from None
             return Server(whole, box, name, may_only_decode=True)
         return Server(box, _stepped(box), name)
     try:
@@ -295,10 +309,18 @@ def _corners(finished: RowContext) -> dict[str, Corner]:
 
 @_measures("corner_errors", "in a hard corner (--min-log-decay bounds the gates)")
 def hard_corners(finished: RowContext) -> Section:
-    corners = _corners(finished)
-    figures = corner_figures(finished.box, corners)
-    if not all(math.isfinite(error or 0.0) for error in figures.corner_errors.values()):
-        figures.overflow_log_decay = overflow_log_decay(finished.box, corners)
+    corners, box, backend = _corners(finished), finished.box, finished.backend
+    figures = corner_figures(box, corners)
+    if not (isinstance(backend, KernelBackend) and backend.decode and box.implementation.is_opaque):
+        return figures
+    openings = {name: corner.opening(_DECODED_STEPS) for name, corner in corners.items()}
+    decoded = corner_figures(_stepped(box), openings)
+    errors = figures.corner_errors
+    for name, error in decoded.corner_errors.items():
+        errors[name] = float(np.maximum(errors[name] or 0.0, error or 0.0))  # NaN wins.
+    in_decode = {name: f"in decode, {words}" for name, words in decoded.corner_mistakes.items()}
+    figures.corner_mistakes = in_decode | figures.corner_mistakes
+    figures.overflow_log_decay = figures.overflow_log_decay or decoded.overflow_log_decay
     return figures
 
 

@@ -16,6 +16,7 @@ from rnncheck.audit.checks.calls import MARGIN, CheckCall, final_errors, leaf_er
 from rnncheck.audit.finished import RowContext
 from rnncheck.audit.reference import TF32_UNIT
 from rnncheck.backends.kernel import KernelBackend
+from rnncheck.backends.operators import KernelError
 from rnncheck.backends.runner import Cotangent, Result
 from rnncheck.cells.inputs import LayerInputs
 from rnncheck.cells.network import Network, RandomInputs, draw_cotangent, draw_network
@@ -79,13 +80,6 @@ def _call(like: Network, shape: _Shape, device: torch.device) -> CheckCall:
     return CheckCall(network, feed.window(0, shape.steps).rows(shape.rows), device)
 
 
-def _declines(error: BaseException) -> bool:
-    """Whether an error is the way in which kernels say that a size is not theirs."""
-    cause = error.__cause__ or error
-    is_stated = isinstance(cause, AssertionError | NotImplementedError) or type(error.__cause__) is ValueError
-    return is_stated or type(cause).__module__.startswith("triton")
-
-
 @dataclass(eq=False)
 class _Sweep:
     context: RowContext
@@ -144,7 +138,8 @@ class _Sweep:
         try:
             call, found = self.call(shape), self.result(shape)
         except Exception as error:
-            if not _declines(error):
+            is_refusal = isinstance(error, KernelError) and error.is_refusal
+            if not (is_refusal or isinstance(error, AssertionError | NotImplementedError)):
                 return _Fault(f"it fails ({summary(error.__cause__ or error)})")
             self.declined.setdefault(shape.size, f"T={shape.steps}: {summary(error.__cause__ or error)}")
             return None
@@ -193,7 +188,7 @@ class _Sweep:
         failing = [size for size in sizes if self.fault(replace(shape, size=size, rows=2))]
         working = [size for size in sizes if size not in failing and size in self.accepted]
         if working and all(k % 2 or v % 2 for k, v in failing):
-            return "it lacks a mask for a K or V that does not fill its last block"
+            return "it mishandles a K or V that does not fill its last block, as with a missing mask"
         if any(k == v for k, v in working) and all(k != v for k, v in failing) and len(failing) > 1:
             return "it takes K for V somewhere, as in a stride"
         if working:
@@ -242,7 +237,8 @@ def sweep(context: RowContext) -> Section | None:
     row = context.row
     if not (context.sweeps or (row.wrong and isinstance(backend, KernelBackend))):
         return None
-    figures = CheckFigures(**row.model_dump(include={"wrong", "checks", "check_notes", "informing_checks"}))
+    kept = {"wrong", "checks", "check_notes", "informing_checks"}
+    figures = CheckFigures(**row.model_dump(include=kept, exclude_none=True))
     if "key_size" not in network.recurrence.sizes or row.state_dtype or context.box.implementation.emulated:
         if context.sweeps:
             figures.checks["sizes"] = "not checked"

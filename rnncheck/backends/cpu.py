@@ -32,8 +32,7 @@ from rnncheck.cells.stack import Rollout, between_resets, in_calls, loop, run_st
 from rnncheck.errors import summary
 from rnncheck.formats.modes import EAGER, EXACT, QUANTISED, Arithmetic, Quantiser
 from rnncheck.formats.rounding import StoredInt8, quantise_weight
-from rnncheck.loaders.onnx.network import GraphNetwork
-from rnncheck.loaders.onnx.session import INSTALL, open_session
+from rnncheck.loaders.onnx.network import INSTALL, GraphNetwork, open_session
 
 _Packed = TypeVar("_Packed")
 

@@ -204,7 +204,14 @@ class KernelBackend:
                 torch.autograd.set_multithreading_enabled(False),
                 torch.no_grad(),
             ):
-                self._tried[key] = self._implement(request)
+                try:
+                    self._tried[key] = self._implement(request)
+                except KernelError as error:
+                    if not request.mode.is_16_bit and error.is_refusal:
+                        raise KernelError(
+                            f'if it takes only 16 bits, give modes="bf16": {error}'
+                        ) from error.__cause__
+                    raise
         return self._tried[key]
 
     def _implement(self, request: Request) -> tuple[Implementation, list[str]]:

@@ -14,6 +14,7 @@ from torch.nn.functional import pad
 from rnncheck.backends.protocol import Unsupported
 from rnncheck.cells.episodes import Sequences, by_sequence
 from rnncheck.cells.inputs import LayerInputs, State, Tensors
+from rnncheck.cells.linear import CHUNK
 from rnncheck.cells.protocol import Recurrence
 from rnncheck.errors import InputError, summary
 
@@ -31,6 +32,12 @@ _ALIASES = {
 
 class KernelError(RuntimeError):
     """A call to someone's kernel failed. What the kernel raised, if it did, is the cause."""
+
+    @property
+    def is_refusal(self) -> bool:
+        """Whether the kernel raised as kernels do to say that a size or a dtype is not theirs."""
+        is_stated = isinstance(self.__cause__, AssertionError | NotImplementedError | ValueError)
+        return is_stated or type(self.__cause__).__module__.startswith("triton")
 
 
 def parameters_of(function: Callable[..., Any]) -> dict[str, inspect.Parameter]:
@@ -162,8 +169,10 @@ class Operator:
         except Exception as error:
             batch, steps, _, key_size = inputs["q"].shape
             sizes = f"B={batch}, T={steps}, K={key_size}, V={inputs['v'].shape[-1]}"
-            packed = "" if bounds is None else " and cu_seqlens"
-            raise KernelError(f"with {sizes}{packed}, the kernel raised {summary(error)}") from error
+            sizes += "" if bounds is None else " and cu_seqlens"
+            may_need_padding = self.multiple_of == 1 and (steps % CHUNK or bounds is not None)
+            hint = " (if T must be a multiple of a number, give multiple_of)" if may_need_padding else ""
+            raise KernelError(f"with {sizes}, the kernel raised {summary(error)}{hint}") from error
         y, final, *_ = (*result, None, None) if isinstance(result, tuple | list) else (result, None)
         if not (isinstance(y, Tensor) and y.ndim == 4 and isinstance(final, Tensor | None)):
             raise KernelError("a kernel must return outputs [B, T, heads, V], alone or with its final state")

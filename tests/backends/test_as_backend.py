@@ -97,7 +97,7 @@ def test_padding_changes_no_bit_and_without_it_the_error_gives_the_length():
         ).run()
 
     assert run(16).y.equal(run(256).y) and run(16).state[0].equal(run(256).state[0])
-    with pytest.raises(KernelError, match=r"T=21.*AssertionError"):
+    with pytest.raises(KernelError, match=r"T=21.*AssertionError.*multiple_of"):
         run(None)
 
 
@@ -147,6 +147,17 @@ def test_a_kernel_with_no_initial_state_is_never_silently_given_one():
     backend = rnncheck.as_backend(altered(chunked, ["initial_state"]))
     with pytest.raises(Unsupported, match="takes no initial_state"):
         Runner(*implemented(backend, network), network, feed).run()
+
+
+def test_a_kernel_that_refuses_fp32_is_told_the_mode_to_give():
+    def in_16_bits(given):
+        assert given["q"].dtype != torch.float32
+        return {}
+
+    backend, network = rnncheck.as_backend(altered(chunked, before=in_16_bits)), drawn("gated-delta")[0]
+    assert implemented(backend, network, "bf16")[0].dtype == torch.bfloat16
+    with pytest.raises(KernelError, match='modes="bf16"'):
+        implemented(backend, network)
 
 
 def test_a_transposed_state_of_another_shape_names_the_option():

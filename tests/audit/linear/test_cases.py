@@ -110,7 +110,7 @@ def test_a_cumulative_sum_of_steep_decays_cancels():
 def test_correlated_keys_blow_up_an_inverse():
     report, row = audit("gated-delta", prefiller(inverse=inverse_by_powers), hidden=32)
     assert row.rel_error < 1e-5 and row.corner_errors["correlated keys"] > 0.1
-    assert "correlated keys" in [each["corner"] for each in said(report, "corner")]
+    assert report.gate.status == "fail" and "correlated keys" in row.wrong
 
 
 @pytest.mark.parametrize(

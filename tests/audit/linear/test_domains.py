@@ -1,11 +1,14 @@
 """Kernels with a domain of their own, and what the corners and the serving experiments find."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 
 import rnncheck
 from rnncheck.audit.checks.calls import CheckCall
 from rnncheck.audit.checks.mistakes import name_mistake, of_equations
+from rnncheck.backends import fla, loop
 from rnncheck.cells.protocol import Sizes
 from rnncheck.errors import InputError
 from tests.audit.linear.kernels import CHUNK, decoder, factored_decay, prefiller, server, through_bf16
@@ -182,3 +185,17 @@ def test_a_function_gets_mambas_rates_with_its_inputs_and_in_fp32():
     report, row = audit("mamba1", kernel, heads=None, steps=24, no_grad=False)
     assert report.gate.status == "pass" and row.grad_rel_error < 1e-5
     assert drawn("mamba1")[0].placed(CPU, torch.bfloat16).weights()[0].dtype == torch.float32
+
+
+def test_a_decode_row_is_not_charged_with_the_errors_of_its_prefill(monkeypatch):
+    """As on a GPU, where fla's chunks take TF32 products and its recurrent kernel takes none."""
+    coarse = fla.chunk
+
+    def chunk(request):
+        return replace(coarse(request), emulated=False)
+
+    monkeypatch.setattr(fla, "chunk", chunk)
+    monkeypatch.setattr(fla, "recurrent", loop.implement)
+    report, prefill, decode = audit("mamba2", "fla-chunk,fla-recurrent", steps=96, reset_prob=0.0)
+    assert decode.second_prefill_error == prefill.second_prefill_error > 1e-3
+    assert report.gate.status == "pass" and decode.excess < 2 and prefill.excess > 100

@@ -3,7 +3,6 @@
 import re
 import tempfile
 from functools import partial
-from importlib import import_module
 
 import numpy as np
 import pytest
@@ -112,6 +111,29 @@ def test_a_wrong_decode_kernel_fails_whatever_its_prefill_lacks(without):
     assert report.gate.status == "fail" and row.rel_error < 1e-6 < 1e-4 < row.decode_error
 
 
+def masks_after_exp(given):
+    return {"g": given["g"] + torch.where(given["g"] > 0, (-8 * given["g"]).exp(), 0)}
+
+
+@pytest.mark.parametrize(
+    ("prefill", "decode", "words"),
+    [
+        (
+            dict,
+            lambda given: {"beta": given["beta"].clamp(max=1)},
+            "in decode, it clamps beta to 1",
+        ),
+        (dict, lambda given: {"g": given["g"] + 0 * (-given["g"]).exp()}, "a step reaches -89"),
+        (masks_after_exp, dict, "(?s)steep decays is not finite.*a step reaches -1[12]"),
+    ],
+    ids=["decode clamps", "decode overflows", "backward overflows"],
+)
+def test_the_corners_reach_decode_and_the_backward_pass(prefill, decode, words):
+    backend = as_backend(altered(chunked, before=prefill), altered(step, before=decode))
+    with pytest.raises(AssertionError, match=words):
+        assert_no_drift(cells="gated-delta", backends=backend, regime="long-memory", **SMALL | {"heads": 1})
+
+
 def test_a_failure_comes_with_the_smallest_call_which_inputs_repeats():
     backend = as_backend(partial(chunked, carry=torch.zeros_like))
     with pytest.raises(AssertionError, match=r"B=1, T=17, K=8, V=6, .*from one chunk of 16 steps") as failure:
@@ -149,7 +171,7 @@ def tail_of_33(given):
             gradient_at_64,
             r"T=1, K=64, V=64, from a state, the gradient of g .* only where K by V is 64 by 64",
         ),
-        (even_keys, "T=1, K=7, V=13, .*lacks a mask"),
+        (even_keys, "T=1, K=7, V=13, .*a missing mask"),
         (square_keys, "takes K for V"),
         (tail_of_33, "T=33, .*a chunk that is not full"),
     ],
@@ -211,11 +233,10 @@ OTHERS = [
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize(("cell", "module", "name", "options"), OTHERS, ids=[each[2] for each in OTHERS])
 def test_other_peoples_kernels_pass_as_they_are_and_fail_with_a_fault(cell, module, name, options):
-    pytest.importorskip(module.partition(".")[0])
-    kernel = getattr(import_module(module), name)
+    kernel = getattr(pytest.importorskip(module), name)
     check = partial(assert_no_drift, cells=cell, **SMALL | {"steps": 24})
     if name == "naive_chunk_kda":  # It masks after exp, so its backward pass multiplies infinity by zero.
-        with pytest.raises(AssertionError, match=r"gradient of q.*\n.*reaches -1\.[45]"):
+        with pytest.raises(AssertionError, match=r"gradient of q.*\n.*reaches -2\.7"):
             check(backends=as_backend(kernel, **options))
         check = partial(check, min_log_decay=-1.2)
     check(backends=as_backend(kernel, **options))

@@ -118,7 +118,13 @@ def test_running_out_of_memory_costs_one_row():
     assert 0 < kept.forward_ms < kept.train_ms and 0 < kept.forward_peak_bytes < kept.train_peak_bytes
 
 
-def test_memory_does_not_grow_with_the_rollout_without_gradients(monkeypatch):
+@pytest.fixture
+def calls_are_cut(monkeypatch):
+    """As where memory is short: a forward rollout of 2,048 times a power of two comes in calls of 2,048."""
+    monkeypatch.setattr("rnncheck.audit.preparation.fits_easily", lambda *_, **__: False)
+
+
+def test_memory_does_not_grow_with_a_rollout_that_is_cut(monkeypatch, calls_are_cut):
     def peak(steps):
         torch.cuda.reset_peak_memory_stats()
         with monkeypatch.context() as patch:
@@ -127,16 +133,16 @@ def test_memory_does_not_grow_with_the_rollout_without_gradients(monkeypatch):
         return torch.cuda.max_memory_allocated()
 
     # From the third chunk on, three are alive: the first, for timing, the last and the next.
-    assert peak(3 * 2048) * 1.05 > peak(10 * 2048)
+    assert peak(4 * 2048) * 1.05 > peak(16 * 2048)
 
 
-def test_replayed_steps_give_their_memory_back_along_a_rollout():
+def test_replayed_steps_give_their_memory_back_along_a_rollout(calls_are_cut):
     def segments_of_graphs(steps):
         torch.cuda.empty_cache()
         on_gpu(backends="cudnn", cells="gru", no_grad=True, steps=steps, batch=16, hidden=64, draws=1)
         return sum(any(segment["segment_pool_id"]) for segment in torch.cuda.memory_snapshot())
 
-    assert segments_of_graphs(10 * 2048) <= segments_of_graphs(3 * 2048)
+    assert segments_of_graphs(16 * 2048) <= segments_of_graphs(4 * 2048)
 
 
 @pytest.mark.parametrize("cell", ["gru", "lstm"])
