@@ -1,5 +1,6 @@
 """The command `run`, which records a training script and audits its RNNs."""
 
+import os
 from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -60,7 +61,7 @@ def run(script: _Script = None, **options: Any) -> None:
     workers = options.pop("workers")
     if after < 0 or (workers is not None and workers < 1):
         raise InputError("--after must be 0 or more." if after < 0 else "--workers must be 1 or more.")
-    reads = [word for word in arguments if Path(word).suffix == ".py"]
+    reads = [path for word in arguments for path in (word, word.partition("=")[2]) if os.path.isfile(path)]
 
     def measure(config: "Config", deliver: Callable[["Report"], None], progress: Progress) -> "Report":
         load_baseline(config.gate)  # What is wrong with the options is said before the script runs.

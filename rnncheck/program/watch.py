@@ -6,7 +6,6 @@ import os
 import signal
 import sys
 import time
-import traceback
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
@@ -22,7 +21,8 @@ from rnncheck.loaders.recording import Recording
 from rnncheck.program import launch
 from rnncheck.recorder.calls import Call, NotRecorded, Returned
 from rnncheck.recorder.hooks import Recorder
-from rnncheck.recorder.track import CHANGED, Track
+from rnncheck.recorder.replay import without_recomputation
+from rnncheck.recorder.track import CHANGED, Track, call_site, program_stack
 from rnncheck.text import count
 
 MAX_BYTES, MAX_RNNS = 256 << 20, 8
@@ -34,11 +34,10 @@ _MAX_RESTARTS = 16
 
 def _held_by_callers() -> Iterator[tuple[str, Any]]:
     """The variables of the script's functions on the stack, and the attributes of their objects."""
-    for frame, _ in traceback.walk_stack(None):
-        if not frame.f_globals.get("__name__", "").startswith(("sitecustomize", "rnncheck.", "torch.")):
-            variables = dict(frame.f_locals)
-            yield from list(getattr(variables.get("self"), "__dict__", {}).items())
-            yield from variables.items()
+    for frame, _ in program_stack():
+        variables = dict(frame.f_locals)
+        yield from list(getattr(variables.get("self"), "__dict__", {}).items())
+        yield from variables.items()
 
 
 def _find_owner(rnn: torch.nn.Module) -> tuple[str, torch.nn.Module, str]:
@@ -59,6 +58,10 @@ def _find_owner(rnn: torch.nn.Module) -> tuple[str, torch.nn.Module, str]:
     return max(reversed(found), key=rank, default=("rnn", rnn, ""))
 
 
+def _optimizers() -> list[Any]:
+    return [each for each in gc.get_objects() if issubclass(type(each), torch.optim.Optimizer)]
+
+
 class Watcher(Recorder):
     from_run = True
 
@@ -73,8 +76,8 @@ class Watcher(Recorder):
         self.is_done = self.is_exiting = self.looked_for_optimizer = False
         self.rnn_process: int | None = None
         """This process's id, once it has called an RNN. A fork inherits its parent's."""
-        self.collects: bool | None = None
-        """Whether the script has a collection phase. Its first round shows that, whatever `after` is."""
+        self.sites: set[int] | None = None
+        """The lines at which the script collects, if any. Its first round always shows them."""
         self.restart()
         atexit.register(self.at_exit)
 
@@ -84,7 +87,9 @@ class Watcher(Recorder):
         self.owners: dict[int, tuple[str, torch.nn.Module, Recurrent]] = {}
         """By each RNN's id, the name and the module that hold it, and the RNN, which keeps that id taken."""
         self.began, self.restarts = self.updates, 0
-        self.is_on = self.collects is None or self.updates >= self.after
+        self.is_on = self.sites is None or self.updates >= self.after
+        self.is_waiting = bool(self.sites)
+        """Whether it has yet to come back to those lines. A check of the KL between updates is at others."""
         self.was_updated = False
         """Whether an update has followed a training pass."""
 
@@ -114,6 +119,13 @@ class Watcher(Recorder):
         return self.tracks.get(id(rnn))
 
     def keep(self, track: Track, rnn: Recurrent, call: Call, returned: Returned) -> None:
+        if (
+            self.is_waiting
+            and call_site() not in (self.sites or ())
+            and self.updates < self.after + _PATIENCE
+        ):
+            return
+        self.is_waiting = False
         is_collecting = call.x.shape[1] == 1 and not torch.is_grad_enabled()
         if self.was_updated and is_collecting:
             return self.end_round()
@@ -134,10 +146,10 @@ class Watcher(Recorder):
                 super().keep(self.tracks[id(rnn)], rnn, call, returned)
         if track.phases.is_full(with_grad=False) and not self.looked_for_optimizer:
             self.looked_for_optimizer = True
-            if not any(issubclass(type(each), torch.optim.Optimizer) for each in gc.get_objects()):
+            if not _optimizers():
                 self.finish()  # No training is to come, and it may serve for ever.
 
-    def before_update(self, *_: Any) -> None:
+    def before_update(self, optimizer: Any, *_: Any) -> None:
         with self.lock, torch._C.DisableTorchFunction():
             if self.is_worker:
                 if self.rnn_process == os.getpid():
@@ -146,7 +158,7 @@ class Watcher(Recorder):
                 self.updates += 1
                 tracks = self.distinct_tracks()
                 if any(track.phases.training() for track in tracks):
-                    self.after_training()
+                    self.after_training(optimizer)
                 elif tracks and all(track.refused for track in tracks):
                     self.finish()
                 elif not self.rnn_process and self.updates > self.after + _PATIENCE:
@@ -157,29 +169,37 @@ class Watcher(Recorder):
                 elif self.updates == self.after:
                     self.restart()
 
-    def after_training(self) -> None:
-        """An update ends the round, unless an RNN that collected still waits for its training pass."""
+    def after_training(self, stepping: Any = None) -> None:
+        """An update ends the round, unless another optimiser has yet to train an RNN that collected."""
         self.was_updated = True
-        collectors = [track for track in self.distinct_tracks() if track.phases.collection()]
-        if all(track.phases.training() for track in collectors) or self.updates == self.after:
+        waiting = {
+            id(weight)
+            for key, track in self.tracks.items()
+            if track.phases.collection() and not track.phases.training()
+            for weight in self.owners[key][2].parameters()
+            if weight.requires_grad
+        }
+        others = (each for each in _optimizers() if each is not stepping) if waiting else ()
+        held = (id(weight) for each in others for group in each.param_groups for weight in group["params"])
+        if waiting.isdisjoint(held) or self.updates == self.after:
             self.end_round()
 
     def end_round(self) -> None:
-        has_collection = any(track.phases.collection() for track in self.distinct_tracks())
-        if not has_collection and (self.folder / launch.ELSEWHERE).exists():
+        collections = (without_recomputation(track.phases.collection()) for track in self.distinct_tracks())
+        sites = {call.site for calls in collections for call in calls}
+        if not sites and (self.folder / launch.ELSEWHERE).exists():
             self.refuse(launch.IN_ANOTHER_PROCESS)
-        elif self.began >= self.after and (has_collection or not self.collects):
+        elif self.began >= self.after and (sites or not self.sites):
             self.finish()
         else:
-            self.collects = bool(self.collects) or has_collection
+            self.sites = self.sites or sites
             self.restart()
 
     def at_exit(self) -> None:
         if self.is_worker or self.is_done:
             return
         self.is_exiting = True
-        has_collection = any(track.phases.collection() for track in self.distinct_tracks())
-        if self.began < self.after or (self.collects and not has_collection):
+        if self.began < self.after or self.is_waiting:
             taken = count(self.updates, "optimiser step")
             self.refuse(f"the script ended after {taken}, and no collection began after {self.after}.")
         elif self.tracks:

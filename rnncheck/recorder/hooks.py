@@ -224,8 +224,8 @@ class Recorder:
         logged, trace = track.add(call, setting, with_grad), None
         if logged is not None:
             logged.watch(returned)
-            if logged.number >= 0 and not setting.compiled and track.heads.wants(len(call.x)):
-                trace = Trace(logged.number, returned.y, returned.state)
+            if logged.number >= 0 and not setting.compiled and track.heads.wants(len(call.x), logged.site):
+                trace = Trace(logged.number, logged.site, returned.y, returned.state)
         self.tracer.follow(track.heads, trace, len(call.x))
 
     def collector_of(self, track: Track, weights: dict[str, Tensor]) -> Track:

@@ -24,6 +24,7 @@ _FP32, _TF32, _BF16 = 1e-4, 4e-3, 3e-2
 _OTHER_STATE = 2e-2
 """A start state that is closer than this to the collected one may only have been stored in 16 bits."""
 _MAX_PAIRS, _PAIRS_AT_ONCE, _MAX_WIDTH = 1 << 27, 1 << 20, 24
+_SAMPLE = 64
 
 Places = Mapping[int, tuple[int, int]]
 
@@ -57,6 +58,8 @@ class Logged:
     """For each episode that `begins`, a few fixed projections of its first state."""
     carried: np.ndarray
     """Bool [B]: the rows that start from the previous call's final state."""
+    site: int = 0
+    """Which lines of the program led to the call."""
     used: Tensor | None = None
     """Bool [B, T], once a backward pass has come through: the outputs that the loss depends on."""
 
@@ -85,6 +88,14 @@ class Logged:
         for arrange, tensor in [(of_outputs, returned.y), *states]:
             if tensor.requires_grad:
                 tensor.register_hook(partial(note, arrange))
+
+
+def _padding(x: np.ndarray) -> np.ndarray:
+    """Bool [B, T]: the steps at the end of a row that hold zeros, or an input that a row ends in twice."""
+    differs = (x != x[:, -1:]).any(-1)
+    is_trailing = ~np.logical_or.accumulate(differs[:, ::-1], 1)[:, ::-1]
+    fillers = {last.tobytes() for last in x[is_trailing[:, -2], -1]}
+    return is_trailing & np.array([last.tobytes() in fillers or not last.any() for last in x[:, -1]])[:, None]
 
 
 @dataclass(frozen=True)
@@ -122,10 +133,8 @@ class _Steps:
             used = time < call.lengths[:, None]
             if has_gradients and call.used is not None:
                 used &= call.used.cpu().numpy()
-            elif steps > 1:  # With no gradients to go by, padding is the last input, repeated.
-                used &= np.flip(
-                    np.logical_or.accumulate(np.flip((call.x != call.x[:, -1:]).any(-1), 1), 1), 1
-                )
+            if steps > 1 and used.all():  # The loss may cover the padding too.
+                used &= ~_padding(call.x)
             previous = np.column_stack([before, index[:, :-1]])
             parts.append((call.x, call.y, state, starts, previous, row, began + time, used))
             ends[batch], count = (index[:, -1], began + steps), count + batch * steps
@@ -164,13 +173,14 @@ def _all_distances(found: np.ndarray, known: np.ndarray) -> np.ndarray:
     return np.sqrt(squares.clip(0))
 
 
-def _match(trained: _Steps, collected: _Steps, rounding: float) -> tuple[np.ndarray, np.ndarray]:
-    """Each training step's collected step, and whether no other input comes near it.
+def _match(trained: _Steps, collected: _Steps, rounding: float) -> tuple[np.ndarray, ...]:
+    """Each training step's collected step, whether no other input comes near it, and whether it is overused.
 
-    Where inputs repeat, as discrete observations do, the step with the nearest output is taken.
+    Where inputs repeat, as discrete observations do, the step with the nearest output is taken. An input is
+    overused if training has it far more often than collection did, as when only the last step still fits.
     """
     (x, known_x), (y, known_y) = _narrowed(trained.x, collected.x), _narrowed(trained.y, collected.y)
-    matches, clear, chunk = [], [], max(_PAIRS_AT_ONCE // len(known_x), 1)
+    matches, clear, groups, sizes, chunk = [], [], [], [], max(_PAIRS_AT_ONCE // len(known_x), 1)
     for start in range(0, len(x), chunk):
         apart = _all_distances(x[start : start + chunk], known_x)
         nearest = apart.min(1, keepdims=True)
@@ -178,7 +188,48 @@ def _match(trained: _Steps, collected: _Steps, rounding: float) -> tuple[np.ndar
         outputs_apart = _all_distances(y[start : start + chunk], known_y)
         matches.append(np.where(ties, outputs_apart, np.inf).argmin(1))
         clear.append(nearest[:, 0] < 0.3 * np.where(ties, np.inf, apart).min(1))
-    return np.concatenate(matches), np.concatenate(clear)
+        groups.append(ties.argmax(1))
+        sizes.append(ties.sum(1))
+    group = np.concatenate(groups)
+    overused = np.bincount(group, trained.used)[group] > 2 * np.concatenate(sizes) + 1
+    return np.concatenate(matches), np.concatenate(clear), overused
+
+
+def _has_repeats(x: np.ndarray, rounding: float) -> bool:
+    """Whether many steps have the same input as another, as discrete observations do."""
+    sample, known = _narrowed(x[:: len(x) // _SAMPLE + 1], x)
+    return bool(((_all_distances(sample, known) <= rounding).sum(1) > 1).mean() > 0.5)
+
+
+def _is_recomputed(x: np.ndarray, earlier: np.ndarray, rounding: float) -> bool:
+    """Whether the inputs `x` are among `earlier`, in any order."""
+    if _has_repeats(earlier, rounding):  # Then any inputs are among them, so it takes the same ones.
+        gap = np.linalg.norm(x.mean(0, np.float64) - earlier[: len(x)].mean(0, np.float64))
+        return len(earlier) / 2 < len(x) <= len(earlier) and bool(gap <= rounding / 10 * _size(earlier))
+    sample, known = _narrowed(x[:: len(x) // _SAMPLE + 1], earlier)
+    return bool((_all_distances(sample, known).min(1) <= rounding).mean() > 0.5)
+
+
+def without_recomputation(steps: list[Logged]) -> list[Logged]:
+    """`steps`, less those in which the program goes over its rollout again, as for values or old log-probs.
+
+    They share any fault of the training pass. A new stage begins where no line that has run is to run again.
+    """
+    last = {call.site: n for n, call in enumerate(steps)}
+    stages: list[list[Logged]] = []
+    end = -1
+    for n, call in enumerate(steps):
+        if n > end:
+            stages.append([])
+        stages[-1].append(call)
+        end = max(end, last[call.site])
+    rounding = tolerance(*(stage[0].setting for stage in stages))
+    kept: list[tuple[list[Logged], np.ndarray]] = []
+    for stage in stages:
+        x = np.concatenate([call.x[:, 0] for call in stage])
+        if not any(len(calls) > 2 and _is_recomputed(x, earlier, rounding) for calls, earlier in kept):
+            kept.append((stage, x))
+    return [call for stage, _ in kept for call in stage]
 
 
 class _Comparison:
@@ -186,10 +237,28 @@ class _Comparison:
 
     def __init__(self, trained: _Steps, collected: _Steps, rounding: float) -> None:
         self.trained, self.collected, self.rounding = trained, collected, rounding
-        self.match, self.clear = _match(trained, collected, rounding)
+        self.match, self.clear, self.overused = _match(trained, collected, rounding)
+        self._measure()
+
+    def _measure(self) -> None:
+        trained, collected = self.trained, self.collected
         self.input_gap = _distances(trained.x, collected.x[self.match], collected.x)
         self.gap = _distances(trained.y, collected.y[self.match], collected.y)
         self.state_gap = _distances(trained.state, collected.state[self.match], collected.state)
+
+    def follow_back(self) -> None:
+        """Matches each sequence's earlier steps by counting back from two clear ones in a row.
+
+        A running normaliser changes the first steps most, and those are the ones that show the start state.
+        """
+        previous, came_after = self.trained.previous, self.collected.previous
+        is_anchored = np.zeros(len(previous), bool)
+        for step in np.flatnonzero(self.trained.used & (previous >= 0))[::-1]:
+            before, expected = previous[step], came_after[self.match[step]]
+            is_pair = self.clear[step] and self.clear[before] and self.match[before] == expected
+            if expected >= 0 and (is_pair or is_anchored[step]):
+                self.match[before], self.clear[before], is_anchored[before] = expected, True, True
+        self._measure()
 
     def fault(self, known: np.ndarray, at_least: float) -> tuple[Cause, int, str] | None:
         """The cause, its first step and its words. `known` are the steps whose match is certain."""
@@ -198,7 +267,8 @@ class _Comparison:
         continues = differs & ~trained.starts
         came_after, comes_after = collected.previous[match], match[trained.previous]
         other_predecessor = _distances(collected.x[comes_after], collected.x[came_after], collected.x) > _FP32
-        missed_reset = continues & collected.from_zero[match]
+        restarts = collected.starts[match] & (came_after >= 0) & ~other_predecessor
+        missed_reset = continues & (collected.from_zero[match] | restarts)
         disordered = (
             continues & ~missed_reset & known[trained.previous] & (other_predecessor | (came_after < 0))
         )
@@ -251,6 +321,11 @@ class _Comparison:
     def different(self, cause: Cause, step: int, words: str) -> Replay:
         row, time = (int(each[self.match[step]]) for each in (self.collected.row, self.collected.time))
         text = f"At step {time} of row {row} the output is off by {percent(self.gap[step])}: {words}."
+        if _has_repeats(self.collected.x, _FP32):
+            text += (
+                " Your inputs repeat, so the step and the cause are uncertain: check the start state, the "
+                "resets and the order of the axes."
+            )
         return self.result("different", self.trained.used, cause=cause, text=text, step=time, row=row)
 
     def result(self, result: str, among: np.ndarray, **details: object) -> Replay:
@@ -301,25 +376,38 @@ def _judged(found: _Comparison, is_whole: bool) -> Replay:
     trained, collected, rounding, used = found.trained, found.collected, found.rounding, found.trained.used
     same_input = found.input_gap <= rounding
     inputs_agree = same_input[used].mean() > 0.4 or (not is_whole and same_input[used].any())
-    can_follow = inputs_agree or found.clear[used].mean() > 0.9
-    if inputs_agree:
-        fault = found.fault(same_input, 0)
+    if is_whole and found.overused[used].mean() > 0.25:
+        same_input, inputs_agree = same_input & ~found.overused, False
+    is_changed = not inputs_agree or (is_whole and same_input[used].mean() < 0.98)
+    is_ambiguous = is_changed and any(_has_repeats(x, _FP32) for x in (collected.x, trained.x[used]))
+    if inputs_agree and not is_ambiguous:
+        can_follow, fault = True, found.fault(same_input, 0)
     else:  # A few matches may then be wrong, so most sequences must show the fault.
-        fault = found.fault(found.clear, (used & (trained.previous < 0)).sum() / 2) if can_follow else None
+        found.follow_back()
+        firsts = used & (trained.previous < 0)
+        can_follow = (
+            not is_ambiguous
+            and min(found.clear[used].mean(), found.clear[firsts].sum() / max(firsts.sum(), 1)) > 0.8
+        )
+        fault = found.fault(found.clear, firsts.sum() / 2) if can_follow else None
     if fault:
         return found.different(*fault)
-    if inputs_agree and len(sudden := found.sudden()):
+    if not is_changed and len(sudden := found.sudden()):
         words = "the input and the state are the same. Look for dropout between the RNN's layers"
         return found.different("outputs", int(sudden[0]), words)
 
-    if not inputs_agree or (is_whole and same_input[used].mean() < 0.98):
+    if is_changed:
         changed = used & ~same_input
         size = f", by {number(float(np.median(found.input_gap[changed])))}" if can_follow else ""
         text = (
             f"The RNN's inputs changed in {percent(changed.sum() / used.sum())} of the steps{size}, as under "
             "a running normaliser, dropout or augmentation."
         )
-        text += "" if can_follow else " They are too far apart to check the states and the resets."
+        text += (
+            ""
+            if can_follow
+            else " Steps could not be matched, so the states and the resets were not checked."
+        )
         return found.result(
             "different", used, cause="inputs", text=text, **{} if can_follow else {"gap": None}
         )

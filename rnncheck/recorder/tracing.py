@@ -5,6 +5,7 @@ A torch function mode looks on from one call of the RNN to the next. It passes e
 
 import sys
 import threading
+from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -49,8 +50,8 @@ def _tensors(argument: Any) -> list[Tensor]:
 class Trace:
     """The operations that one call's output went through. Tensors are numbered, and that output is 0."""
 
-    def __init__(self, number: int, y: Tensor, state: tuple[Tensor, ...]) -> None:
-        self.number, self.y = number, y.detach().clone()
+    def __init__(self, number: int, site: int, y: Tensor, state: tuple[Tensor, ...]) -> None:
+        self.number, self.site, self.y = number, site, y.detach().clone()
         self.numbers, self.alive = {id(y): 0}, [y]  # While a tensor is alive, no other gets its id.
         self.dependent, self.rearranged = {0}, {0}
         """The tensors that depend on the output, and those that only hold its values in another layout."""
@@ -229,25 +230,26 @@ class Heads:
 
     def __init__(self, max_bytes: int) -> None:
         self.variants: dict[int, list[_Variant]] = {}
-        """By batch size, as is `misses`."""
-        self.misses: dict[int, int] = {}
+        """By batch size."""
+        self.misses: Counter[int] = Counter()
+        """The calls that led to no distribution, by the lines that made them. An evaluation may be greedy."""
         self.linear_layers: dict[int, bool] = {}
         self.max_bytes, self.bytes = max_bytes, 0
         self.trouble: str | None = None
 
-    def wants(self, batch: int) -> bool:
+    def wants(self, batch: int, site: int) -> bool:
         variants = self.variants.get(batch, [])
-        if self.trouble or self.bytes > self.max_bytes or len(self.misses) > _MAX_MISSES:
+        if self.trouble or self.bytes > self.max_bytes or len(self.misses) > _MAX_MISSES**2:
             return False
         if not variants:
-            return self.misses.get(batch, 0) < _MAX_MISSES
+            return self.misses[site] < _MAX_MISSES
         return len(variants) < _MAX_MISSES and not any(variant.is_fixed for variant in variants)
 
     def add(self, trace: Trace, batch: int) -> None:
         if not self.variants:
             self.linear_layers |= trace.linear_layers()
         if trace.y.numel() != batch * trace.y.shape[-1] or not (actions := trace.actions()):
-            self.misses[batch] = self.misses.get(batch, 0) + 1
+            self.misses[trace.site] += 1
             return
         computed = [trace.y, *trace.values(*actions)]
         nodes, actions, inputs, weights = trace.head(actions)

@@ -1,7 +1,9 @@
 """All that is recorded of one RNN: its weights, its calls, its head and how the program ran it."""
 
+import traceback
 from collections import Counter
 from functools import cache
+from types import FrameType
 
 import numpy as np
 import torch
@@ -24,11 +26,25 @@ _FRAME_STEPS = 4
 """Calls that are no longer than this look like the frames of a stream, not like whole sequences."""
 _PROGRAM_BYTES = 128
 _SKETCH = 8
+_NOT_THE_PROGRAM = ("sitecustomize", "rnncheck.", "torch.")
 
 
 @cache
 def _directions(width: int) -> np.ndarray:
     return np.random.default_rng(0).standard_normal((width, _SKETCH), np.float32)
+
+
+def program_stack() -> list[tuple[FrameType, int]]:
+    """The callers and their lines, less the recorder's own and torch's."""
+    stack = traceback.walk_stack(None)
+    return [
+        (f, line) for f, line in stack if not f.f_globals.get("__name__", "").startswith(_NOT_THE_PROGRAM)
+    ]
+
+
+def call_site() -> int:
+    """A hash of the lines of the program that led here."""
+    return hash(tuple((id(frame.f_code), line) for frame, line in program_stack()))
 
 
 class Phases:
@@ -54,6 +70,7 @@ class Phases:
         logged = Logged(
             number, setting, with_grad, call.x, call.y, call.lengths, call.begins, sketches, carried
         )
+        logged.site = call_site()
         self.calls.append(logged)
         self.room[with_grad] -= call.x.nbytes + call.y.nbytes + sketches.nbytes + 1024
         return logged
@@ -165,6 +182,8 @@ class Track:
             return {feeds + name: values for name, values in named.items()}
 
         collection, training = self.phases.collection(), self.phases.training()
+        if training:
+            collection = replay.without_recomputation(collection)
         program = Program(training=usual_setting(training), from_run=from_run)
         program.collection = usual_setting(collection or ([] if training else self.phases.calls))
         is_replayed = bool(collection and training) and not joiner.bidirectional

@@ -14,6 +14,7 @@ from rnncheck.verdict.rows import PASS_WORDS, Claim, Pass, Rows, speed
 
 _WORTH_IT = 1.5
 """The speed-up for which a harmless setting is worth leaving."""
+_NO_HEAD = " Its head was not recorded, since {no_head}: give --head package.module:function."
 _STUDY = {
     "below": " That is harmless by rnncheck's PPO study, where harm began at a bias of {harm_began}.",
     "noisy": " That is more noise than rnncheck's PPO study found harmless, though it has little bias.",
@@ -56,7 +57,8 @@ def _effect(rows: Rows, row: Row, program: Program) -> str:
     if row.status != "ok" or row.wrong:
         return " Its row has no figures to go by: {reason}."
     if _is_exact(program):
-        return " That does not move your PPO ratio: the RNN gives the same bits in both."
+        text = " The RNN gives the same bits in both, so it does not move your PPO ratio."
+        return text + " The layers after it were not compared." + _NO_HEAD * bool(program.no_head)
     if row.key not in {each.key for each in rows.stable} | {r.key for r in rows.report.rows if r.same_as}:
         return " The rollout is chaotic, so no figure says what that does."
     subject = "Rounding alone" if program.replay and program.replay.result == "different" else "That"
@@ -68,7 +70,7 @@ def _effect(rows: Rows, row: Row, program: Program) -> str:
         return text + ", of which {bias_spread} is bias." + _STUDY[place]
     text = f" {subject} moves the RNN's outputs by {{error}}{predicted}."
     if program.no_head:
-        return text + " Its head was not recorded, since {no_head}: give --head package.module:function."
+        return text + _NO_HEAD
     if rows.report.workload_of(row).head is None:
         return text + " For a policy's figures, give --head package.module:function."
     return text
@@ -86,8 +88,10 @@ def own_setting(rows: Rows) -> Iterator[Claim]:
         least, most = sorted((recorded or 0.0, row.ratio_spread or 0.0))
         if recorded and most > max(2 * least, FP32_GRADE):
             # The layers before the RNN count in it, and a library may pick other kernels for other calls.
-            text += " In your recorded pass, with the layers before the RNN, the ratio moved by {recorded}."
-        if program.own and program.own.autocast and place_in_study(row):
+            text += " In your recorded pass, the RNN and the layers before it moved it by {recorded}."
+        if "dropout" in (program.no_head or "") and program.training:
+            text += " Dropout in a head moves the ratio by itself."
+        if place_in_study(row) and any(used and used.autocast for used in (program.collection, program.own)):
             text += " The head's own rounding comes on top."
         values = {
             "recorded": recorded,
@@ -114,8 +118,8 @@ def replay(rows: Rows) -> Iterator[Claim]:
             continue
         own = [row for row in rows.report.rows if row.own and rows.report.workload_of(row) is workload]
         text = {
-            "same": "Before any update, training reproduces collection to the bit",
-            "rounding": "Before any update, training reproduces collection up to rounding, of {gap}",
+            "same": "Before any update, training reproduces the RNN's outputs to the bit",
+            "rounding": "Before any update, training reproduces the RNN's outputs up to rounding, of {gap}",
             "different": "Your training pass does not reproduce collection",
         }[found.result]
         is_one_of_several = sum(bool(other.replay) for other in rows.report.workloads) > 1
@@ -169,7 +173,9 @@ def change(rows: Rows) -> Iterator[Claim]:
     best = max(peers, key=lambda row: (speed(row, mine, which) or 0, -(row.rel_error or 0)), default=None)
     gain = best and speed(best, mine, which)
     if is_safe and (gain or 0) < _WORTH_IT:
-        text = "Change nothing" + (": no other setting here is both safe and much faster." if gain else ".")
+        text = "Change nothing in the RNN" + (
+            ": no other setting here is both safe and much faster." if gain else "."
+        )
         yield Claim("recommendation", mine, text, setting=setting(mine))
     elif best is not None:
         text = "For speed, switch to {rows}" if is_safe else "Switch to {rows}"

@@ -21,7 +21,7 @@ def test_every_command_of_the_tutorial(cli, tmp_path):
         assert result.exit_code == line.endswith("# exits 1"), line + result.output
         outputs.append(result.stdout)
 
-    assert "You collect in fp32" in outputs[0] and "training reproduces collection" in outputs[0]
+    assert "You collect in fp32" in outputs[0] and "training reproduces" in outputs[0]
     assert not (tmp_path / "ppo.zip").exists()
     rows = json.loads((tmp_path / "report.json").read_text())["rows"]
     spread, bias = ({row["mode"]: row[name] for row in rows} for name in ("ratio_spread", "bias_spread"))

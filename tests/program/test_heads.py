@@ -165,6 +165,17 @@ def test_attention_keeps_its_fast_path_and_so_its_bits():
             assert torch.equal(model[0](x), plain)
 
 
+def test_a_greedy_evaluation_beforehand_does_not_lose_the_head(audit):
+    model, x = nn.GRUCell(3, 4), torch.randn(12, 2, 3)
+    with rnncheck.capture(model) as recording, torch.no_grad():
+        for now in x:
+            model(now).argmax(-1)
+        state = None
+        for now in x:
+            Categorical(logits=(state := model(now, state))).sample()
+    assert audit(recording, backends="loop").rows[0].policy_kl > 0
+
+
 def test_a_layer_of_the_recorded_head_gives_the_true_figure(audit):
     policy, head = Policy(), HEADS["three layers and a Gaussian"]
     row = audit(policy.record(head), head="mlp.4").rows[0]

@@ -33,6 +33,8 @@ class Loop:
     collects_with_gradients: bool = False
     collects_with: str = "itself"
     dropout: float = 0.0
+    recomputes: bool = False
+    first_state: float = 0.0
 
     def __post_init__(self):
         self.rnn = nn.GRU(12, HIDDEN, 2, dropout=self.dropout)
@@ -42,6 +44,8 @@ class Loop:
         self.obs = torch.randn(STEPS, ENVS, 4)
         if self.observations == "discrete":  # Inputs repeat, and a zero is no sign of padding.
             self.obs = (self.obs > 1).float()
+        if self.observations == "two values":  # Every step has both.
+            self.obs = (1.0 + torch.rand(STEPS, ENVS).argsort(1) % 2)[..., None].expand(-1, -1, 4)
         self.done = torch.rand(STEPS, ENVS) < 0.15
         self.done[0], self.done[5, :] = False, torch.arange(ENVS) % 2 == 0
 
@@ -50,7 +54,9 @@ class Loop:
         self.model.eval()
         with torch.set_grad_enabled(self.collects_with_gradients):
             for t in range(STEPS):
-                self.before.append(state := state.detach() * ~self.done[t, :, None])
+                self.before.append(
+                    state := state.detach().masked_fill(self.done[t, :, None], self.first_state)
+                )
                 x = self.obs[t] + self.normaliser * (1 - t / (STEPS - 1))
                 state = self.collector(self.encoder(x)[None], state)[1]
         self.before, self.last = torch.stack(self.before), state.detach()
@@ -88,11 +94,16 @@ class Loop:
         x = self.encoder(pad_sequence(episodes)).float()
         if self.style == "padded":
             return self.rnn(x, state)[0][mask]
+        if self.style == "unmasked":
+            return self.rnn(x, state)[0]
         return torch.stack([(state := self.rnn(now[None], state)[1])[-1] for now in x])[mask]
 
     def record(self, **options):
         with rnncheck.capture(self.model, **options) as recording:
             self.collect()
+            if self.recomputes:
+                with torch.no_grad():
+                    self.outputs(torch.arange(ENVS))
             self.model.train()
             for _ in range(2):
                 with torch.autocast("cpu", enabled=self.autocast):
@@ -145,7 +156,7 @@ def test_a_fault_is_named(style, fault, autocast):
 
 @pytest.mark.parametrize("fault", CAUSES)
 def test_a_fault_is_found_among_discrete_observations(fault):
-    assert Loop(fault=fault, observations="discrete").replay().is_fault
+    assert Loop(fault=fault, observations="discrete").replay().text.endswith("order of the axes.")
 
 
 @pytest.mark.parametrize("style", STYLES)
@@ -158,6 +169,32 @@ def test_a_running_normaliser_is_named_and_is_no_fault(style, size):
 @pytest.mark.parametrize("fault", ["swapped", "stale", "zero"])
 def test_a_normaliser_hides_no_fault(fault):
     assert Loop(fault=fault, normaliser=1e-2).replay().cause == CAUSES[fault][0]
+
+
+@pytest.mark.parametrize("observations", ["continuous", "discrete"])
+@pytest.mark.parametrize("fault", [None, "swapped", "stale", "no reset"])
+def test_a_second_pass_without_gradients_is_not_taken_for_collection(observations, fault):
+    assert Loop(fault=fault, observations=observations, recomputes=True).replay().is_fault == bool(fault)
+
+
+def test_a_missed_reset_to_a_learned_state():
+    assert Loop(fault="no reset", first_state=0.5).replay().cause == "reset"
+
+
+def test_a_normaliser_that_moves_the_first_steps_far_hides_no_stale_state():
+    assert Loop(fault="stale", normaliser=1.0).replay().cause == "stale_state"
+
+
+@pytest.mark.parametrize("style", STYLES)
+@pytest.mark.parametrize("observations", ["discrete", "two values"])
+def test_a_normaliser_on_discrete_observations_is_no_fault(style, observations):
+    replay = Loop(style, observations=observations, normaliser=0.1).replay()
+    assert replay.cause == "inputs" and "not checked" in replay.text
+
+
+@pytest.mark.parametrize("observations", ["continuous", "discrete"])
+def test_padding_that_the_loss_covers_is_no_changed_input(observations):
+    assert Loop("unmasked", observations=observations).replay().result != "different"
 
 
 def test_dropout_in_the_rnn_is_a_fault():

@@ -55,7 +55,7 @@ def test_a_script_is_audited_and_stopped_with_nothing_overwritten_or_left_runnin
     assert not any(map(is_running, Path("processes").read_text().split()))
 
     report = saved()
-    actor, critic = report["workloads"]
+    actor, critic, _ = report["workloads"]
     assert (actor["module"], actor["batch"], actor["steps"], actor["head"]) == (
         "actor.rnn",
         4,
@@ -82,7 +82,7 @@ def test_a_script_that_keeps_running_computes_the_same_bits_and_its_critics_faul
     assert run("--keep-running --after 4 -- -m train zero").exit_code == 1
     assert capfd.readouterr().out == plain and len(plain.splitlines()) == 3
     assert Path("checkpoint").read_text() == "overwritten"
-    actor, critic = saved()["workloads"]
+    actor, critic, _ = saved()["workloads"]
     assert actor["replay"] != "different" and critic["program"]["replay"]["cause"] == "zero_state"
     assert "critic.rnn" in saved()["verdict"][0]["text"]
 
@@ -113,6 +113,7 @@ def test_a_script_that_fails_keeps_its_own_traceback(run, capfd):
         ("--after -1 -- train.py", "--after"),
         ("--save train.py -- train.py", "cannot write train.py"),
         ("--save report.json -- train.py", "cannot write report.json"),
+        ("--save checkpoint -- train.py --resume=checkpoint", "cannot write checkpoint"),
         ("--baseline none.json -- train.py", "no baseline"),
     ],
 )

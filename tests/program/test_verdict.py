@@ -62,7 +62,7 @@ def test_what_the_program_itself_shows_outweighs_its_row():
     exact = answer(own, replay=Replay(result="same", steps=64, gap=0))
     assert "same bits" in exact.verdict[0].text and not found(exact, "recommendation")[0].code
     wider = answer(own, replay=Replay(result="rounding", steps=64, gap=1e-2, ratio_spread=0.3))
-    assert "moved by 3.0e-1" in wider.verdict[0].text
+    assert "moved it by 3.0e-1" in wider.verdict[0].text
 
 
 def test_a_harmless_rnn_does_not_vouch_for_the_layers_before_it():

@@ -44,7 +44,7 @@ def work():
 
 
 def train():
-    actor, critic = Model(3), Model(1)
+    actor, critic, teacher = Model(3), Model(1), Model(3)
     optimizers = [torch.optim.SGD(model.parameters(), 0.01) for model in (critic, actor)]
     for round_ in range(3):
         observations, dones, states = torch.randn(STEPS, ENVS, 5), torch.rand(STEPS, ENVS) < 0.1, []
@@ -52,6 +52,7 @@ def train():
             for observation, done in zip(observations, dones, strict=True):
                 action = torch.distributions.Normal(actor.step(observation, done), actor.std).sample()
                 critic.step(observation, done)
+                teacher.step(observation, done)  # It is never trained, so nothing must wait for that.
                 states.append((critic.before, actor.before))
         print(round_, action.sum().item().hex(), torch.rand(()).item())
         torch.save((actor.state_dict(), observations, dones, states[0][1]), f"round{round_}.pt")
@@ -66,6 +67,9 @@ def train():
                 optimizer.zero_grad()
                 model.mlp(y[mask]).square().mean().backward()
                 optimizer.step()
+            with torch.no_grad():  # As a check of the KL between updates, which is no collection.
+                for now in x:
+                    actor.rnn(now[None])
 
 
 if "workers" in TWISTS:
