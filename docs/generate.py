@@ -37,13 +37,19 @@ def table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
 
 def metric_row(metric: Metric) -> list[str]:
     limit = f"`{metric.limit}`" if metric.limit else ""
-    return [f"`{metric.field}`", metric.meaning, limit, "Yes" if metric.baseline else "No"]
+    return [f"`{metric.field}`", metric.meaning, limit]
 
 
 def metric_section() -> str:
-    metrics = table(("Field", "Meaning", "Limit", "Held to a baseline"), map(metric_row, METRICS.values()))
-    short = ", ".join(f"`{each.field}`" for each in METRICS.values() if each.measured_on == "short calls")
-    return f"{metrics}\n\nOn a [chaotic](method.md#chaos) workload, only these errors are judged: {short}."
+    metrics = METRICS.values()
+    not_held = ", ".join(f"`{each.field}`" for each in metrics if not each.baseline)
+    short = ", ".join(f"`{each.field}`" for each in metrics if each.measured_on == "short calls")
+    paragraphs = (
+        table(("Field", "Meaning", "Limit"), map(metric_row, metrics)),
+        f"A baseline holds all of these but {not_held}.",
+        f"On a [chaotic](method.md#chaos) workload, only these errors are judged: {short}.",
+    )
+    return "\n\n".join(paragraphs)
 
 
 def docstrings(record: type[BaseModel]) -> dict[str, str]:
