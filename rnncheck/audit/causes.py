@@ -214,7 +214,7 @@ class Excess:
             return f"the state is stored in {context.row.state_dtype}, as was asked"
         if _saturates(context):
             return "this CPU's int8 sums saturate in 16 bits"
-        if figure in DECODING and self.decode_state_format:
+        if figure in DECODING and not context.row.state_format and self.decode_state_format:
             return f"decode keeps the state in {self.decode_state_format}"
         if seen := list(_probed(context)):
             return ", and ".join(seen[:2])

@@ -156,8 +156,10 @@ class Expectations:
     def _allowing_for_chance(self, row: Row, plain: _Plain) -> Errors:
         """The expected errors. Where `row` is far above one that may be small by luck, more runs decide."""
         expected = plain.errors
-        # A part, such as a final state, has few values. It is not held to less than the outputs are.
-        parts = (name for name in expected if name.partition(".")[0] in _IN_EXCESS)
+        # A part, such as a final state, has few values. It is not held to less than the outputs are,
+        # unless chaos has made their error, which would then excuse anything in the long episode.
+        is_stable = self.references[0].sensitivity.dynamics == "stable"
+        parts = (name for name in expected if is_stable and name.partition(".")[0] in _IN_EXCESS)
         expected |= {name: expected["rel_error"] for name in parts if expected[name] < expected["rel_error"]}
 
         def raise_to(others: Errors, names: Sequence[str], factor: float) -> None:

@@ -81,10 +81,13 @@ def test_chaos_is_inconclusive_and_one_step_figures_stand(cell):
     assert report.gate.exit_code == 3
     assert 5 < report.workloads[0].horizon < 100
     assert {(row.status, row.dynamics, row.wrong) for row in report.rows} == {("ok", "chaotic", None)}
-    # Weights lose 3.5e-4. Saturated states lie just under 1, where truncation takes only 2.4e-4.
-    assert by(report, "backend", "mode")["triton", "tf32"].products["hh"].shrink == pytest.approx(
-        -5.9e-4, abs=5e-5
-    )
+    # Chaos gives each machine other states to sample, so the shrink takes enough rows for a narrow interval.
+    many = {"cells": cell, "regime": "chaotic", "steps": 200, "hidden": 32, "batch": 192, "reset_prob": 0}
+    reading = audit(backends="triton", modes="tf32", no_grad=True, **many).rows[0].products["hh"]
+    # Weights lose 3.5e-4. A GRU's saturated states lie just under 1, where truncation takes only 2.4e-4.
+    # An LSTM's output gate spreads some of them out, which lose 3.5e-4 too, so it lies between the two sums.
+    expected = {"gru": -5.9e-4, "lstm": -6.45e-4}[cell]
+    assert reading.shrink == pytest.approx(expected, abs=5e-5) and reading.shrink_ci < 3e-5
     assert report.rows[0].rel_error > 0.1 > 1e-6 > report.rows[0].step_rel_error
 
 

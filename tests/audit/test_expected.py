@@ -119,7 +119,7 @@ def test_a_bf16_state_over_a_thousand_steps_exceeds_the_limit_where_a_bf16_kerne
     backends = {"right": mamba2(), "narrow": mamba2(store=lambda state, steps: rounded(state, 7))}
     right, narrow = audit(backends=backends, modes="bf16", **MATRIX, steps=1000, no_grad=True).rows
     assert right.excess < 1 and narrow.excess > DEFAULT_MAX_EXCESS
-    assert (narrow.excess_cause, narrow.wrong) == ("the state is kept in bf16", None)
+    assert narrow.excess_cause.startswith("the state is kept in bf16") and narrow.wrong is None
 
 
 def test_a_state_dtype_that_was_asked_for_is_the_cause():
@@ -149,6 +149,7 @@ def test_chaos_leaves_only_the_long_episode_to_judge():
     report = audit(backends={"mine": Kernel()}, regime="chaotic", steps=200, long_episode=True, no_grad=True)
     (row,) = report.rows
     assert (row.dynamics, row.excess_figure, row.unexplained) == ("chaotic", "long_rel_error", {})
+    assert row.expected["long_rel_error"] < 1e-6 and 0.5 < row.excess < 2
 
 
 def test_a_cell_of_the_user_s_has_expected_errors():

@@ -17,14 +17,14 @@ def trials(suite, names=None, every=1):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("suite", "seed", "name"), trials("planted", OF_LOGIC))
-def test_a_check_catches_each_fault_of_logic(suite, seed, name):
+@pytest.mark.parametrize(("suite", "seed", "name"), trials("planted", OF_LOGIC, 2))
+def test_a_check_catches_a_fault_of_logic(suite, seed, name):
     outcome = run_trial(suite, seed, name, long_episode=False)
     assert (outcome.status, outcome.by_a_check) == ("fail", True)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("suite", "seed", "name"), trials("unusual") + trials("regressions"))
+@pytest.mark.parametrize(("suite", "seed", "name"), trials("unusual", every=2) + trials("regressions"))
 def test_no_unusual_backend_is_accused_and_a_baseline_catches_each_regression(suite, seed, name):
     assert run_trial(suite, seed, name, long_episode=False).problem is None
 

@@ -58,7 +58,8 @@ def test_what_the_workload_never_does_informs_and_fails_nothing():
     row, report = one(lambda rnn, x, *_: rnn(x), reset_prob=0, max_rel_error=1e-5, long_episode=True)
     assert (report.gate.status, row.wrong) == ("pass", None)
     assert {"initial_state", "resets"} <= set(row.informing_checks)
-    assert (row.step_rel_error, row.long_rel_error) == (None, None) and "initial state" in said(report)
+    assert row.step_rel_error is None and "initial state" in said(report)
+    assert row.long_rel_error < 1e-5  # The long episode is one call, and needs no carried state.
 
 
 def test_a_detached_final_state_is_named_and_fails_only_its_own_limit():
