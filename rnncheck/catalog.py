@@ -99,7 +99,7 @@ BACKENDS = {
         "backends.scan:implement", _CELL_MODULE, "step it with torch's scan", "cuda.matmul", "scan"
     ),
     "loop": BackendEntry(
-        "backends.loop:implement",
+        "backends.forms:step_loop",
         _CELL_MODULE,
         "step it in a loop",
         "cuda.matmul",
@@ -136,14 +136,14 @@ BACKENDS = {
     ),
     "onnxruntime": BackendEntry("backends.cpu:onnx_runtime", has_int8=True),
     "chunk": BackendEntry(
-        "backends.parallel:chunk",
+        "backends.forms:chunk",
         flags="cuda.matmul",
         prefills=True,
         partner="loop",
         sample_cell="gated-delta",
     ),
     "log-scan": BackendEntry(
-        "backends.parallel:log_scan",
+        "backends.forms:log_scan",
         flags="cuda.matmul",
         prefills=True,
         partner="loop",

@@ -11,8 +11,8 @@ from torch import Tensor
 from rnncheck import catalog
 from rnncheck.audit.blackbox import BlackBox
 from rnncheck.audit.checks.calls import GROSS, MARGIN, TOO_MUCH, CheckCall
+from rnncheck.audit.checks.context import RowContext
 from rnncheck.audit.checks.tolerance import Tolerance, measure_noise
-from rnncheck.audit.finished import RowContext
 from rnncheck.audit.linear import server_of
 from rnncheck.audit.plain import SERVING, Errors, errors_of, figures_along, nudged, plain_boxes, plain_mode
 from rnncheck.audit.probes.prerounding import input_probe, state_format

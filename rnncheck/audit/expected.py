@@ -8,8 +8,8 @@ from itertools import product
 from rnncheck import catalog
 from rnncheck.audit.blackbox import BlackBox
 from rnncheck.audit.causes import DECODING, Excess
+from rnncheck.audit.checks.context import RowContext
 from rnncheck.audit.checks.tolerance import Tolerance
-from rnncheck.audit.finished import RowContext
 from rnncheck.audit.linear import hard_corners
 from rnncheck.audit.plain import Errors, errors_of, figures_along, largest, nudged, plain_boxes, plain_mode
 from rnncheck.audit.reference import FP32_UNIT, Reference

@@ -15,7 +15,7 @@ from rnncheck.audit.blackbox import BlackBox, ratio, relative_error
 from rnncheck.audit.case import Case
 from rnncheck.audit.checks import mistakes
 from rnncheck.audit.checks.calls import GROSS, CheckCall
-from rnncheck.audit.finished import RowContext
+from rnncheck.audit.checks.context import RowContext
 from rnncheck.audit.probes import prerounding
 from rnncheck.audit.reference import ReferenceSegment
 from rnncheck.backends.decoding import Storage, decoding

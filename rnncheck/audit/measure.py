@@ -11,11 +11,10 @@ import torch
 from rnncheck.audit.blackbox import SHORT, BlackBox
 from rnncheck.audit.case import Case
 from rnncheck.audit.checks.calls import CheckInputs
-from rnncheck.audit.checks.context import INCONCLUSIVE, Usage
+from rnncheck.audit.checks.context import INCONCLUSIVE, RowContext, Usage
 from rnncheck.audit.checks.suite import run_checks
 from rnncheck.audit.checks.tolerance import Tolerance
 from rnncheck.audit.expected import Expectations, StandIn
-from rnncheck.audit.finished import RowContext
 from rnncheck.audit.linear import LINEAR_STAGES, overflow
 from rnncheck.audit.plain import can_stand_in, is_like
 from rnncheck.audit.plan import Entry

@@ -11,7 +11,7 @@ from torch.distributions import Categorical, Distribution, Normal, kl_divergence
 
 from rnncheck.audit.blackbox import BlackBox, ratio
 from rnncheck.audit.case import Case
-from rnncheck.audit.finished import RowContext
+from rnncheck.audit.checks.context import RowContext
 from rnncheck.audit.policy_head import Policy, valid_steps
 from rnncheck.audit.reference import ReferenceSegment
 from rnncheck.backends.runner import Result

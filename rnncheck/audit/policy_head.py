@@ -16,8 +16,7 @@ from rnncheck.cells.custom.cell import DISCRETE, IMPOSSIBLE, CustomCell, family_
 from rnncheck.cells.network import LinearHead, Network
 from rnncheck.errors import InputError, summary
 from rnncheck.formats.flags import pinned
-from rnncheck.policy.graph import HeadGraph
-from rnncheck.policy.names import is_value_head
+from rnncheck.policy.heads import HeadGraph, is_value_head
 from rnncheck.schema.figures import PolicyPart
 
 OUTPUT = "output"

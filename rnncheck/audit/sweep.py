@@ -13,7 +13,7 @@ import torch
 from rnncheck import atomic, catalog
 from rnncheck.audit.checks import mistakes
 from rnncheck.audit.checks.calls import MARGIN, CheckCall, final_errors, leaf_errors, output_errors
-from rnncheck.audit.finished import RowContext
+from rnncheck.audit.checks.context import RowContext
 from rnncheck.audit.reference import TF32_UNIT
 from rnncheck.backends.kernel import KernelBackend
 from rnncheck.backends.operators import KernelError

@@ -15,8 +15,7 @@ from torch import Tensor
 from torch._higher_order_ops.partitioner import HopGraphMinCutPartitioner
 from torch._higher_order_ops.scan import scan, scan_op
 
-from rnncheck.backends import parallel
-from rnncheck.backends.loop import stepwise
+from rnncheck.backends.forms import parallel_form, stepwise
 from rnncheck.backends.protocol import Implementation, Request
 from rnncheck.backends.reference import replayed
 from rnncheck.backends.runner import compiled
@@ -180,7 +179,7 @@ def _form(run: _Scan, layer: Layer, feed: LayerInputs, products: Products) -> tu
 
 def implement(request: Request) -> Implementation:
     if "scan" in request.recurrence.forms():
-        return parallel.implement("scan", request)
+        return parallel_form("scan", request)
     execution = request.execution
     request.need_execution(UNTRANSFORMED, "torch's scan operator does not run under function transforms")
     # One graph a layer: two scans in one inductor graph give wrong gradients.

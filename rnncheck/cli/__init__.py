@@ -11,8 +11,7 @@ from typing import Annotated, Any
 import typer
 
 import rnncheck
-from rnncheck.cli.audits import compare, explain
-from rnncheck.cli.lm import lm
+from rnncheck.cli.audits import compare, explain, lm, run
 from rnncheck.cli.output import (
     BROKEN_PIPE,
     drop_what_cannot_be_written,
@@ -22,7 +21,6 @@ from rnncheck.cli.output import (
     set_aside_outputs,
 )
 from rnncheck.cli.reports import diff, gate, report
-from rnncheck.cli.run import run
 from rnncheck.cli.setup import device_info, init, inspect
 
 COMMANDS: dict[str, Callable[..., None]] = {

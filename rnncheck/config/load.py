@@ -11,16 +11,7 @@ from typing import Any
 from pydantic import BaseModel, ValidationError
 
 from rnncheck import catalog, limits
-from rnncheck.config.model import (
-    SAVED,
-    Config,
-    Gate,
-    Matrix,
-    Run,
-    Threshold,
-    UnknownKey,
-    WorkloadConfig,
-)
+from rnncheck.config.model import SAVED, Config, Gate, Matrix, Run, Threshold, UnknownKey, WorkloadConfig
 from rnncheck.errors import InputError, unknown_name
 from rnncheck.formats.codecs import STATE_DTYPES
 from rnncheck.metrics import LIMITS

@@ -8,8 +8,7 @@ from typing import Any
 
 from rnncheck.config.model import Gate
 from rnncheck.errors import InputError
-from rnncheck.gate.findings import Findings
-from rnncheck.gate.thresholds import is_chaotic, limits_on, step_time
+from rnncheck.gate.thresholds import Findings, is_chaotic, limits_on, step_time
 from rnncheck.metrics import DEFAULT_MAX_EXCESS, METRICS, Metric
 from rnncheck.schema.report import Report, Workload
 from rnncheck.schema.row import Key, Row, depends_on_call_length

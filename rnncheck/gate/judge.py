@@ -11,7 +11,7 @@ from rnncheck.config.model import Gate
 from rnncheck.errors import InputError
 from rnncheck.gate import baseline as baselines
 from rnncheck.gate import thresholds
-from rnncheck.gate.findings import Findings
+from rnncheck.gate.thresholds import Findings
 from rnncheck.metrics import metric_of
 from rnncheck.schema import json_file
 from rnncheck.schema.report import Report, Workload

@@ -19,8 +19,15 @@ from rnncheck.formats.modes import MODES
 from rnncheck.lm.decoding import Decoder, Outcome, Prefilled, Reach, Trial, in_one_call, kl_between
 from rnncheck.lm.model import Model, Subject
 from rnncheck.report import Report
-from rnncheck.schema.figures import CheckFigures, DriftFigures, LinearFigures, Trend
-from rnncheck.schema.language_model import LanguageModel, LayerPlan, TokenFigures
+from rnncheck.schema.figures import (
+    CheckFigures,
+    DriftFigures,
+    LanguageModel,
+    LayerPlan,
+    LinearFigures,
+    TokenFigures,
+    Trend,
+)
 from rnncheck.schema.report import Workload
 from rnncheck.schema.row import Row, RowSpec, RowStatus
 from rnncheck.text import listing, number

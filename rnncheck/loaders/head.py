@@ -22,8 +22,7 @@ from rnncheck.loaders.contents import (
     unwrapped,
     value_of,
 )
-from rnncheck.policy.graph import HeadGraph
-from rnncheck.policy.names import is_value_head, role_of
+from rnncheck.policy.heads import HeadGraph, is_value_head, role_of
 
 _KEY = re.compile(
     r"(?:(?P<name>.*)[./])?(?P<kind>weight|bias)(?P<suffix>_(?:g|v|u|orig|mask)|\.original\d?)?", re.DOTALL

@@ -12,7 +12,7 @@ from rnncheck.loaders.head import Linear, find_linears, is_hidden, log_std_of
 from rnncheck.loaders.inputs import feed_of
 from rnncheck.loaders.linear_inputs import linear_feeds, network_for
 from rnncheck.loaders.onnx.network import GraphNetwork
-from rnncheck.policy.names import is_value_head
+from rnncheck.policy.heads import is_value_head
 
 SCHEMA_VERSION = 1
 _RNN_FIELDS = (

@@ -15,8 +15,8 @@ import torch
 from rnncheck.atomic import replacing
 from rnncheck.loaders.contents import Contents, label, listing
 from rnncheck.loaders.live import Traits
-from rnncheck.policy.graph import Action, HeadGraph, Node
-from rnncheck.schema.program import Program
+from rnncheck.policy.heads import Action, HeadGraph, Node
+from rnncheck.schema.report import Program
 
 VERSION = 2
 MARKER = "rnncheck_recording"

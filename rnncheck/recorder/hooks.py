@@ -15,10 +15,10 @@ from rnncheck.errors import InputError, summary
 from rnncheck.loaders.contents import join, label
 from rnncheck.loaders.live import Recurrent
 from rnncheck.loaders.recording import WEIGHTS, Recording
-from rnncheck.recorder import calls, scans, snapshot
+from rnncheck.recorder import calls, scans
 from rnncheck.recorder.calls import Call, CallJoiner, NotRecorded, Returned
 from rnncheck.recorder.tracing import Trace, Tracer
-from rnncheck.recorder.track import CHANGED, FULL, Track
+from rnncheck.recorder.track import CHANGED, FULL, Track, checksum, linear_layers, rnn_weights, setting_of
 
 _Result = TypeVar("_Result")
 
@@ -202,7 +202,7 @@ class Recorder:
     def begin(self, track: Track, rnn: Recurrent, weights: dict[str, Tensor]) -> None:
         prefix, model = self.owner(track, rnn)
         if self.from_run or not self.linear_layers:
-            layers = snapshot.linear_layers(model, self.max_bytes // 4)
+            layers = linear_layers(model, self.max_bytes // 4)
             self.linear_layers |= {join(prefix, name): weight for name, weight in layers.items()}
         track.layer_names = {
             id(w): join(prefix, name).rpartition(".")[0] for name, w in model.named_parameters()
@@ -210,17 +210,17 @@ class Recorder:
         track.begin(rnn, weights, self.room())
 
     def keep(self, track: Track, rnn: Recurrent, call: Call, returned: Returned) -> None:
-        weights, with_grad = snapshot.rnn_weights(rnn), torch.is_grad_enabled()
+        weights, with_grad = rnn_weights(rnn), torch.is_grad_enabled()
         if with_grad and not track.has_gradients:
             track = self.tracks[id(rnn)] = self.collector_of(track, weights)
             track.has_gradients = True
         if track.joiner is None:
             self.begin(track, rnn, weights)
         # By value: an update through `.data`, or swapped-in target weights, leave no other trace.
-        checksum = snapshot.checksum(weights)
-        if track.checksums.setdefault(id(rnn), checksum) != checksum:
+        now = checksum(weights)
+        if track.checksums.setdefault(id(rnn), now) != now:
             raise NotRecorded(CHANGED)
-        setting = snapshot.setting_of(rnn, next(iter(weights.values())), returned)
+        setting = setting_of(rnn, next(iter(weights.values())), returned)
         logged, trace = track.add(call, setting, with_grad), None
         if logged is not None:
             logged.watch(returned)

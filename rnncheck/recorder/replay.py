@@ -14,9 +14,9 @@ import torch
 from torch import Tensor
 
 from rnncheck.policy.bias import Gap
-from rnncheck.policy.graph import HeadGraph
+from rnncheck.policy.heads import HeadGraph
 from rnncheck.recorder.calls import Returned
-from rnncheck.schema.program import Cause, Replay, Setting
+from rnncheck.schema.report import Cause, Replay, Setting
 from rnncheck.text import number, percent
 
 _FP32, _TF32, _BF16 = 1e-4, 4e-3, 3e-2

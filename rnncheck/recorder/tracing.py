@@ -16,7 +16,7 @@ from torch.overrides import TorchFunctionMode, _pop_mode, _push_mode, resolve_na
 from torch.utils._device import DeviceContext
 
 from rnncheck.errors import summary
-from rnncheck.policy.graph import FAMILIES, REARRANGING, Action, HeadGraph, Node, is_in_place, operation_of
+from rnncheck.policy.heads import FAMILIES, REARRANGING, Action, HeadGraph, Node, is_in_place, operation_of
 
 _CONSTRUCTORS = {getattr(torch.distributions, family).__init__.__code__: family for family in FAMILIES}
 _CASTS = {

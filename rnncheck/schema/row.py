@@ -22,8 +22,8 @@ from rnncheck.schema.figures import (
     RepeatFigures,
     Section,
     Throughput,
+    TokenFigures,
 )
-from rnncheck.schema.language_model import TokenFigures
 
 Status = Literal["ok", "unsupported", "nonfinite", "error"]
 Dynamics = Literal["stable", "chaotic"]

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterable, Iterator
 
-from rnncheck.schema.language_model import LayerPlan
+from rnncheck.schema.figures import LayerPlan
 from rnncheck.schema.report import Report
 from rnncheck.schema.row import Row
 from rnncheck.text import MISSING, decimal, listing, number

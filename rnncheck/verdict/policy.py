@@ -1,13 +1,17 @@
-"""The rules on what the rows do to a policy, placed against rnncheck's PPO study."""
+"""The rules on a policy: what the rows and a recorded program's own setting do to it."""
 
 from collections.abc import Iterator
 
 from rnncheck.gate.judge import dynamics
+from rnncheck.metrics import FP32_GRADE
 from rnncheck.policy.yardstick import HARM_BEGAN, HARMLESS_NOISE, band_of, place_of
 from rnncheck.schema.figures import PolicyPart
 from rnncheck.schema.labels import setting
+from rnncheck.schema.report import Program, Setting
 from rnncheck.schema.row import Row
-from rnncheck.verdict.rows import Claim, Rows, grouped
+from rnncheck.verdict import snippets
+from rnncheck.verdict.recommend import fit_for_use
+from rnncheck.verdict.rows import PASS_WORDS, Claim, Pass, Rows, grouped, speed
 
 _PARTS: dict[PolicyPart, str] = {
     "rnn": "the RNN alone, not the layers around it",
@@ -114,3 +118,180 @@ def scope(rows: Rows) -> Iterator[Claim]:
         parts = [_PARTS[row.policy_part or "rnn"] for row in acting]
         collectors = [row.collected_by or "fp32" for row in acting]
         yield Claim("remark", acting, text, parts=parts, collectors=collectors)
+
+
+_WORTH_IT = 1.5
+"""The speed-up for which a harmless setting is worth leaving."""
+_NO_HEAD = " Its head was not recorded, since {no_head}: give --head package.module:function."
+_STUDY = {
+    "below": " That is harmless by rnncheck's PPO study, where harm began at a bias of {harm_began}.",
+    "noisy": " That is more noise than rnncheck's PPO study found harmless, though it has little bias.",
+    "near": " That is near the bias of {harm_began} at which rnncheck's PPO study began to lose reward.",
+    "harmful": " That can cost reward: at this bias, {harmed} of {cases} cases in rnncheck's PPO study did.",
+}
+
+
+def _words(used: Setting) -> str:
+    """`tf32 (cudnn)`, or `fp16 (cudnn, under bfloat16 autocast)`."""
+    details = [
+        used.backend,
+        used.autocast and f"under {used.autocast} autocast",
+        used.compiled and "compiled",
+    ]
+    return f"{used.mode.replace('ieee', 'fp32')} ({', '.join(filter(None, details))})"  # type: ignore[arg-type]
+
+
+def _as_audited(rows: Rows, row: Row, program: Program) -> Program:
+    """`program`, less its collection if the row's figures are against another one."""
+    is_replaced = program.collection and program.collection.mode != "ieee" and row.collected_by is None
+    if program.training and (rows.report.config.run.collect or (is_replaced and row.status == "ok")):
+        return program.model_copy(update={"collection": None, "replay": None})
+    return program
+
+
+def _own_rows(rows: Rows) -> list[tuple[Row, Program]]:
+    """The programs' own rows. Where some RNN leads to actions, those that do not are left out."""
+    programs = ((row, rows.report.workload_of(row).program) for row in rows.report.rows if row.own)
+    own = [(row, _as_audited(rows, row, program)) for row, program in programs if program is not None]
+    return [(row, program) for row, program in own if row.policy_kl is not None or program.no_head] or own
+
+
+def _is_exact(program: Program) -> bool:
+    return program.replay is not None and program.replay.result == "same"
+
+
+def _effect(rows: Rows, row: Row, program: Program) -> str:
+    """What the own row shows, as a template."""
+    if row.status != "ok" or row.wrong:
+        return " Its row has no figures to go by: {reason}."
+    if _is_exact(program):
+        text = " The RNN gives the same bits in both, so it does not move your PPO ratio."
+        return text + " The layers after it were not compared." + _NO_HEAD * bool(program.no_head)
+    if row.key not in {each.key for each in rows.stable} | {r.key for r in rows.report.rows if r.same_as}:
+        return " The rollout is chaotic, so no figure says what that does."
+    subject = "Rounding alone" if program.replay and program.replay.result == "different" else "That"
+    if not (program.collection and program.training):
+        subject = "Against {collector} stepping, that"
+    predicted = " (emulated)" * (row.emulated or "emulated" in (row.collected_by or ""))
+    if place := place_in_study(row):
+        text = f" {subject} moves your PPO ratio by {{ratio_spread}}{predicted}"
+        return text + ", of which {bias_spread} is bias." + _STUDY[place]
+    text = f" {subject} moves the RNN's outputs by {{error}}{predicted}."
+    if program.no_head:
+        return text + _NO_HEAD
+    if rows.report.workload_of(row).head is None:
+        return text + " For a policy's figures, give --head package.module:function."
+    return text
+
+
+def own_setting(rows: Rows) -> Iterator[Claim]:
+    own = _own_rows(rows)
+    for row, program in own:
+        collection, training = (used and _words(used) for used in (program.collection, program.training))
+        text = "You train in {training}." if training else "You run in {collection}."
+        if collection and training:
+            text = "You collect in {collection} and train in {training}."
+        text = "{rnn}: " * (len(own) > 1) + text + _effect(rows, row, program)
+        recorded = program.replay and program.replay.ratio_spread
+        least, most = sorted((recorded or 0.0, row.ratio_spread or 0.0))
+        if recorded and most > max(2 * least, FP32_GRADE):
+            # The layers before the RNN count in it, and a library may pick other kernels for other calls.
+            text += " In your recorded pass, the RNN and the layers before it moved it by {recorded}."
+        if "dropout" in (program.no_head or "") and program.training:
+            text += " Dropout in a head moves the ratio by itself."
+        if place_in_study(row) and any(used and used.autocast for used in (program.collection, program.own)):
+            text += " The head's own rounding comes on top."
+        values = {
+            "recorded": recorded,
+            "rnn": rows.report.workload_of(row).module,
+            "collection": collection,
+            "training": training,
+            "collector": row.collected_by or "fp32",
+            "reason": row.wrong or row.reason,
+            "ratio_spread": row.ratio_spread,
+            "bias_spread": row.bias_spread,
+            "error": row.rel_error if row.stepping_error is None else row.stepping_error,
+            "no_head": program.no_head,
+            "place": place_in_study(row),
+            "harm_began": HARM_BEGAN,
+            **(band_of(row.bias_spread or 0)._asdict() if place_in_study(row) == "harmful" else {}),
+        }
+        yield Claim("own_setting", row, text, (), **values)
+
+
+def replay(rows: Rows) -> Iterator[Claim]:
+    """Whether the training pass reproduced collection. RNNs with the same answer share a conclusion."""
+    for workload in rows.report.workloads:
+        if not (workload.program and (found := workload.program.replay)):
+            continue
+        own = [row for row in rows.report.rows if row.own and rows.report.workload_of(row) is workload]
+        text = {
+            "same": "Before any update, training reproduces the RNN's outputs to the bit",
+            "rounding": "Before any update, training reproduces the RNN's outputs up to rounding, of {gap}",
+            "different": "Your training pass does not reproduce collection",
+        }[found.result]
+        is_one_of_several = sum(bool(other.replay) for other in rows.report.workloads) > 1
+        text += " in {rnn}" * (is_one_of_several and found.is_fault) + "." + " {details}." * bool(found.text)
+        values = {"result": found.result, "cause": found.cause, "gap": found.gap, "details": found.text}
+        kind, rnn = ("wrong", workload.module) if found.is_fault else ("replay", None)
+        yield Claim(kind, own, text, (), rnn=rnn, **values)  # type: ignore[arg-type]
+
+
+def _lines(rows: Rows, row: Row, program: Program) -> list[str]:
+    """The lines that move an existing program to `row`'s setting."""
+    if row.backend == "triton":
+        return ["import rnncheck.nn", f'rnncheck.nn.swap(model, precision="{row.mode}")  # before training']
+    lines = snippets.for_torch(rows.report, [row])
+    if program.own and program.own.autocast and row.execution == "eager" and row.mode not in ("fp16", "bf16"):
+        device = program.own.device.partition(":")[0]
+        flags = [line for line in lines if not line.startswith("rnn = ") and device == "cuda"]
+        return [
+            *flags,
+            f'with torch.autocast("{device}", enabled=False):',
+            "    y, state = rnn(x.float(), state)",
+        ]
+    return lines
+
+
+def change(rows: Rows) -> Iterator[Claim]:
+    """The one change that is worth making to the program, for the RNN that needs it most."""
+    own = [(row, program) for row, program in _own_rows(rows) if row.status == "ok" and not row.wrong]
+    if not own:
+        return
+    if any(workload.program and workload.program.fault for workload in rows.report.workloads):
+        yield Claim("recommendation", [row for row, _ in own], "Mend the training pass before anything else.")
+        return
+    mine, program = max(own, key=lambda each: each[0].bias_spread or 0)
+    is_safe = (
+        _is_exact(program)
+        or place_in_study(mine) == "below"
+        or (not place_in_study(mine) and mine in fit_for_use(rows))
+    )
+    found = program.replay
+    if is_safe and found and found.result == "rounding" and (found.ratio_spread or 0) > HARMLESS_NOISE:
+        text = (
+            "Run the layers before the RNN in one precision in both phases: your ratio moves by more than "
+            "rnncheck's PPO study found harmless, and the RNN is not the cause."
+        )
+        yield Claim("recommendation", mine, text)
+        return
+    which: Pass = "train" if program.training and mine.train_ms else "forward"
+    peers = [row for row in fit_for_use(rows) if row.key[:2] == mine.key[:2] and not row.own]
+    peers = [row for row in peers if place_in_study(row) in ("below", None)]
+    best = max(peers, key=lambda row: (speed(row, mine, which) or 0, -(row.rel_error or 0)), default=None)
+    gain = best and speed(best, mine, which)
+    if is_safe and (gain or 0) < _WORTH_IT:
+        text = "Change nothing in the RNN" + (
+            ": no other setting here is both safe and much faster." if gain else "."
+        )
+        yield Claim("recommendation", mine, text, setting=setting(mine))
+    elif best is not None:
+        text = "For speed, switch to {rows}" if is_safe else "Switch to {rows}"
+        text += ", whose bias is {bias_spread}" if place_in_study(best) else ", whose error is {error}"
+        text += ". Its RNN is {speed:factor} times as fast as yours ({timed})." if gain else "."
+        values = {"bias_spread": best.bias_spread, "error": best.rel_error, "timed": PASS_WORDS[which]}
+        code = _lines(rows, best, program)
+        yield Claim("recommendation", best, text, code, setting=setting(best), speed=gain, **values)
+    elif program.collection and program.collection.mode != "ieee":
+        text = "Collect and train in fp32 or another finer mode: no row here is safe against {collection}."
+        yield Claim("recommendation", mine, text, collection=_words(program.collection))

@@ -13,7 +13,7 @@ from rnncheck.schema.labels import Labels
 from rnncheck.schema.report import Conclusion, Report
 from rnncheck.schema.row import Row
 from rnncheck.text import decimal, factor, listing, number, percent, span
-from rnncheck.verdict import drift, language_model, policy, program, recommend, serving, soundness
+from rnncheck.verdict import drift, language_model, policy, recommend, serving, soundness
 from rnncheck.verdict.rows import Claim, Kind, Rows
 
 Rule = Callable[[Rows], Iterable[Claim]]
@@ -50,8 +50,8 @@ RULES: tuple[Rule, ...] = (
     serving.streaming,
     serving.ranking,
     serving.invitation,
-    program.own_setting,
-    program.replay,
+    policy.own_setting,
+    policy.replay,
     policy.reward,
     policy.values,
     policy.scope,
@@ -61,7 +61,7 @@ RULES: tuple[Rule, ...] = (
 RECOMMENDERS: tuple[Rule, ...] = (
     serving.narrowest_state,
     recommend.within_budget,
-    program.change,
+    policy.change,
     recommend.without_bias,
 )
 """The rules that say what to set, the narrowest question first. Only the first with an answer is heard."""

@@ -1,6 +1,6 @@
 import pytest
 
-from rnncheck.policy.names import is_value_head
+from rnncheck.policy.heads import is_value_head
 
 
 @pytest.mark.parametrize(

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import rnncheck
-from rnncheck.schema.program import Program, Replay, Setting
+from rnncheck.schema.report import Program, Replay, Setting
 from tests.reports import TF32, found, judge, report, row, settings, timed
 from tests.verdict.test_snippets import pasted
 

@@ -1,13 +1,14 @@
-"""What a check is given, what it returns, and how it compares two calls of one backend."""
+"""What a check or a later stage of a row is given, and what a check returns."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
 import torch
 from torch import Tensor
 
-from rnncheck.audit.blackbox import SHORT, place_errors, worst_gradient
+from rnncheck.audit.blackbox import SHORT, BlackBox, place_errors, worst_gradient
 from rnncheck.audit.case import Case
 from rnncheck.audit.checks.calls import (
     MARGIN,
@@ -21,13 +22,14 @@ from rnncheck.audit.checks.calls import (
     output_errors,
 )
 from rnncheck.audit.checks.tolerance import Tolerance, along_the_steps, int8_references
-from rnncheck.audit.reference import TF32_UNIT
-from rnncheck.backends.protocol import Implementation
+from rnncheck.audit.reference import TF32_UNIT, ReferenceSegment
+from rnncheck.backends.protocol import Backend, Implementation
 from rnncheck.backends.runner import Result
 from rnncheck.cells.inputs import LayerInputs
 from rnncheck.cells.linear import LinearRecurrence
 from rnncheck.cells.network import RandomInputs
 from rnncheck.schema.figures import CheckStatus
+from rnncheck.schema.row import Row
 
 _STANDS_OUT = 2
 """How many times the base trial's error a deviation must be, to point to a cause."""
@@ -304,3 +306,19 @@ class Pair:
         rounding = worst_gradient(call.perturbed(tolerance.unit).grads, call.expected.grads)[1]
         allowed = MARGIN * max(rounding, self._noise_and_unit()[0]) if shares_scales else 2 * rounding
         return first_deviation(torch.tensor([leaked]), TF32_UNIT + allowed)
+
+
+@dataclass(frozen=True)
+class RowContext:
+    row: Row
+    case: Case
+    box: BlackBox
+    first: ReferenceSegment
+    """The rollout's first call, with float64's answer."""
+    check_inputs: CheckInputs
+    """The planted inputs. Its `keep` holds whatever all the rows of the case use."""
+    backend: Backend
+    audited: Sequence[str]
+    """The names of all the backends in the audit."""
+    sweeps: bool = False
+    """Whether the check of sizes was asked for."""

@@ -54,7 +54,7 @@ def test_a_product_is_not_read_as_set_where_it_runs_otherwise(monkeypatch):
     def rounding_keys(self, name, function, data, weight):
         return function(data, weight.bfloat16().float() if name == "write" else weight)
 
-    monkeypatch.setattr("rnncheck.backends.parallel._InDtype.apply", rounding_keys)
+    monkeypatch.setattr("rnncheck.backends.forms._InDtype.apply", rounding_keys)
     assert audit("mamba2", "chunk")[1].products["write"].rounding == "unknown"
 
 

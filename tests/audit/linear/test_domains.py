@@ -8,7 +8,8 @@ import torch
 import rnncheck
 from rnncheck.audit.checks.calls import CheckCall
 from rnncheck.audit.checks.mistakes import name_mistake, of_equations
-from rnncheck.backends import fla, loop
+from rnncheck.backends import fla
+from rnncheck.backends.forms import step_loop
 from rnncheck.cells.protocol import Sizes
 from rnncheck.errors import InputError
 from tests.audit.linear.kernels import CHUNK, decoder, factored_decay, prefiller, server, through_bf16
@@ -195,7 +196,7 @@ def test_a_decode_row_is_not_charged_with_the_errors_of_its_prefill(monkeypatch)
         return replace(coarse(request), emulated=False)
 
     monkeypatch.setattr(fla, "chunk", chunk)
-    monkeypatch.setattr(fla, "recurrent", loop.implement)
+    monkeypatch.setattr(fla, "recurrent", step_loop)
     report, prefill, decode = audit("mamba2", "fla-chunk,fla-recurrent", steps=96, reset_prob=0.0)
     assert decode.second_prefill_error == prefill.second_prefill_error > 1e-3
     assert report.gate.status == "pass" and decode.excess < 2 and prefill.excess > 100

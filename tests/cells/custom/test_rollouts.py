@@ -9,7 +9,8 @@ from torch.nn import functional
 from torch.testing import assert_close
 
 from rnncheck import as_cell
-from rnncheck.backends import loop, scan
+from rnncheck.backends import forms as loop
+from rnncheck.backends import scan
 from rnncheck.backends.emulation import ArithmeticModel, emulation
 from rnncheck.backends.protocol import Request, Unsupported
 from rnncheck.backends.reference import reference, run_plainly

@@ -1,4 +1,4 @@
-"""A recorded head: the torch operations between an RNN's output and the distribution over actions.
+"""A policy's head: whether it is a critic's, and the recorded operations that compute it.
 
 A graph is plain data. Running one calls only the tensor operations that `is_replayable` admits, so a
 recording never runs code of its own.
@@ -9,12 +9,34 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cache
 from operator import attrgetter
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.distributions import Distribution
 from torch.nn.functional import pad
+
+_BOTH = re.compile(r"actor_?critic|policy_?value")
+_ACTOR = re.compile(r"actor|action(?!_?value)|policy|logit|(^|_)(pi|mu|mean)\d*($|_)")
+_CRITIC = re.compile(r"value|critic|baseline|(^|_)vf?\d*($|_)")
+_Q = re.compile(r"(^|_)qf?\d*($|_)")
+
+
+def role_of(name: str, outputs: int) -> Literal["actor", "critic"] | None:
+    """The role that a layer's name gives it. The innermost part of the name that has one decides."""
+    for part in reversed(re.split(r"[./]", _BOTH.sub("", name.lower()))):
+        if _Q.search(part):
+            return "critic" if outputs == 1 else "actor"  # A Q-value for each action picks actions.
+        if _CRITIC.search(part):
+            return "critic"
+        if _ACTOR.search(part):
+            return "actor"
+    return None
+
+
+def is_value_head(name: str, outputs: int) -> bool:
+    return role_of(name, outputs) == "critic"
+
 
 FAMILIES: dict[str, list[tuple[str, ...]]] = {
     "Categorical": [("logits",), ("probs",)],

@@ -1,6 +1,6 @@
-"""The plain step loop, and what it shares with `scan`: one cuBLAS product a step."""
+"""The backends that run a cell in plain torch: the step loop, and the cell's own parallel forms."""
 
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -20,11 +20,11 @@ from rnncheck.backends.protocol import (
 from rnncheck.backends.reference import untimed_loop
 from rnncheck.backends.runner import compiled
 from rnncheck.cells.inputs import LayerInputs, State, Tensors
-from rnncheck.cells.protocol import PLAIN, Layer, Products
+from rnncheck.cells.protocol import PLAIN, Bilinear, Layer, Products
 from rnncheck.cells.stack import checkpointed_loop, loop, run_stack, unroll
 from rnncheck.formats.flags import pinned_cublas
 from rnncheck.formats.matmul import Product
-from rnncheck.formats.modes import EAGER, EXACT, TF32, Execution
+from rnncheck.formats.modes import EAGER, EXACT, TF32, UNCOMPILED, Execution
 
 
 class _PinnedLinear(torch.autograd.Function):
@@ -110,9 +110,41 @@ def _compiled_loop(
     return unroll(step, layer.recurrence.prepare(layer.params, feed.inputs, products), feed)
 
 
-def implement(request: Request) -> Implementation:
+def step_loop(request: Request) -> Implementation:
     execution = request.execution
     if execution is not EAGER:
         return stepwise(request, "loop", partial(_compiled_loop, execution) if execution.compiled else loop)
     form = checkpointed_loop if request.recurrence.has_matrix_state else loop
     return stepwise(request, "loop", form if request.timed else partial(untimed_loop, form))
+
+
+@dataclass(frozen=True)
+class _InDtype(Products):
+    """A form's own products, with their operands in one dtype."""
+
+    dtype: torch.dtype
+
+    def apply(self, name: str, function: Bilinear, data: Tensor, weight: Tensor) -> Tensor:
+        return function(data.to(self.dtype), weight.to(self.dtype))
+
+
+def parallel_form(name: str, request: Request) -> Implementation:
+    """The implementation of the cell's form of this name."""
+    mode, recurrence = request.mode, request.recurrence
+    if (form := recurrence.forms().get(name)) is None:
+        raise Unsupported(f"{recurrence.name} has no {name} form")
+    request.need_execution(UNCOMPILED, "parallel forms are audited eagerly")
+    request.need_hardware(mode.library)
+    arithmetic = dict.fromkeys(recurrence.input_products + form.products, mode.library)
+    if arithmetic and mode.allows_tf32 and not request.on_gpu:
+        model = ArithmeticModel.of(dict.fromkeys(arithmetic, Product.all_in(mode.library)))
+        found = predicted(request, model, arithmetic, form=form)
+    else:
+        rollout = partial(run_stack, partial(form, products=_InDtype(request.dtype)))
+        found = Implementation(
+            rollout, arithmetic, request.dtype, mode.allows_tf32, substitution(mode), form=form
+        )
+    return with_one_mode(replace(found, chunk=form.chunk, same_as=("parallel", name, mode.library)), request)
+
+
+chunk, log_scan = partial(parallel_form, "chunk"), partial(parallel_form, "log-scan")
