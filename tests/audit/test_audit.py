@@ -55,6 +55,7 @@ def test_with_no_gpu_rows_are_emulated_untimed_and_say_what_ran():
     assert not any(row.wrong or row.mismatch for row in rows.values())
 
 
+@pytest.mark.slow
 def test_the_speech_model_drifts_as_on_an_h100(shared, device):
     files = {"weights": shared / "data/silero_lstm.safetensors", "inputs": shared / "data/speech.npz"}
     report = own_audit(
@@ -66,6 +67,7 @@ def test_the_speech_model_drifts_as_on_an_h100(shared, device):
     assert report.workloads[0].interval_over == "inputs"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("cell", ["gru", "lstm"])
 def test_chaos_is_inconclusive_and_one_step_figures_stand(cell):
     report = audit(
@@ -91,6 +93,7 @@ def test_chaos_is_inconclusive_and_one_step_figures_stand(cell):
     assert report.rows[0].rel_error > 0.1 > 1e-6 > report.rows[0].step_rel_error
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("scale", [30, 1e3, 1e6, 1e38])
 @pytest.mark.parametrize("cell", ["gru", "lstm"])
 def test_huge_weights_get_no_backend_blamed(cell, scale):
@@ -101,6 +104,7 @@ def test_huge_weights_get_no_backend_blamed(cell, scale):
     assert report.gate.exit_code != 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "sizes",
     [

@@ -8,6 +8,7 @@ from rnncheck.render.terminal import plain
 from tests.support import audit, by, drawn_module, own_audit
 
 
+@pytest.mark.slow
 def test_autocasts_weight_cache_ruins_long_gradients(device):
     executions = "autocast,autocast-nocache,func-grad"
     options = {"regime": "default", "cells": "gru", "hidden": 32, "steps": 2048, "reset_prob": 0}
@@ -22,6 +23,7 @@ def test_autocasts_weight_cache_ruins_long_gradients(device):
     assert "cache_enabled=False" in " ".join(plain(report).split())
 
 
+@pytest.mark.slow
 def test_compiled_code_keeps_fp32_between_operations(device):
     rnn = drawn_module("gru", 8, 32, "long-memory")
     rnn.bias_ih_l0.data[32:64] += 2
@@ -42,6 +44,7 @@ def test_compiled_code_keeps_fp32_between_operations(device):
     assert "emulate_precision_casts" in plain(report)
 
 
+@pytest.mark.slow
 def test_vmap_shows_the_dtypes_that_ran(device):
     rows = by(
         audit(backends="loop", modes="ieee,bf16", executions="eager,vmap", device=device.type),
@@ -53,6 +56,7 @@ def test_vmap_shows_the_dtypes_that_ran(device):
     assert rows["bf16", "eager"].output_dtype == "bfloat16"
 
 
+@pytest.mark.slow
 def test_what_is_not_supported_is_a_row_with_a_reason():
     report = audit(backends="scan,cudnn,triton", modes="ieee,bf16", executions="autocast,vmap", steps=8)
     ran = [(row.backend, row.mode, row.execution) for row in report.rows if row.status == "ok"]

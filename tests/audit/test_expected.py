@@ -111,7 +111,7 @@ def test_a_linear_cell_allows_both_forms_and_tells_rounding_from_a_fault():
     assert "rel_error" in rows["clamped"].unexplained
     narrow = rows["narrow-decode"]
     assert narrow.excess_figure in ("decode_error", "handover_error") and narrow.decode_error > 1e-3
-    assert "in calls of one step" in narrow.excess_cause and not narrow.unexplained
+    assert narrow.excess_cause == "decode keeps the state in bf16" and not narrow.unexplained
 
 
 @pytest.mark.slow

@@ -32,6 +32,7 @@ def test_on_the_users_weights_it_is_their_audit_at_four_times_the_steps():
     assert short.long_growth == pytest.approx(whole.curve_rel_error[-1] / whole.curve_rel_error[4])
 
 
+@pytest.mark.slow
 def test_it_moves_no_other_figure_and_only_its_own_limit_judges_it():
     options = {"backends": "loop,triton", "modes": "bf16", "max_rel_error": 1e-2}
     without, with_it = (audit(**options, long_episode=each) for each in (False, True))

@@ -71,7 +71,10 @@ def stopped(folder, number, *arguments, once="pids"):
     """The exit code of a program that gets this signal when its workers run and the file `once` exists."""
     (pids := folder / "pids").touch()
     variables = os.environ | {"PYTHONPATH": str(ROOT)}
-    program = subprocess.Popen([sys.executable, "-c", *arguments], cwd=folder, env=variables)
+    # A shell's background job ignores SIGINT, and so would its children.
+    heed_sigint = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)
+    command = [sys.executable, "-c", *arguments]
+    program = subprocess.Popen(command, cwd=folder, env=variables, preexec_fn=heed_sigint)
     try:
         assert soon(lambda: len(pids.read_text().split()) == 4 and (folder / once).exists(), 200)
         assert all(map(is_running, pids.read_text().split()))

@@ -6,6 +6,7 @@ from rnncheck.audit.survey import survey
 from tests.support import python
 
 
+@pytest.mark.slow
 def test_with_no_gpu_it_says_what_is_emulated_and_what_overrides_what():
     variables = {"CUDA_VISIBLE_DEVICES": "", "TORCHRL_RNN_PRECISION": " Fast", "NVIDIA_TF32_OVERRIDE": "0"}
     done = python("-m", "rnncheck", "device-info", "--probe", "--json", "-", COLUMNS="80", **variables)
@@ -26,6 +27,7 @@ def test_with_no_gpu_it_says_what_is_emulated_and_what_overrides_what():
     assert "Backends and modes" in done.stderr and max(map(len, done.stderr.splitlines())) <= 80
 
 
+@pytest.mark.slow
 def test_by_default_it_fills_one_screen_and_imports_no_optional_library():
     done = python("-X", "importtime", "-m", "rnncheck", "device-info", COLUMNS="80")
     lines = done.stdout.splitlines()

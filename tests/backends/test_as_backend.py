@@ -77,6 +77,7 @@ FORMS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("function", "options"), FORMS.values(), ids=FORMS)
 def test_each_signature_computes_the_cell(function, options):
     network, feed = awkward("gated-delta", stored=True, sizes=SIZES)

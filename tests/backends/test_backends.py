@@ -61,6 +61,7 @@ def test_the_reference_is_float64_at_full_size_too(cell):
     assert_matches(found, reference(network, feed, CPU, cotangent), 1e-12)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("limit", [cudnn.MAX_STEPS, 4])
 @pytest.mark.parametrize("seed", range(25))
 def test_packing_and_chunking_for_cudnn_change_nothing(seed, limit, monkeypatch):
@@ -71,6 +72,7 @@ def test_packing_and_chunking_for_cudnn_change_nothing(seed, limit, monkeypatch)
     )
 
 
+@pytest.mark.slow
 @cells
 @pytest.mark.parametrize("layout", LAYOUTS)
 @pytest.mark.parametrize("backend", ["scan", "loop", "cudnn", "triton"])
@@ -79,6 +81,7 @@ def test_outputs_states_and_gradients(backend, cell, layout, device):
     assert_matches(run(backend, *inputs, device), oracle(*inputs), tolerance(backend, device))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("layout", ["plain", "both-ways"])
 @pytest.mark.parametrize("backend", ["scan", "loop", "cudnn"])
 @pytest.mark.parametrize(
@@ -91,6 +94,7 @@ def test_elman_and_projected_cells(options, backend, layout, device):
     assert_matches(run(backend, *inputs, device), oracle(*inputs), tolerance(backend, device))
 
 
+@pytest.mark.slow
 @cells
 @pytest.mark.parametrize("layout", ["plain", "resets", "deep-stored"])
 @pytest.mark.parametrize("backend", ["torchrl-pad", "torchrl-scan"])
@@ -104,6 +108,7 @@ def test_torchrl_agrees_on_resets_and_stored_states(backend, cell, layout, devic
     assert_matches(run(backend, *inputs, device), expected, tolerance(backend, device))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("backend", "cell"), [("torchrl-pad", "lstm"), ("torchrl-scan", "gru")])
 def test_torchrl_holds_every_check(backend, cell, device):
     pytest.importorskip("torchrl")
@@ -129,11 +134,13 @@ def test_one_row_of_five_steps_with_a_reset_at_three(backend, device):
     )
 
 
+@pytest.mark.slow
 def test_two_compiled_layers_of_scan_have_right_gradients(device):
     inputs = case("gru", layers=2)
     assert_matches(run("scan", *inputs, device, execution="compile"), oracle(*inputs), FP32)
 
 
+@pytest.mark.slow
 def test_scan_floods_no_log():
     done = python(
         "-m",

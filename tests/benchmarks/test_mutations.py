@@ -46,6 +46,7 @@ def test_the_command_streams_its_trials_and_sums_them_up(tmp_path):
     assert done.returncode == 0 and "2 of 2 trials" in done.stdout
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "seed"),
     [
@@ -72,6 +73,7 @@ def test_a_noisy_draw_hides_no_fault(name, seed):
     assert run_trial("planted", seed, name, modes="bf16", cells="gru", long_episode=False).by_a_check
 
 
+@pytest.mark.slow
 def test_a_baseline_sees_the_step_weights_gradient_behind_a_worse_one():
     name = "precision, against a baseline: backward products coarser"
     assert run_trial("regressions", 9, name, modes="bf16", cells="gru").problem is None
@@ -82,6 +84,7 @@ def chaotic(fault, cell, mode, seed):
     return audit(FAULTS[fault].backend, SIZES | options)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(3))
 @pytest.mark.parametrize(
     ("fault", "check"),
@@ -95,10 +98,12 @@ def test_a_check_that_chaos_blinds_is_not_called_held(fault, check, seed):
     assert chaotic(fault, "gru", "bf16", seed).rows[0].checks[check] != "held"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(3))
 def test_a_brief_call_shows_the_gradient_that_chaos_hides(seed):
     assert chaotic("gradients: negated through the final state", "lstm", "bf16", seed).rows[0].wrong
 
 
+@pytest.mark.slow
 def test_dropout_does_not_pass_as_the_noise_of_large_gates():
     assert chaotic("equations: dropout left on", "gru", "ieee", 0).gate.status != "pass"

@@ -27,6 +27,7 @@ def no_rows(monkeypatch):
     monkeypatch.setattr(run, "audit_case", lambda *_: 1 / 0)
 
 
+@pytest.mark.slow
 def test_compare_writes_every_format_and_gate_agrees_with_it(cli):
     outputs = "--json r.json --csv r.csv --markdown r.md --junit r.xml"
     result = cli(f"compare {TINY} --backends loop,triton --modes IEEE,tf32 --max-rel-error 1e-5 {outputs}")
@@ -49,6 +50,7 @@ def test_compare_writes_every_format_and_gate_agrees_with_it(cli):
     assert cli("report r.json --markdown -").stdout_bytes == Path("r.md").read_bytes()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("options", ["--cells gru", "--cells min-gru --regime long-memory --reset-prob 0.01"])
 def test_the_next_command_means_the_same_workload(cli, options):
     def workload(line):
@@ -78,6 +80,7 @@ def test_json_on_stdout_is_alone_there_even_if_a_backend_prints(cli, monkeypatch
     assert "chatty_backend" not in sys.modules
 
 
+@pytest.mark.slow
 def test_a_baseline_passes_a_repeat_and_catches_a_real_change(cli):
     line = f"compare {TINY} --backends triton --modes ieee"
     assert cli(f"{line} --json old.json").exit_code == 0
@@ -155,6 +158,7 @@ def test_init_never_replaces_a_file_unasked(cli):
     assert Path("rnncheck.toml").read_text() == cli("init -").stdout
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("line", "spared"),
     [

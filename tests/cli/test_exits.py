@@ -69,6 +69,7 @@ def test_a_run_that_ends_with_no_report_sets_the_earlier_one_aside(cli, audit_ra
     assert Report.load("r.json.stale") == earlier
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("line", "code", "message"),
     [
@@ -98,6 +99,7 @@ def test_a_closed_pipe(line, code):
     assert "Traceback" not in result.stderr
 
 
+@pytest.mark.slow
 def test_sigterm_keeps_the_finished_rows_and_stdout_holds_only_the_json(tmp_path):
     (tmp_path / "noisy.py").write_text(
         "import ctypes, os, time\n"

@@ -24,6 +24,7 @@ def output(cli, monkeypatch, tmp_path):
     return run
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("example", "product"), [("block_gru", "gates.weight"), ("lru", "write.weight")])
 def test_the_commands_in_the_examples(output, example, product):
     ieee, tf32 = output(f"compare --cells examples.{example}:cell --modes ieee,tf32")["rows"]

@@ -65,6 +65,7 @@ def watch():
     return watch_sb3.WatchDrift(every=2, backends="triton", modes="tf32", grad=False, device="cpu")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("env", ["CartPole-v1", "Pendulum-v1"])
 def test_the_callback_logs_every_rollout_and_its_audits(env, tmp_path):
     model = small_ppo(env, tensorboard_log=str(tmp_path), verbose=1)

@@ -67,6 +67,7 @@ for caller in sys.argv[1:]:
 """
 
 
+@pytest.mark.slow
 def test_flags_are_pinned_and_come_back_whichever_way_they_were_set():
     done = python("-c", SCRIPT, *CALLERS, CUDA_VISIBLE_DEVICES="")
     seen = {(caller, pin): found for caller, pin, found in map(json.loads, done.stdout.splitlines())}

@@ -37,6 +37,7 @@ def test_every_number_of_a_row_is_a_metric_or_describes_one():
     assert [name for name in numbers if name not in METRICS and not name.endswith(DESCRIBING)] == []
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", METRICS)
 def test_a_spoiled_figure_fails_the_baseline_and_its_limit(cli, name):
     metric, figure = METRICS[name], FIGURES[name]

@@ -37,6 +37,7 @@ def recurrent(launches):
     return [(grid, kernel) for grid, kernel in launches if kernel.name in ("forward", "backward")]
 
 
+@pytest.mark.slow
 def test_kernels_in_the_interpreter():
     here = Path(__file__).parent
     done = subprocess.run(

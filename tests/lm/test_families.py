@@ -13,6 +13,7 @@ REFUSED = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", FAMILIES)
 def test_a_family_is_measured_or_refused(family):
     model, options = small(family), {"prompt_tokens": 9, "state_dtypes": "fp32,int8", "max_kl": 1}

@@ -1,5 +1,7 @@
 """The same formats in `compare`, on one layer."""
 
+import pytest
+
 import rnncheck
 from tests.linear import drawn
 from tests.reports import found
@@ -12,6 +14,7 @@ def chosen(report):
     return found(report, "recommendation")[0].rows[0].state_dtype
 
 
+@pytest.mark.slow
 def test_a_tiny_state_underflows_in_fp16_and_in_no_scaled_format():
     inputs = dict(drawn("mamba2", steps=48)[1].inputs)
     inputs["v"] = inputs["v"] * 1e-7
@@ -22,11 +25,13 @@ def test_a_tiny_state_underflows_in_fp16_and_in_no_scaled_format():
     assert chosen(report) == "bf16"
 
 
+@pytest.mark.slow
 def test_a_state_is_judged_by_what_it_adds_to_the_modes_error():
     report = rnncheck.compare(modes="bf16", state_dtypes="fp32,int16", error_budget=1e-3, **SMALL, **QUICK)
     assert report.rows[0].rel_error > 1e-3 and chosen(report) == "int16"
 
 
+@pytest.mark.slow
 def test_storing_less_often_costs_less_and_its_random_rounding_is_no_fault():
     options = {"modes": "ieee", "state_dtypes": "int8-sr", **SMALL, **QUICK}
     (often,), (seldom,) = (rnncheck.compare(state_every=every, **options).rows for every in (1, 16))

@@ -107,6 +107,7 @@ def test_masked_steps_are_skipped_whatever_they_hold(cell, device):
     assert_alike(found, outcome(theirs, x, state, row_by_row))
 
 
+@pytest.mark.slow
 def test_a_cpu_module_compiles_whole_and_takes_torchs_transforms():
     ours, _ = pair("LSTM", "cpu")
     x = torch.randn(2, 3, INPUTS)
@@ -281,6 +282,7 @@ def test_a_bare_module_through_the_older_exporter(name):
     torch.testing.assert_close(exported(nn.swap(copy.deepcopy(theirs)), (x,)), tree_leaves(theirs(x)))
 
 
+@pytest.mark.slow
 @devices
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("dynamo", [False, True])

@@ -78,6 +78,7 @@ def test_the_sb3_policy_trains_as_sb3s_own_with_one_call_per_minibatch(example, 
     torch.testing.assert_close(theirs.policy.state_dict(), ours.policy.state_dict(), rtol=0, atol=0)
 
 
+@pytest.mark.slow
 def test_a_swapped_sb3_policy_survives_a_resume(tmp_path):
     algorithm = pytest.importorskip("sb3_contrib").RecurrentPPO
     options = {"n_steps": 8, "batch_size": 8, "n_epochs": 1, "policy_kwargs": {"lstm_hidden_size": 5}}

@@ -67,6 +67,7 @@ def test_a_fixed_shift_is_all_bias(head, given):
     assert share_of_bias(shifted, network(head), given) == pytest.approx(1, abs=0.05)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("format", [TF32, BF16], ids=lambda format: format.name)
 def test_truncation_is_mostly_bias_and_nearest_is_not(head, given, format):
     assert 0.75 < share_of_bias(network(head, "truncate", format), network(head), given) < 1.1

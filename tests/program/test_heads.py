@@ -85,6 +85,7 @@ def audit(monkeypatch):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", HEADS)
 def test_the_figure_is_that_of_the_programs_own_head(audit, tmp_path, name):
     policy = Policy()
@@ -94,6 +95,7 @@ def test_the_figure_is_that_of_the_programs_own_head(audit, tmp_path, name):
     assert report.rows[0].policy_kl == pytest.approx(policy.kl_by_hand(HEADS[name]), rel=2e-3)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("cell", "layers", "read"),
     [
@@ -119,6 +121,7 @@ def test_only_the_choice_that_is_drawn_from_counts(audit):
     assert row.policy_kl == pytest.approx(policy.kl_by_hand(HEADS["a mask"]), rel=2e-3)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("head", "read", "reason"),
     [

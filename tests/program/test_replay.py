@@ -118,6 +118,7 @@ class Loop:
         return recorded.program(contents, name).replay
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("style", STYLES)
 @pytest.mark.parametrize("observations", ["continuous", "discrete"])
 @pytest.mark.parametrize("autocast", [False, True])
@@ -140,6 +141,7 @@ CAUSES = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("style", ["stepwise", "padded"])
 @pytest.mark.parametrize("fault", CAUSES)
 @pytest.mark.parametrize("autocast", [False, True])

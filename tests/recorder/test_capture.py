@@ -60,6 +60,7 @@ def test_stepping_becomes_one_rollout_with_resets(tmp_path, replay, kind, mode):
     assert is_recording(recording) and is_recording(tmp_path / "rollout") and input_width(recording) == 3
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:rnncheck.capture. (most steps|all)", "ignore:LSTM with projections")
 @pytest.mark.parametrize("seed", range(60))
 def test_any_mix_of_calls_replays_what_the_model_output(replay, seed):
@@ -96,6 +97,7 @@ def test_any_mix_of_calls_replays_what_the_model_output(replay, seed):
     assert_close(replay(network, feed)[valid][ours], torch.cat(outputs)[theirs])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(24))
 def test_rnnchecks_own_modules_with_their_resets(replay, seed):
     draw = random.Random(seed)

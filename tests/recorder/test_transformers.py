@@ -141,6 +141,7 @@ def test_another_family_is_not_said_to_have_no_recurrence(family):
         pass
 
 
+@pytest.mark.slow
 def test_rounding_starts_where_prefill_ended():
     model, _ = mamba2()
     recording, _, feed = captured(model, tokens(2, 200) % 32)

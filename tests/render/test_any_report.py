@@ -69,6 +69,7 @@ def random_report(rng):
     return judge(report(*rows.values(), workload=workload), error_budget=rng.choice([None, None, 1e-3]))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(12))
 def test_every_format_renders(seed, monkeypatch):
     # Each plot is drawn. Laying it out and saving it is matplotlib's work, and takes most of the time.

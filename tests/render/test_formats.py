@@ -95,6 +95,7 @@ def test_users_text_stays_text(text):
     assert json.loads(formats.render(made, "json"))["rows"][0]["backend"] == text
 
 
+@pytest.mark.slow
 def test_the_page_is_self_contained_leads_with_the_verdict_and_keeps_text_as_text():
     text = ODD[1] + ODD[2] + ODD[4]
     page = Page(formats.render(odd_report(text), "html"))

@@ -43,6 +43,7 @@ def test_the_main_table_with_excess_still_fits_80_columns():
     assert "expected" in terminal.plain(made, 80) and "(continued)" not in terminal.plain(made, 80)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("metric", METRICS.values(), ids=METRICS)
 def test_every_metric_is_shown_and_a_headline_one_without_details(metric):
     made = report(row(**timed(1) | {metric.field.replace("*", "h"): 0.0777}))

@@ -97,6 +97,7 @@ def test_a_gaussians_mean_and_width_are_not_confused():
     assert row.changed_actions is None
 
 
+@pytest.mark.slow
 def test_a_distribution_is_found_wherever_the_step_returns_it():
     x = torch.randn(8, 16, 8)
     alone, paired, keyed = (under_autocast(kind, x) for kind in ("categorical", "with a value", "in a dict"))
@@ -105,6 +106,7 @@ def test_a_distribution_is_found_wherever_the_step_returns_it():
     assert under_autocast("bernoulli", x).ratio_spread > 0
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["two choices", "one-hot", "beta", "correlated", "squashed"])
 def test_other_distributions_have_torchs_divergence(kind):
     x, outputs = torch.randn(8, 16, 8), []
@@ -128,6 +130,7 @@ def test_other_distributions_have_torchs_divergence(kind):
     assert row.policy_part == "whole" and 0 <= row.bias_spread <= row.ratio_spread
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["masked", "masked by infinity"])
 def test_a_masked_action_drowns_no_figure(kind):
     x = torch.randn(8, 16, 8)
@@ -136,6 +139,7 @@ def test_a_masked_action_drowns_no_figure(kind):
     assert masked.rel_error == pytest.approx(absent.rel_error, rel=0.2)
 
 
+@pytest.mark.slow
 def test_a_fault_behind_a_mask_is_caught():
     def stepping(keeps):
         def backend(module, x, h, resets, mode):
@@ -160,6 +164,7 @@ def test_a_distribution_of_another_family_is_pointed_to_a_head():
         cell_of("laplace")
 
 
+@pytest.mark.slow
 def test_a_tensor_is_taken_for_logits_only_when_that_is_asked():
     x = torch.randn(8, 16, 8)
     assert under_autocast("logits", x).ratio_spread is None
@@ -200,6 +205,7 @@ def test_a_limit_on_actions_cannot_pass_on_a_value_head():
     assert gate.status == "inconclusive" and "a value head has no actions" in gate.findings[0].message
 
 
+@pytest.mark.slow
 def test_the_whole_policy_in_the_docs():
     page = (Path(__file__).parents[3] / "docs/auditing.md").read_text(encoding="utf-8")
     names = {"rnncheck": rnncheck, "torch": torch, "nn": nn, "Categorical": Categorical}

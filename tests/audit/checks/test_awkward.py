@@ -17,6 +17,7 @@ def fed(inputs, weights=RNN, **options):
     return own_audit(weights=weights, inputs=inputs, layout="batch-first", **{"backends": "loop", **options})
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("function", "words"),
     [
@@ -31,6 +32,7 @@ def test_a_fault_that_the_first_steps_do_not_show_is_still_wrong(function, words
     assert report.gate.exit_code == 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("stored", [False, True])
 def test_ignored_resets_are_found_at_step_0_and_behind_stored_states(stored):
     resets, states = torch.zeros(4, 64, dtype=torch.bool), {"h0": torch.ones(4, 16), "c0": torch.ones(4, 16)}
@@ -63,6 +65,7 @@ GARBAGE = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", GARBAGE)
 @pytest.mark.parametrize("mode", ["ieee", "bf16"])
 def test_garbage_is_not_taken_for_a_known_mistake(kind, mode):
@@ -71,6 +74,7 @@ def test_garbage_is_not_taken_for_a_known_mistake(kind, mode):
     assert not any("so it is" in note for note in row.check_notes.values())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("factor", [-1, 0.3, 2])
 def test_far_off_outputs_never_hold_the_equations(factor):
     """From a zero state, bf16's rounding of these gates could itself cause such an error."""
@@ -78,6 +82,7 @@ def test_far_off_outputs_never_hold_the_equations(factor):
     assert row.wrong and row.checks["equations"] != "held"
 
 
+@pytest.mark.slow
 def test_large_inputs_hide_no_fault_in_silence():
     def zeros(rnn, x, state, resets, mode):
         y, final = faults.right(rnn, x, state, resets, mode)
@@ -88,6 +93,7 @@ def test_large_inputs_hide_no_fault_in_silence():
     assert "would not be noticed" in coarse.note
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("inputs", "weights"), [(1, 1000), (1e-6, 1)])
 def test_sizes_far_from_one_fail_no_right_backend(inputs, weights):
     scaled = {name: weight.detach() * weights for name, weight in RNN.named_parameters()}
@@ -133,6 +139,7 @@ def test_a_time_major_module_with_inputs_that_could_be_either_is_refused():
         own_audit(weights=torch.nn.GRU(8, 4), inputs=X.transpose(0, 1))
 
 
+@pytest.mark.slow
 def test_int8_sums_that_saturate_under_a_dynamic_scale_are_no_leak():
     pytest.importorskip("onnxruntime")
     options = {"backends": "onnxruntime", "modes": "int8", "batch": 8, "hidden": 32, "input_size": 32}

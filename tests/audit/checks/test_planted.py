@@ -14,6 +14,7 @@ def one(function, **options):
     return report.rows[0], report.gate.exit_code
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("regime", ["default", "long-memory", "chaotic"])
 @pytest.mark.parametrize(
     ("name", "words"),
@@ -32,12 +33,14 @@ def test_a_wrong_computation_is_named_and_fails(name, words, regime):
     assert code == 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("function", [faults.right, faults.in_two_halves, faults.lstm()])
 def test_right_backends_pass_whatever_their_bits(function):
     row, code = one(function, max_rel_error=1e-6, max_grad_error=1e-5)
     assert (code, row.wrong, row.mismatch, row.repeat_noise) == (0, None, None, 0)
 
 
+@pytest.mark.slow
 def test_truncation_is_drift_with_a_cause():
     row, code = one(faults.truncating, modes="tf32", hidden=64, batch=16)
     assert (row.products["ih"].rounding, row.products["hh"].rounding, row.products["hh"].bits) == (
@@ -50,6 +53,7 @@ def test_truncation_is_drift_with_a_cause():
     assert "truncates to 10 bits" in one(faults.truncating)[0].mismatch
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("nearest", [False, True])
 @pytest.mark.parametrize(("operand", "bits"), [("data", 4), ("weights", 7), ("data", 13), ("weights", 18)])
 def test_the_probe_finds_any_width_on_either_operand(operand, bits, nearest):
@@ -68,6 +72,7 @@ def test_a_rounding_of_no_known_kind_is_called_unknown():
     assert one(faults.lstm(data=upward), no_grad=True)[0].products["hh"].rounding == "unknown"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("mode", "before", "after"),
     [
@@ -84,6 +89,7 @@ def test_the_baseline_catches_a_regression(mode, before, after, tmp_path):
     assert one(after, modes=mode, baseline=tmp_path / "old.json")[1] == 1
 
 
+@pytest.mark.slow
 def test_plain_scan_fails_exactly_where_torch_loses_its_gradients():
     row, code = one(faults.plain_scan, cells="gru", max_grad_error=1e-4)
     assert row.rel_error < 1e-5
@@ -116,6 +122,7 @@ def raising(error):
     return backend
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("function", "status", "words"),
     [
@@ -136,6 +143,7 @@ def test_a_failure_costs_its_own_row_and_never_passes(function, status, words):
     assert report.gate.exit_code in (1, 3)
 
 
+@pytest.mark.slow
 def test_a_function_is_found_in_the_working_directory(tmp_path):
     (tmp_path / "mine.py").write_text("from tests.backends.faults import late_reset as kernel\n")
     options = [

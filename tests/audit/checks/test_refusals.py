@@ -42,6 +42,7 @@ def test_refusing_short_calls_hides_no_fault(backend, steps):
     assert code == 1 and "wrong" in row.wrong
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("in_decode", [False, True])
 def test_a_linear_kernel_must_go_on_from_its_cached_state(in_decode):
     def forgetful(module, x, state, resets, mode):
@@ -51,6 +52,7 @@ def test_a_linear_kernel_must_go_on_from_its_cached_state(in_decode):
     assert code == 1 and row.checks["split" if in_decode else "initial_state"] == "violated"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("mode", ["ieee", "bf16"])
 def test_later_gates_that_change_earlier_roundings_are_reported_and_fail_nothing(mode):
     def rescaled(x, at):

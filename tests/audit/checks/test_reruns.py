@@ -35,6 +35,7 @@ def test_noise_at_the_level_of_fp32_costs_no_reruns(mode):
     assert row.reruns == {}
 
 
+@pytest.mark.slow
 def test_repeatable_and_chaotic_rows_are_not_rerun():
     assert one(Kernel(), modes="bf16").rows[0].reruns == {}
     (row,) = one(RANDOM, regime="chaotic", steps=96, hidden=32, no_grad=True).rows
@@ -50,6 +51,7 @@ def test_a_random_rows_reruns_cover_every_draw_and_are_saved(tmp_path):
     assert row.reruns["rel_error"] == pytest.approx([row.rel_error] * RERUNS, rel=0.5)
 
 
+@pytest.mark.slow
 def test_a_baseline_catches_coarser_random_rounding_in_the_backward_pass_alone(tmp_path):
     (row,) = one(random_backward(10), json=tmp_path / "old.json").rows
     assert (row.repeat_noise, len(row.reruns["grad_rel_error"])) == (0, RERUNS)
@@ -68,11 +70,13 @@ def test_a_nan_in_a_rerun_counts():
     assert (row.status, row.rel_error is None) == ("nonfinite", False)
 
 
+@pytest.mark.slow
 def test_noise_does_not_hide_a_fault_late_in_the_rollout():
     faulty = replace(RANDOM, carry=lambda state, at: state * (at.step != 139))
     assert "of the rollout" in one(faulty, steps=150, no_grad=True).rows[0].wrong
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["operands rounded at random", "int8 with a dynamic scale"])
 def test_noise_in_the_outputs_does_not_excuse_dropout_in_the_gradients(name):
     def dropped(grad):

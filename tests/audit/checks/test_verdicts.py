@@ -19,6 +19,7 @@ def said(report):
     return " ".join(str(report).split())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("fault", "check", "words"),
     [
@@ -48,6 +49,7 @@ def test_a_fault_violates_its_own_check_and_is_named_in_bf16(fault, check, words
     assert words in row.check_notes[check] and words in row.wrong
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("mode", ["ieee", "bf16"])
 def test_a_right_backend_holds_every_check(mode):
     row, _ = one(Kernel(), modes=mode, layers=2)
@@ -62,6 +64,7 @@ def test_what_the_workload_never_does_informs_and_fails_nothing():
     assert row.long_rel_error < 1e-5  # The long episode is one call, and needs no carried state.
 
 
+@pytest.mark.slow
 def test_a_detached_final_state_is_named_and_fails_only_its_own_limit():
     detached = UNUSUAL["a detached final state"].backend
     row, report = one(detached, max_grad_error=1e-5)
@@ -89,6 +92,7 @@ def test_a_final_state_that_may_have_run_through_padding_never_passes_its_limit(
     assert (told.gate.status, told.rows[0].checks["padding"]) == ("pass", "held")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("bits", [7, 10])
 @pytest.mark.parametrize("cell", ["gru", "lstm"])
 def test_stochastic_rounding_is_a_reading_of_its_own(cell, bits):
@@ -97,6 +101,7 @@ def test_stochastic_rounding_is_a_reading_of_its_own(cell, bits):
     assert row.wrong is None
 
 
+@pytest.mark.slow
 def test_a_cell_state_that_sticks_in_fp16_is_drift_and_is_mentioned():
     rnn = torch.nn.LSTM(1, 8, batch_first=True)
     with torch.no_grad():
@@ -109,6 +114,7 @@ def test_a_cell_state_that_sticks_in_fp16_is_drift_and_is_mentioned():
     assert "final c" in said(report)
 
 
+@pytest.mark.slow
 def test_gradients_that_vanish_in_fp16_and_gates_that_saturate_accuse_no_one():
     deep = audit(backends="loop", modes="fp16", cells="gru", layers=6, steps=16, reset_prob=None)
     weights, inputs = torch.nn.LSTM(8, 16, batch_first=True), torch.randn(4, 32, 8) * 1e6
@@ -116,6 +122,7 @@ def test_gradients_that_vanish_in_fp16_and_gates_that_saturate_accuse_no_one():
     assert [report.rows[0].wrong for report in (deep, saturated)] == [None, None]
 
 
+@pytest.mark.slow
 def test_batch_invariance_is_measured():
     def one_value_at_a_time(rnn, x, state, resets, mode):
         outputs = []
@@ -139,6 +146,7 @@ def test_a_crash_on_planted_resets_is_inconclusive_if_the_workload_has_resets():
     assert codes == [3, 0]
 
 
+@pytest.mark.slow
 def test_activations_that_are_saved_in_bf16_are_drift():
     options = {"batch": 2, "steps": 40, "hidden": 4, "reset_prob": 0.03, "seed": 88309}
     row, report = one(UNUSUAL["activations saved in bf16"].backend, **options)
@@ -177,6 +185,7 @@ def gated_attention(decay=torch.exp, reset_decay=-torch.inf):
     return backend
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("mode", ["ieee", "bf16"])
 def test_a_linear_cells_planted_inputs_keep_their_range_and_show_a_wrong_decay(mode):
     options = {"cells": "mamba2", "input_size": None, "modes": mode, "no_grad": True}

@@ -71,6 +71,7 @@ def users_int8(fault=None):
     return {"mine": backend}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("fault", [None, "resets", "rows"])
 def test_a_fault_is_still_caught_in_int8(fault):
     (row,) = audit(cells="gru", backends=users_int8(fault), reset_prob=0.1, **DRAWN | {"steps": 12}).rows
@@ -107,6 +108,7 @@ def test_a_bidirectional_rnn_is_not_streamed():
     assert row.status == "ok" and "bidirectional" in row.reasons["stream_rel_error"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("culprit", ["weights", "activations"])
 def test_explain_names_the_operand_that_has_the_outlier(tmp_path, culprit):
     module, x = seeded(nn.LSTM, 8, 8), torch.randn(2, 32, 8)
@@ -126,6 +128,7 @@ def test_explain_names_the_operand_that_has_the_outlier(tmp_path, culprit):
     assert ("its own scale" in found.remedy[0]) == (culprit == "weights")
 
 
+@pytest.mark.slow
 def test_every_module_is_audited_and_the_most_fragile_is_first():
     layers = {name: seeded(nn.GRU, 8, 8) for name in ("first", "fragile", "last")}
     with torch.no_grad():
@@ -175,6 +178,7 @@ if "no VNNI" in (found.row.note or ""):
 """
 
 
+@pytest.mark.slow
 def test_sums_that_saturate_are_drift_and_are_explained(tmp_path):
     pytest.importorskip("torch.ao.quantization")
     old_cpu = {"FBGEMM_ENABLE_INSTRUCTIONS": "AVX2", "ONEDNN_MAX_CPU_ISA": "AVX2"}

@@ -21,6 +21,7 @@ def explained(**options):
     return explanations, " ".join(text.getvalue().split())
 
 
+@pytest.mark.slow
 def test_a_tf32_kernel_between_fp32_products_is_blamed(device):
     (found,), text = explained(
         backends="triton",
@@ -51,6 +52,7 @@ def test_it_says_when_the_model_does_not_explain():
     assert "does not explain the measurement" in text
 
 
+@pytest.mark.slow
 def test_the_accumulator_is_what_a_split_mode_loses(device):
     (found,), _ = explained(
         backends="triton",
@@ -70,6 +72,7 @@ def test_a_16_bit_loop_loses_most_by_its_storage():
     assert (found.explained, found.blamed) == (True, "16-bit storage")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("options", "words"),
     [

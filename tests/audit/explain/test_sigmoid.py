@@ -23,6 +23,7 @@ def explained(backend, **options):
     return found, " ".join(sentences(found))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("cell", ["gru", "lstm"])
 def test_a_sigmoid_that_rounds_down_is_found_and_accounts_for_the_drift(cell):
     found, text = explained(

@@ -45,6 +45,7 @@ def test_correct_kernels_raise_no_alarm():
     assert not said(report, "not_finite") and not said(report, "rounding")
 
 
+@pytest.mark.slow
 def test_a_bf16_state_drifts_from_prefill_with_age_and_is_blamed():
     long = {"steps": 512, "reset_prob": 0.0}
     report, wide, narrow = audit("mamba2", "loop", state_dtypes="fp32,bf16", **long)
@@ -66,6 +67,7 @@ def test_a_state_that_a_kernel_rounds_itself_is_found_and_blamed():
     assert found.explained and found.blamed == "state's storage"
 
 
+@pytest.mark.slow
 def test_stochastic_rounding_stands_beside_nearest():
     report, nearest, stochastic = audit("mamba2", "loop", state_dtypes="fp16,fp16-sr", error_budget=1e-2)
     assert report.gate.status == "pass" and stochastic.repeat_noise and not nearest.repeat_noise
@@ -75,12 +77,14 @@ def test_stochastic_rounding_stands_beside_nearest():
     assert said(report, "recommendation")[0]["dtype"] == "fp16" and not stochastic.rounded_inputs
 
 
+@pytest.mark.slow
 def test_the_probe_names_a_decay_that_passes_through_bf16():
     found = explained("gla", f"{__name__}:decay_in_bf16")
     assert found.row.rounded_inputs == {"decay": "bf16"}
     assert found.explained and found.blamed == "input rounding" and found.remedy[0] == "keep decay in fp32"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("state_dtypes", [None, "bf16-sr"])
 def test_the_probe_names_a_beta_that_passes_through_bf16_in_decode_alone(state_dtypes):
     kernels = server(prefiller(), decoder(beta=through_bf16))
@@ -89,6 +93,7 @@ def test_the_probe_names_a_beta_that_passes_through_bf16_in_decode_alone(state_d
     assert any("beta passes through bf16" in each.get("inputs", "") for each in said(report, "rounding"))
 
 
+@pytest.mark.slow
 def test_steep_decays_overflow_a_chunk_and_fail_a_baseline(tmp_path):
     slow = {"regime": "long-memory"}
     audit("mamba2", {"mine": prefiller()}, json=tmp_path / "old.json", **slow)
@@ -113,6 +118,7 @@ def test_correlated_keys_blow_up_an_inverse():
     assert report.gate.status == "fail" and "correlated keys" in row.wrong
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("fault", "checks"),
     [

@@ -27,6 +27,7 @@ def shared(x):
     return {name: x[name][:, :, ::2].repeat_interleave(2, 2) for name in "qk"}
 
 
+@pytest.mark.slow
 def test_heads_that_come_repeated_stay_shared_in_every_call_and_gradient():
     inputs = dict(drawn("gated-delta", steps=24, sizes=Sizes(1, 4, 4))[1].inputs)
 
@@ -40,6 +41,7 @@ def test_heads_that_come_repeated_stay_shared_in_every_call_and_gradient():
     assert report.gate.status == "pass" and report.rows[0].grad_rel_error < 1e-5
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("tiles", [False, True])
 def test_key_heads_reach_a_kernel_as_they_are(tiles):
     def spread(x):
@@ -51,6 +53,7 @@ def test_key_heads_reach_a_kernel_as_they_are(tiles):
     assert "it tiles the heads" in row.wrong if tiles else row.wrong is None
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("cell", ["kda", "rwkv7", "mamba1"])
 def test_no_call_leaves_the_domain(cell, monkeypatch):
     recurrence, seen = type(drawn(cell)[0].recurrence), []
@@ -89,6 +92,7 @@ def test_a_kernel_that_overflows_passes_within_its_domain():
     assert report.gate.status == "pass" and max(row.corner_errors.values()) < 1e-4
 
 
+@pytest.mark.slow
 def test_sums_that_lose_their_order_overflow_in_one_corner(monkeypatch):
     def in_a_tree(values, axis):
         for reach in (1, 2, 4, 8, 16):
@@ -118,6 +122,7 @@ def test_a_clamped_beta_is_named():
     assert row.rel_error < 1e-6 and row.corner_mistakes == {"betas above 1": "it clamps beta to 1"}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("given", "returned"), [(True, True), (True, False), (False, True)])
 def test_a_transposed_state_is_named(given, returned):
     def kernel(module, x, state, *rest):

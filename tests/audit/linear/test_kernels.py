@@ -67,6 +67,7 @@ STATELESS = ("initial_state", "output_final_state", "cu_seqlens")
 GRADIENTS = {"gradients", "reset_gradients", "state_gradients"}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("kernel", "lost"),
     [
@@ -91,12 +92,14 @@ def ignoring(option):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("option", ["scale", "initial_state", "output_final_state", "cu_seqlens"])
 def test_an_argument_that_is_accepted_and_ignored_is_caught(option):
     report, row = audit(as_backend(ignoring(option)), no_grad=True, reset_prob=0.0)
     assert report.gate.status == "fail" and row.wrong.startswith(f"it accepts {option} and ignores it")
 
 
+@pytest.mark.slow
 def test_a_backward_pass_that_drops_the_final_states_gradient_fails_unless_that_is_meant():
     kernel = altered(chunked, after=lambda y, final: (y, final.detach()))
     (failed, row), (passed, _) = (audit(as_backend(kernel, state_gradients=each)) for each in (True, False))
@@ -104,6 +107,7 @@ def test_a_backward_pass_that_drops_the_final_states_gradient_fails_unless_that_
     assert "the final S is detached" in row.wrong and row.failing_call
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("without", [("initial_state",), STATELESS])
 def test_a_wrong_decode_kernel_fails_whatever_its_prefill_lacks(without):
     decode = altered(step, before=lambda given: {"g": given["g"].exp().bfloat16().float().log()})
@@ -115,6 +119,7 @@ def masks_after_exp(given):
     return {"g": given["g"] + torch.where(given["g"] > 0, (-8 * given["g"]).exp(), 0)}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("prefill", "decode", "words"),
     [
@@ -134,6 +139,7 @@ def test_the_corners_reach_decode_and_the_backward_pass(prefill, decode, words):
         assert_no_drift(cells="gated-delta", backends=backend, regime="long-memory", **SMALL | {"heads": 1})
 
 
+@pytest.mark.slow
 def test_a_failure_comes_with_the_smallest_call_which_inputs_repeats():
     backend = as_backend(partial(chunked, carry=torch.zeros_like))
     with pytest.raises(AssertionError, match=r"B=1, T=17, K=8, V=6, .*from one chunk of 16 steps") as failure:

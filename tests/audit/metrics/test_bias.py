@@ -42,6 +42,7 @@ def test_truncation_is_bias_and_rounding_to_nearest_is_not():
     assert rows["bf16"].ratio_spread > rows["tf32"].ratio_spread
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("rounding", "least", "most"), [("nearest", 0, 0.25), ("truncate", 0.8, 1)])
 def test_a_format_coarser_than_bf16_gets_a_wider_jitter(rounding, least, most):
     row = rows_of(backends={"mine": rounding_gru(rounding, 4)}, modes="bf16")["bf16"]

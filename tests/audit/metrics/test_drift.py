@@ -37,6 +37,7 @@ def test_intervals_cover_the_truth_95_times_in_100(samples):
     assert np.mean(covered) == pytest.approx(0.95, abs=0.015)
 
 
+@pytest.mark.slow
 def test_intervals_over_weight_draws_do_not_call_rounding_biased():
     rows = [
         audit(backends="triton", modes="tf32-rn", draws=4, seed=s, no_grad=True, steps=16).rows[0]

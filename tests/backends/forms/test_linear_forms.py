@@ -32,6 +32,7 @@ def worst_in_float64(backend, network, feed, with_gradients=True):
     return np.max(list(errors(found, network, feed, cotangent).values()))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("stored", [False, True])
 @pytest.mark.parametrize(("cell", "backend"), FORMS)
 def test_a_form_equals_the_step(cell, backend, stored):

@@ -36,6 +36,7 @@ ON_AN_H100 = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("cell", MATRIX_CELLS)
 def test_emulated_chunks_err_as_an_h100_did(cell):
     network, feed = drawn(cell, batch=2, steps=1024, sizes=REAL)

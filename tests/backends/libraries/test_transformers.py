@@ -17,6 +17,7 @@ pytest.importorskip("transformers")
 each_cell = pytest.mark.parametrize("cell", ["mamba2", "gated-delta", "mamba1"])
 
 
+@pytest.mark.slow
 @each_cell
 def test_prefill_is_our_step(cell, device):
     network, feed = awkward(cell, stored=True)

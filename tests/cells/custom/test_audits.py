@@ -38,6 +38,7 @@ def stepping(start=0.0, after=lambda h: h):
     return backend
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "kind", ["closure", "no-weights", "complex", "learned-start", "scalar-state", "categorical"]
 )
@@ -101,6 +102,7 @@ def test_a_backend_must_reset_to_the_initial_state():
     assert zeros.wrong and not right.wrong
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("weights", ["the same", "new"])
 def test_a_baseline_catches_a_loss_of_precision(tmp_path, weights):
     cell, baseline = cell_of("closure"), tmp_path / "baseline.json"

@@ -9,9 +9,9 @@ from torch.nn import functional
 from torch.testing import assert_close
 
 from rnncheck import as_cell
-from rnncheck.backends import forms as loop
 from rnncheck.backends import scan
 from rnncheck.backends.emulation import ArithmeticModel, emulation
+from rnncheck.backends.forms import step_loop
 from rnncheck.backends.protocol import Request, Unsupported
 from rnncheck.backends.reference import reference, run_plainly
 from rnncheck.backends.runner import Cotangent, Runner
@@ -33,9 +33,9 @@ def case(cell):
     return network, feed, Cotangent(draw_cotangent((BATCH, LENGTH, network.output_size), 0))
 
 
-def run(backend, network, feed, cotangent, mode="ieee", execution="eager", device=CPU):
+def run(implement, network, feed, cotangent, mode="ieee", execution="eager", device=CPU):
     request = Request(MODES[mode], MODES[mode], device, network, BATCH, True, EXECUTIONS[execution])
-    implementation = backend.implement(request)
+    implementation = implement(request)
     return Runner(implementation, request, network, feed).run(
         None if implementation.no_gradients else cotangent
     )
@@ -100,7 +100,7 @@ def test_each_mode_and_execution_has_the_error_of_its_format(kind):
     truth = reference(network, feed, CPU, cotangent)
 
     def worst(*row):
-        return worst_error(run(loop, network, feed, cotangent, *row), truth)
+        return worst_error(run(step_loop, network, feed, cotangent, *row), truth)
 
     assert worst("ieee") < 3e-6 and worst("ieee", "func-grad-outside") < 3e-6
     assert (2e-5 < worst("tf32") < 5e-3) == bool(cell.step_products)
@@ -114,10 +114,11 @@ def test_each_mode_and_execution_has_the_error_of_its_format(kind):
         assert (1e-3 < worst("bf16", execution) < 1e-1) == is_narrow
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["closure", "no-weights", "complex", "learned-start", "categorical"])
 def test_scan(kind, device):
     network, feed, cotangent = case(as_cell(*STEPS[kind]()))
-    result = run(scan, network, feed, cotangent, device=device)
+    result = run(scan.implement, network, feed, cotangent, device=device)
     assert worst_error(result, reference(network, feed, device, cotangent)) < 3e-6
     assert bool(result.grads) == (kind not in ("no-weights", "complex"))
 
@@ -125,7 +126,7 @@ def test_scan(kind, device):
 @pytest.mark.parametrize("kind", ["loose-tensors", "no-weights", "learned-start"])
 def test_vmap(kind):
     network, feed, cotangent = case(as_cell(*STEPS[kind]()))
-    result = run(loop, network, feed, cotangent, execution="vmap")
+    result = run(step_loop, network, feed, cotangent, execution="vmap")
     assert worst_error(result, reference(network, feed, CPU, cotangent)) < 3e-6
 
 
@@ -140,7 +141,7 @@ def test_torchs_cells_equal_the_built_in_ones(kind, parts):
         assert_close(*([r.y, *r.state, *r.grads.values()] for r in results), rtol=0, atol=tolerance)
 
     assert_same(lambda network: reference(network, feed, CPU, cotangent), 1e-13)
-    assert_same(lambda network: run(loop, network, feed, cotangent, "tf32"), 2e-6)
+    assert_same(lambda network: run(step_loop, network, feed, cotangent, "tf32"), 2e-6)
 
 
 def test_a_reset_restores_the_example_state_row_by_row():
@@ -176,7 +177,7 @@ def test_tf32_rounds_the_operands_however_the_product_is_spelled(spelling):
     cell = as_cell(lambda x, h: product(x, weight), torch.zeros(2, X), torch.zeros(2, X))
     network, feed, _ = case(cell)
     assert cell.step_products == ("weight",)
-    assert error(run(loop, network, feed, None, "tf32").y, rounded(feed.x) @ rounded(weight)) < 2e-7
+    assert error(run(step_loop, network, feed, None, "tf32").y, rounded(feed.x) @ rounded(weight)) < 2e-7
 
 
 @pytest.mark.parametrize("kind", ["normed", "no-weights", "scalar-state", "categorical"])
@@ -184,7 +185,7 @@ def test_the_model_that_explain_uses_is_near_a_real_bf16_run(kind):
     network, feed, _ = case(as_cell(*STEPS[kind]()))
     products = dict.fromkeys(network.recurrence.step_products, Product.all_in(MODES["bf16"].library))
     model = ArithmeticModel(tuple(products.items()), torch.bfloat16, torch.bfloat16)
-    results = run_plainly(emulation(model), network, feed, CPU), run(loop, network, feed, None, "bf16")
+    results = run_plainly(emulation(model), network, feed, CPU), run(step_loop, network, feed, None, "bf16")
     emulated, real = (error(result.y, reference(network, feed, CPU).y) for result in results)
     assert emulated == pytest.approx(real, rel=0.25)
 
@@ -196,7 +197,7 @@ def test_a_product_that_is_not_intercepted_is_never_shown_as_emulated():
         )
 
     with pytest.raises(Unsupported, match="not emulated"):
-        run(loop, *case(as_cell(*plain(step))), "tf32")
+        run(step_loop, *case(as_cell(*plain(step))), "tf32")
 
 
 CASTS = {
