@@ -28,22 +28,25 @@ class Vectors(NamedTuple):
 
 class Projection(NamedTuple):
     x: Any  # [N, I], for N = T·B
-    w_ih: Any
-    gates: Any  # [N, WIDTH]
+    w_ih: Any  # one for each direction
+    gates: Any  # [D, N, WIDTH]
 
 
 class Gradients(NamedTuple):
-    """The buffers of the `gradients` kernel. The last five are results, and None where unwanted."""
+    """The buffers of the `gradients` kernel. The last five are results, and None where unwanted.
 
-    d_gates: Any  # [N, 4·H], in the planes of `cells.cell_backward`
+    The weights and their gradients come as one tensor for each direction.
+    """
+
+    d_gates: Any  # [D, N, 4·H], in the planes of `cells.cell_backward`
     x: Any
     entered: Any
     w_ih: Any
-    dx: Any
-    dw_ih: Any
-    dw_hh: Any
-    db_ih: Any
-    db_hh: Any
+    dx: Any = None
+    dw_ih: Any = None
+    dw_hh: Any = None
+    db_ih: Any = None
+    db_hh: Any = None
 
 
 class Folded(NamedTuple):
@@ -83,9 +86,11 @@ def products(
     FORMAT: tl.constexpr,
     ROUNDING: tl.constexpr,
     CHUNK: tl.constexpr,
+    starts: tl.tuple = None,
 ) -> tl.tuple:
     """The dot products of the K values behind each pointer on the left with those of each of `rights`.
 
+    The sums begin at zero, or at `starts`.
     An fp16 split scales whole vectors, as the streamed plan does, and so has that plan's bits.
     """
     scaled: tl.constexpr = FORMAT == "fp16" and ROUNDING == "split"
@@ -94,6 +99,8 @@ def products(
     for index in tl.static_range(len(rights)):
         right_peaks += (_peaks(rights[index], K, 0, 2 * CHUNK) if scaled else 0,)
         totals += (tl.zeros([left.start.shape[0], rights[index][0].shape[1]], tl.float32),)
+    if starts is not None:
+        totals = starts
     for first in range(0, K, CHUNK):
         across = first + tl.arange(0, CHUNK)[None, :]
         down = first + tl.arange(0, CHUNK)[:, None]
@@ -126,6 +133,18 @@ def _tile(number: tl.tensor, WIDTH: tl.constexpr, ROWS: tl.constexpr, COLUMNS: t
     return top + tl.arange(0, ROWS)[:, None], left + tl.arange(0, COLUMNS)[None, :]
 
 
+@triton.jit
+def _own(by_direction: tl.tuple) -> tl.tensor:
+    """The tensor of this program's direction, which is the grid's third axis."""
+    return tl.where(tl.program_id(2) == 0, by_direction[0], by_direction[len(by_direction) - 1])
+
+
+@triton.jit
+def _own_rows(buffer: tl.tensor, N: tl.tensor, WIDTH: tl.constexpr) -> tl.tensor:
+    """The start of this program's direction in a [D, N, WIDTH] buffer."""
+    return buffer + tl.program_id(2).to(tl.int64) * N * WIDTH
+
+
 @triton.jit(do_not_specialize=["N"])
 def project(
     io: Projection,
@@ -142,17 +161,18 @@ def project(
     """A tile of the input product. With TRANSPOSED, `io.w_ih` is [I, WIDTH], which suits multiply-adds."""
     row, line = _tile(tl.program_id(0), WIDTH, ROWS, COLUMNS)
     x = Vectors(io.x + row * INPUTS, row < N, 1)
+    w_ih = _own(io.w_ih)
     if TRANSPOSED:
-        weights = Vectors(io.w_ih + line, line < WIDTH, WIDTH)
+        weights = Vectors(w_ih + line, line < WIDTH, WIDTH)
     else:
-        weights = Vectors(io.w_ih + line.to(tl.int64) * INPUTS, line < WIDTH, 1)
+        weights = Vectors(w_ih + line.to(tl.int64) * INPUTS, line < WIDTH, 1)
     total = products(x, (weights,), INPUTS, FORMAT, ROUNDING, CHUNK)[0]
-    tl.store(io.gates + row * WIDTH + line, total, (row < N) & (line < WIDTH))
+    tl.store(_own_rows(io.gates, N, WIDTH) + row * WIDTH + line, total, (row < N) & (line < WIDTH))
 
 
 @triton.jit
 def _weight_gradient(
-    result: tl.tensor,
+    results: tl.tuple,
     d_gates: tl.tensor,
     data: tl.tensor,
     number: tl.tensor,
@@ -168,13 +188,13 @@ def _weight_gradient(
     CHUNK: tl.constexpr,
 ) -> None:
     """A tile of d_gatesᵀ·data, for data [N, SIZE]."""
-    if result is not None:
+    if results is not None:
         line, column = _tile(number, SIZE, ROWS, COLUMNS)
         live = line < GATES * H
-        planes = Vectors(d_gates + _plane_of(line, PERIOD, H, GATES), live, 4 * H)
+        planes = Vectors(_own_rows(d_gates, N, 4 * H) + _plane_of(line, PERIOD, H, GATES), live, 4 * H)
         columns = Vectors(data + column, column < SIZE, SIZE)
         total = products(planes, (columns,), N, FORMAT, ROUNDING, CHUNK)[0]
-        tl.store(result + line * SIZE + column, total, live & (column < SIZE))
+        tl.store(_own(results) + line * SIZE + column, total, live & (column < SIZE))
 
 
 @triton.jit
@@ -188,16 +208,17 @@ def _bias_gradients(
     io: Gradients, line: tl.tensor, N: tl.tensor, H: tl.constexpr, GATES: tl.constexpr
 ) -> None:
     """Store the biases' gradients at `line`, which counts through all four planes."""
+    d_gates = _own_rows(io.d_gates, N, 4 * H)
     sums = tl.zeros([128, line.shape[0]], tl.float32)
     for first in range(0, N, 128):
         row = first + tl.arange(0, 128)[:, None]
-        sums += tl.load(io.d_gates + row * (4 * H) + line[None, :], (row < N) & (line[None, :] < 4 * H), 0.0)
+        sums += tl.load(d_gates + row * (4 * H) + line[None, :], (row < N) & (line[None, :] < 4 * H), 0.0)
     total = tl.sum(sums, 0)
     turn: tl.constexpr = (4 - GATES) * H
     if io.db_ih is not None:
-        tl.store(io.db_ih + (line + GATES * H - turn) % (GATES * H), total, line < GATES * H)
+        tl.store(_own(io.db_ih) + (line + GATES * H - turn) % (GATES * H), total, line < GATES * H)
     if io.db_hh is not None:
-        tl.store(io.db_hh + line - turn, total, (line >= turn) & (line < 4 * H))
+        tl.store(_own(io.db_hh) + line - turn, total, (line >= turn) & (line < 4 * H))
 
 
 @triton.jit
@@ -215,13 +236,15 @@ def _input_gradient(
     if io.dx is not None:
         row, column = _tile(number, INPUTS, INPUT_ROWS, INPUT_COLUMNS)
         total = tl.zeros([INPUT_ROWS, INPUT_COLUMNS], tl.float32)
-        for first in range(0, GATES * H, CHUNK):
-            across = first + tl.arange(0, CHUNK)[None, :]
-            down = first + tl.arange(0, CHUNK)[:, None]
-            plane = _plane_of(across, GATES * H, H, GATES)
-            left = tl.load(io.d_gates + row * (4 * H) + plane, (row < N) & (across < GATES * H), 0.0)
-            right = tl.load(io.w_ih + down * INPUTS + column, (column < INPUTS) & (down < GATES * H), 0.0)
-            total = add_product(left, right, total, FORMAT, ROUNDING)
+        for direction in tl.static_range(len(io.w_ih)):
+            d_gates, w_ih = io.d_gates + (row + direction * N) * (4 * H), io.w_ih[direction]
+            for first in range(0, GATES * H, CHUNK):
+                across = first + tl.arange(0, CHUNK)[None, :]
+                down = first + tl.arange(0, CHUNK)[:, None]
+                plane = _plane_of(across, GATES * H, H, GATES)
+                left = tl.load(d_gates + plane, (row < N) & (across < GATES * H), 0.0)
+                right = tl.load(w_ih + down * INPUTS + column, (column < INPUTS) & (down < GATES * H), 0.0)
+                total = add_product(left, right, total, FORMAT, ROUNDING)
         tl.store(io.dx + row * INPUTS + column, total, (row < N) & (column < INPUTS))
 
 
@@ -244,15 +267,17 @@ def gradients(
     """The gradients of x, W_ih, W_hh and the biases in one launch. Programs take tiles in that order."""
     number = tl.program_id(0)
     if number < dx_end:
-        _input_gradient(io, number, N, INPUTS, H, GATES, FORMAT, ROUNDING, CHUNK)
+        if tl.program_id(2) == 0:
+            _input_gradient(io, number, N, INPUTS, H, GATES, FORMAT, ROUNDING, CHUNK)
     elif number < ih_end:
         _weight_gradient(
             io.dw_ih, io.d_gates, io.x, number - dx_end, N,
             INPUTS, GATES * H, H, GATES, FORMAT, ROUNDING, ROWS, COLUMNS, CHUNK,
         )  # fmt: skip
     elif number < hh_end:
+        entered = None if io.entered is None else _own_rows(io.entered, N, H)
         _weight_gradient(
-            io.dw_hh, io.d_gates, io.entered, number - ih_end, N,
+            io.dw_hh, io.d_gates, entered, number - ih_end, N,
             H, 4 * H, H, GATES, FORMAT, ROUNDING, ROWS, COLUMNS, CHUNK,
         )  # fmt: skip
     else:
@@ -268,8 +293,12 @@ def fold(io: Folded, d_gates: tl.tensor, N: tl.tensor, WIDTH: tl.constexpr, FORM
     for first in tl.static_range(0, FOLD, 32):
         row = block * FOLD + first + tl.arange(0, 32)[:, None]
         here, live = row * WIDTH + column[None, :], (row < N) & (column[None, :] < WIDTH)
-        values = tl.load(d_gates + here, live, 0.0)
+        values = tl.load(_own_rows(d_gates, N, WIDTH) + here, live, 0.0)
         sums += values
         if io.narrow is not None:
-            tl.store(io.narrow + here, operand(values, 0, FORMAT, "nearest")[0], live)
-    tl.store(io.sums + block * WIDTH + column, tl.sum(sums, 0), column < WIDTH)
+            tl.store(_own_rows(io.narrow, N, WIDTH) + here, operand(values, 0, FORMAT, "nearest")[0], live)
+    tl.store(
+        _own_rows(io.sums, tl.num_programs(0), WIDTH) + block * WIDTH + column,
+        tl.sum(sums, 0),
+        column < WIDTH,
+    )

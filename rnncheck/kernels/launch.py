@@ -1,5 +1,6 @@
 """From a plan to kernel launches: grids, scratch memory, and what runs when a launch is refused."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -8,7 +9,7 @@ from torch import Tensor
 from triton.runtime.errors import OutOfResources
 
 from rnncheck.formats.modes import BF16, FP16, Arithmetic
-from rnncheck.kernels import direct, plans, resident, rowwise, single, stationary, streamed, tiles
+from rnncheck.kernels import direct, padding, plans, resident, rowwise, single, stationary, streamed, tiles
 from rnncheck.kernels.plans import Plan, Problem, ceil_div
 from rnncheck.kernels.products import INTERPRETED
 from rnncheck.kernels.steps import Backward, Forward
@@ -21,16 +22,26 @@ _LAST_RESORT = Plan("streamed", 16, 16, 32, 4, 2)
 if not INTERPRETED:
     for _plan in (rowwise, stationary, streamed, resident, single):
         _ = _plan.forward.cache_key, _plan.backward.cache_key
-    for _kernel in (tiles.pack, direct.project, direct.gradients, direct.fold, single.round_operands):
+    for _kernel in (
+        tiles.pack,
+        direct.project,
+        direct.gradients,
+        direct.fold,
+        single.round_operands,
+        padding.resize,
+    ):
         _ = _kernel.cache_key
 
 
 class Pass(NamedTuple):
+    """The forward or backward pass of one layer, in all its directions."""
+
     io: Forward | Backward
-    w_hh: Tensor
     problem: Problem
+    layer: int
+    """The place of its first direction along the first axis of the state."""
     scalars: tuple[int, ...]
-    """The kernel's scalar arguments: (B, T, save) forward, and (B, T) backward."""
+    """The kernel's last scalar arguments: (B, T, save) forward, and (B, T) backward."""
 
 
 _COMPILED: dict[tuple[Any, ...], Any] = {}
@@ -55,11 +66,11 @@ def _start(
     """
     if grid[0] == 0:
         return
-    absent = tuple([buffer is None for buffer in buffers])
+    counts = tuple([len(each) if type(each) is tuple else each is not None for each in buffers])
     wide = tuple([value >= 1 << 31 for value in scalars]) if max(scalars, default=0) >= 1 << 31 else ()
     device = buffers[0].get_device()
     tuning = (plan.warps, plan.stages, plan.rounds_ahead, *options.values())
-    key = (kernel.fn, constants, device, absent, wide, tuning)
+    key = (kernel.fn, constants, device, counts, wide, tuning)
     if compiled := _COMPILED.get(key):
         where = torch._C._cuda_getCurrentRawStream(device), compiled.function, compiled.packed_metadata
         compiled.run(*grid, *where, *_NO_HOOKS, buffers, *arguments, *scalars, *constants)
@@ -87,57 +98,80 @@ def _tiles(rows: int, columns: int, tile_rows: int, tile_columns: int) -> int:
 
 
 def project(io: direct.Projection, arithmetic: Arithmetic, plan: Plan) -> None:
-    width, inputs = io.w_ih.shape
+    width, inputs = io.w_ih[0].shape
     rows = io.x.numel() // inputs
     if plan.transposes:
-        io = io._replace(w_ih=io.w_ih.T.contiguous())
+        io = io._replace(w_ih=tuple([weight.T.contiguous() for weight in io.w_ih]))
+    grid = (_tiles(rows, width, plan.rows, plan.units), 1, len(io.w_ih))
     constants = (inputs, width, *_named(arithmetic), plan.rows, plan.units, plan.chunk, plan.transposes)
-    _start(
-        direct.project, (_tiles(rows, width, plan.rows, plan.units), 1, 1), plan, io, (), (rows,), constants
-    )
+    _start(direct.project, grid, plan, io, (), (rows,), constants)
 
 
 def gradients(io: direct.Gradients, arithmetic: Arithmetic, plan: Plan) -> None:
-    (width, inputs), (rows, planes) = io.w_ih.shape, io.d_gates.shape
+    (width, inputs), (directions, rows, planes) = io.w_ih[0].shape, io.d_gates.shape
     hidden = planes // 4
     dx_end = 0 if io.dx is None else _tiles(rows, inputs, direct.INPUT_ROWS.value, direct.INPUT_COLUMNS.value)
     ih_end = dx_end + (0 if io.dw_ih is None else _tiles(width, inputs, plan.rows, plan.units))
     hh_end = ih_end + (0 if io.dw_hh is None else _tiles(width, hidden, plan.rows, plan.units))
     end = hh_end + ceil_div(planes, direct.BIAS_TILE.value)
     constants = (inputs, hidden, width // hidden, *_named(arithmetic), plan.rows, plan.units, plan.chunk)
-    _start(direct.gradients, (end, 1, 1), plan, io, (), (rows, dx_end, ih_end, hh_end), constants)
+    _start(direct.gradients, (end, 1, directions), plan, io, (), (rows, dx_end, ih_end, hh_end), constants)
 
 
 def fold(d_gates: Tensor, arithmetic: Arithmetic) -> direct.Folded:
     """One pass over the gates' gradients, for both the biases and cuBLAS."""
-    (rows, planes), dtype = d_gates.shape, _operand_dtype(arithmetic)
-    grid = (ceil_div(rows, direct.FOLD.value), ceil_div(planes, direct.FOLD.value), 1)
+    (directions, rows, planes), dtype = d_gates.shape, _operand_dtype(arithmetic)
+    grid = (ceil_div(rows, direct.FOLD.value), ceil_div(planes, direct.FOLD.value), directions)
     narrow = d_gates.new_empty(d_gates.shape, dtype=dtype) if arithmetic.format in (FP16, BF16) else None
-    folded = direct.Folded(d_gates.new_empty((grid[0], planes)), narrow)
+    folded = direct.Folded(d_gates.new_empty((directions, grid[0], planes)), narrow)
     _start(direct.fold, grid, _LAST_RESORT, folded, (d_gates,), (rows,), (planes, arithmetic.format.name))
     return folded
 
 
-def step(work: Pass, plan: Plan, operands: single.Operands, projection: Arithmetic) -> None:
+def resize(tensors: Sequence[Any], changes: Sequence[padding.Change]) -> list[Any]:
+    """Copies of the tensors with more or fewer units. None passes through."""
+    results, copies = [], []
+    for tensor, change in zip(tensors, changes, strict=True):
+        results.append(None if tensor is None else tensor.new_empty(change.shape))
+        if tensor is not None and (lines := results[-1].numel() // change.new_columns):
+            copies.append((results[-1], tensor, tuple([2 * size + 1 for size in (lines, *change[1:])])))
+    for first in range(0, len(copies), padding.AT_ONCE):
+        group = copies[first : first + padding.AT_ONCE]
+        # Every launch has as many arguments, so that one compiled kernel serves them all.
+        targets, sources, sizes = zip(*group, *group[:1] * (padding.AT_ONCE - len(group)), strict=True)
+        grid = (ceil_div(max(sizes)[0] // 2, padding.LINES.value), len(group), 1)
+        _start(padding.resize, grid, _LAST_RESORT, targets, (sources, sizes), (), ())
+    return results
+
+
+def step(work: Pass, plan: Plan, x: Tensor, w_ih: Sequence[Tensor], projection: Arithmetic) -> None:
     """The single plan's forward pass, which alone takes x and not its product."""
-    problem, of_input = work.problem, (operands.w_ih.shape[1], *_named(projection))
-    if plan.rounds_ahead:
-        dtypes = [_operand_dtype(projection)] * 2 + [_operand_dtype(problem.arithmetic)] * 2
-        pairs = zip(operands, dtypes, strict=True)
-        rounded = single.Operands(*[each.new_empty(each.shape, dtype=dtype) for each, dtype in pairs])
-        grid = (ceil_div(max(map(Tensor.numel, operands)), single.ROUNDED_AT_ONCE.value), 4, 1)
-        constants = (*_constants(problem), *of_input)
-        _start(single.round_operands, grid, plan, rounded, (operands,), (problem.batch,), constants)
-        operands = rounded
-    _start(
-        single.forward,
-        (_tiles(problem.batch, problem.hidden, plan.rows, plan.units), 1, 1),
-        plan,
-        work.io,
-        (operands,),
-        work.scalars,
-        (*_constants(problem, plan.rows, plan.units, plan.chunk), *of_input, plan.rounds_ahead),
+    problem, of_input, states = work.problem, (x.shape[2], *_named(projection)), work.io.initial[0]  # type: ignore[union-attr]
+    grid = (_tiles(problem.batch, problem.hidden, plan.rows, plan.units), 1, 1)
+    tile = _constants(problem, plan.rows, plan.units, plan.chunk)
+    for direction, w_hh in enumerate(work.io.w_hh):
+        layer = work.layer + direction
+        operands = single.Operands(x, w_ih[direction], states, w_hh)
+        if plan.rounds_ahead:
+            operands = _rounded(operands, layer, problem, plan, projection)
+        constants = (*tile, *of_input, plan.rounds_ahead, plan.one_sum)
+        scalars = (layer, *work.scalars)
+        _start(single.forward, grid, plan, work.io, (operands,), scalars, constants, maxnreg=plan.registers)
+
+
+def _rounded(
+    operands: single.Operands, layer: int, problem: Problem, plan: Plan, projection: Arithmetic
+) -> single.Operands:
+    x, w_ih, _, w_hh = operands
+    shapes = x.shape, w_ih.shape, (problem.batch, problem.hidden), w_hh.shape
+    dtypes = [_operand_dtype(projection)] * 2 + [_operand_dtype(problem.arithmetic)] * 2
+    rounded = single.Operands(
+        *[x.new_empty(shape, dtype=dtype) for shape, dtype in zip(shapes, dtypes, strict=True)]
     )
+    grid = (ceil_div(max(map(Tensor.numel, rounded)), single.ROUNDED_AT_ONCE.value), 4, 1)
+    constants = (*_constants(problem), x.shape[2], *_named(projection))
+    _start(single.round_operands, grid, plan, rounded, (operands,), (layer, problem.batch), constants)
+    return rounded
 
 
 def run(work: Pass, plan: Plan) -> None:
@@ -155,40 +189,34 @@ def run(work: Pass, plan: Plan) -> None:
         _streamed(work, replace(_LAST_RESORT, chunk=chunk), alone=True)
 
 
+def _side_by_side(
+    kernel: Any, programs: int, work: Pass, plan: Plan, arguments: tuple[int, ...], *tile: int, **options: Any
+) -> None:
+    """Launch programs that share nothing, for all directions at once."""
+    grid, constants = (programs, 1, work.problem.directions), _constants(work.problem, *tile)
+    _start(kernel, grid, plan, work.io, arguments, (work.layer, *work.scalars), constants, **options)
+
+
 def _step_back(work: Pass, plan: Plan) -> None:
     problem = work.problem
-    grid = (_tiles(problem.batch, problem.hidden, plan.rows, plan.units), 1, 1)
-    constants = _constants(problem, plan.rows, plan.units, plan.chunk)
+    programs = _tiles(problem.batch, problem.hidden, plan.rows, plan.units)
     summed = problem.hidden if problem.needs_product else 0
-    _start(single.backward, grid, plan, work.io, (work.w_hh, summed), work.scalars, constants)
+    _side_by_side(single.backward, programs, work, plan, (summed,), plan.rows, plan.units, plan.chunk)
 
 
 def _row(work: Pass, plan: Plan) -> None:
-    problem = work.problem
-    strides = (1, problem.hidden) if problem.backward else (problem.hidden, 1)
-    _start(
-        rowwise.backward if problem.backward else rowwise.forward,
-        (problem.batch, 1, 1),
-        plan,
-        work.io,
-        (work.w_hh, *strides),
-        work.scalars,
-        _constants(problem, plan.units, plan.chunk),
+    batch, hidden = work.problem.batch, work.problem.hidden
+    kernel, strides = (
+        (rowwise.backward, (1, hidden)) if work.problem.backward else (rowwise.forward, (hidden, 1))
     )
+    _side_by_side(kernel, batch, work, plan, strides, plan.units, plan.chunk)
 
 
 def _resident(work: Pass, plan: Plan) -> None:
     problem = work.problem
-    _start(
-        resident.backward if problem.backward else resident.forward,
-        (ceil_div(problem.batch, plan.rows), 1, 1),
-        plan,
-        work.io,
-        (work.w_hh, problem.hidden) if problem.backward else (work.w_hh,),
-        work.scalars,
-        _constants(problem, plan.rows, plan.units, plan.pinned),
-        maxnreg=plan.registers,
-    )
+    kernel, stride = (resident.backward, (problem.hidden,)) if problem.backward else (resident.forward, ())
+    programs, tile = ceil_div(problem.batch, plan.rows), (plan.rows, plan.units, plan.pinned)
+    _side_by_side(kernel, programs, work, plan, stride, *tile, maxnreg=plan.registers)
 
 
 def _in_teams(
@@ -200,20 +228,22 @@ def _in_teams(
     members: int,
     teams: int,
     words: int,
+    word: torch.dtype = torch.int64,
+    directions: int = 1,
     constants: tuple[Any, ...] = (),
 ) -> None:
-    """Launch up to `teams` teams at a time until the batch is done, each with `words` of mail."""
+    """Launch up to `teams` teams for each direction at a time, each with `words` of mail."""
     problem = work.problem
     for first_row in range(0, problem.batch, teams * plan.rows):
         count = min(teams, ceil_div(problem.batch - first_row, plan.rows))
-        mail = work.w_hh.new_zeros(count * words, dtype=torch.int64)
+        mail = work.io.gates.new_zeros(count * directions * words, dtype=word)
         _start(
             kernel,
-            (members, count, 1),
+            (members, count, directions),
             plan,
             work.io,
             (*arguments, mail),
-            (first_row, *work.scalars),
+            (first_row, work.layer, *work.scalars),
             _constants(problem, plan.rows, plan.units, plan.chunk, *constants),
             # Without a limit, ptxas saves registers for occupancy, and sends loads out one after another.
             maxnreg=plan.registers,
@@ -224,16 +254,21 @@ def _in_teams(
 def _stationary(work: Pass, plan: Plan) -> None:
     problem = work.problem
     members = ceil_div(problem.hidden, plan.units)
+    teams = plans.limits_of(work.io.gates.device).processors * plan.per_sm // members
+    together = problem.directions if problem.directions * ceil_div(problem.batch, plan.rows) <= teams else 1
     width = ceil_div(problem.hidden, plan.chunk) * plan.chunk if problem.backward else plan.units
-    _in_teams(
-        stationary.backward if problem.backward else stationary.forward,
-        (work.w_hh, problem.hidden) if problem.backward else (work.w_hh,),
-        work,
-        plan,
-        members=members,
-        teams=plans.limits_of(work.w_hh.device).processors * plan.per_sm // members,
-        words=2 * members * plan.rows * width,
-    )
+    for direction in range(0, problem.directions, together):
+        _in_teams(
+            stationary.backward if problem.backward else stationary.forward,
+            (problem.hidden,) if problem.backward else (),
+            work._replace(layer=work.layer + direction) if direction else work,
+            plan,
+            members=members,
+            teams=teams,
+            words=2 * members * plan.rows * width,
+            word=torch.int64 if problem.backward or problem.arithmetic.products > 1 else torch.int32,
+            directions=together,
+        )
 
 
 def _pack(w_hh: Tensor, problem: Problem, plan: Plan) -> tiles.Packed:
@@ -253,29 +288,31 @@ def _pack(w_hh: Tensor, problem: Problem, plan: Plan) -> tiles.Packed:
 
 
 def _streamed(work: Pass, plan: Plan, alone: bool = False) -> None:
-    problem = work.problem
-    processors = 1 if alone else plans.limits_of(work.w_hh.device).processors * plan.per_sm
+    problem, like = work.problem, work.io.gates
+    processors = 1 if alone else plans.limits_of(like.device).processors * plan.per_sm
     count = ceil_div(problem.hidden, plan.product_units) * plan.splits
     room = max(1, processors // ceil_div(problem.batch, plan.rows))
-    members = count if plan.splits > 1 else ceil_div(count, ceil_div(count, room))
+    members = count if plan.splits > 1 or plan.held else ceil_div(count, ceil_div(count, room))
     relay = shares = None
     if plan.rounds_ahead:
         depth = problem.hidden * (problem.gates if problem.backward else 1)
-        relay = work.w_hh.new_empty((2, problem.batch, depth), dtype=_operand_dtype(problem.arithmetic))
+        relay = like.new_empty((2, problem.batch, depth), dtype=_operand_dtype(problem.arithmetic))
     if plan.splits > 1:
-        shares = work.w_hh.new_empty((plan.splits, problem.batch, problem.hidden))
-    packed = _pack(work.w_hh, problem, plan)
-    _in_teams(
-        streamed.backward if problem.backward else streamed.forward,
-        (packed, relay, shares) if problem.backward else (packed, relay),
-        work,
-        plan,
-        members=members,
-        # CUDA caps the second axis of a grid.
-        teams=processors // members if members > 1 else 65535,
-        words=16 + 2 * plan.rows,
-        constants=(plan.warps, plan.splits) if problem.backward else (plan.warps,),
-    )
+        shares = like.new_empty((plan.splits, problem.batch, problem.hidden))
+    constants = (plan.warps, plan.held, plan.pinned, plan.left)
+    for direction, w_hh in enumerate(work.io.w_hh):
+        packed = _pack(w_hh, problem, plan)
+        _in_teams(
+            streamed.backward if problem.backward else streamed.forward,
+            (packed, relay, shares) if problem.backward else (packed, relay),
+            work._replace(layer=work.layer + direction) if direction else work,
+            plan,
+            members=members,
+            # CUDA caps the second axis of a grid.
+            teams=processors // members if members > 1 else 65535,
+            words=16 + 2 * plan.rows,
+            constants=(*constants, plan.splits) if problem.backward else constants,
+        )
 
 
 _RUNNERS: dict[str, Any] = {

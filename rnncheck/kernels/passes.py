@@ -1,5 +1,9 @@
-"""A layer's forward and backward passes: buffers and cuBLAS around the fused kernels. No autograd here."""
+"""A stack's forward and backward passes: buffers and cuBLAS around the fused kernels. No autograd here.
 
+All layers and directions are one call, since small ones take the host longer than they take the GPU.
+"""
+
+from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NamedTuple
 
@@ -9,11 +13,10 @@ from torch import Tensor
 from rnncheck.cells.inputs import State
 from rnncheck.formats import flags
 from rnncheck.formats.modes import EXACT, Mode
-from rnncheck.kernels import launch, plans
+from rnncheck.kernels import launch, padding, plans
 from rnncheck.kernels.direct import Gradients, Projection
 from rnncheck.kernels.launch import Pass
 from rnncheck.kernels.plans import Problem
-from rnncheck.kernels.single import Operands
 from rnncheck.kernels.steps import Backward, Forward
 
 _STAY = nullcontext()
@@ -23,17 +26,26 @@ class Inputs(NamedTuple):
     """All that has a gradient, time-major. The gradients come back in this form too, None where unwanted."""
 
     x: Any
-    w_ih: Any
-    w_hh: Any
-    b_ih: Any
-    b_hh: Any
     h: Any
     c: Any
     stored: Any
     """The parts of the stored state, stacked: [S, T, B, H]."""
+    weights: Sequence[Any]
+    """W_ih, W_hh and any two biases of each layer and direction, in torch's order."""
 
 
-def _dense(tensor: Any) -> Any:
+class Settings(NamedTuple):
+    mode: Mode
+    """Its `kernel` is the arithmetic of the recurrent product, forward and backward."""
+    projection: Mode
+    """Its `library` is that of the input product and of the gradients of x and the weights."""
+    invariant: bool = False
+    layers: int = 1
+    directions: int = 1
+    dropout: float = 0.0
+
+
+def dense(tensor: Any) -> Any:
     """The tensor, contiguous and aligned: Triton compiles again for an odd address. None passes through."""
     if tensor is None or (tensor.is_contiguous() and tensor.data_ptr() % 16 == 0):
         return tensor
@@ -46,141 +58,239 @@ def _on(device: torch.device) -> AbstractContextManager[Any]:
     return _STAY if is_current else torch.cuda.device(device)
 
 
+def _of_layer(weights: Sequence[Any], layer: int, settings: Settings) -> tuple[Any, ...]:
+    """A layer's W_ih, W_hh, b_ih and b_hh: each as a tuple by direction, or None."""
+    size = len(weights) // settings.layers
+    own = weights[layer * size : (layer + 1) * size]
+    count = size // settings.directions
+    return own[0::count], own[1::count], *((own[2::4], own[3::4]) if count == 4 else (None, None))
+
+
+def _resized(
+    inputs: Inputs, more: Sequence[Any], settings: Settings, old: tuple[int, int], new: tuple[int, int]
+) -> tuple[Inputs, list[Any]]:
+    """`inputs`, and `more` states or outputs, with new numbers of input features and of hidden units."""
+    (old_inputs, old_hidden), (new_inputs, new_hidden) = old, new
+    x, *vectors = *inputs[:-1], *more
+    changes = [None if x is None else padding.of_vectors(x.shape, old_inputs, new_inputs)]
+    changes += [
+        None if each is None else padding.of_vectors(each.shape, old_hidden, new_hidden) for each in vectors
+    ]
+    first_layer = len(inputs.weights) // settings.layers
+    for index, weight in enumerate(inputs.weights):
+        reads_x = index < first_layer and index % (first_layer // settings.directions) == 0
+        columns = (old_inputs, new_inputs) if reads_x else (old_hidden, new_hidden)
+        changes.append(
+            None if weight is None else padding.of_weight(weight.shape, old_hidden, new_hidden, *columns)
+        )
+    x, h, c, stored, *rest = launch.resize([x, *vectors, *inputs.weights], changes)
+    return Inputs(x, h, c, stored, tuple(rest[len(more) :])), rest[: len(more)]
+
+
+_NOTHING = Inputs(None, None, None, None, ())
+
+
 def _cast(tensor: Tensor, projection: Mode) -> Tensor:
     return tensor.to(getattr(torch, projection.library.format.dtype)) if projection.is_16_bit else tensor
 
 
-def _product(a: Tensor, b: Tensor, shape: tuple[int, ...]) -> Tensor:
-    """a @ b in fp32. Autocast leaves calls with `out=` alone."""
-    result = a.new_empty(shape, dtype=torch.float32)
-    flat = result if len(shape) == 2 else result.flatten(0, -2)
-    if a.dtype == torch.float32:
-        torch.mm(a, b, out=flat)
-    elif a.is_cuda:
-        torch.mm(a, b, torch.float32, out=flat)
-    else:
-        torch.mm(a.float(), b.float(), out=flat)
-    return result
+def _product(a: Tensor, b: Tensor, result: Tensor, add: bool = False) -> Tensor:
+    """a @ b in fp32, stored in `result` or added to it. Autocast leaves calls with `out=` alone."""
+    operands: Any = (
+        (a, b) if a.dtype == torch.float32 else (a, b, torch.float32) if a.is_cuda else (a.float(), b.float())
+    )
+    return torch.addmm(result, *operands, out=result) if add else torch.mm(*operands, out=result)
 
 
-def _input_product(x: Tensor, w_ih: Tensor, problem: Problem, projection: Mode) -> Tensor:
+def _input_product(x: Tensor, w_ih: tuple[Tensor, ...], problem: Problem, projection: Mode) -> Tensor:
     steps, batch, inputs = x.shape
-    shape = (steps, batch, w_ih.shape[0])
-    plan = plans.for_input_product(problem, steps, inputs, projection.library, plans.limits_of(x.device))
-    if plan is None:
-        with flags.pinned_cublas(tf32=projection.allows_tf32):
-            return _product(_cast(x.flatten(0, 1), projection), _cast(w_ih, projection).T, shape)
-    gates = x.new_empty(shape)
-    launch.project(Projection(_dense(x), _dense(w_ih), gates), projection.library, plan)
+    rows = steps * batch
+    gates = x.new_empty((len(w_ih) * rows, problem.gates * problem.hidden))
+    if plan := plans.for_input_product(problem, steps, inputs, projection.library, plans.limits_of(x.device)):
+        launch.project(Projection(x, w_ih, gates), projection.library, plan)
+        return gates
+    flat = _cast(x.view(rows, inputs), projection)
+    with flags.pinned_cublas(tf32=projection.allows_tf32):
+        for weight, result in zip(w_ih, (gates,) if len(w_ih) == 1 else gates.tensor_split(2), strict=True):
+            _product(flat, _cast(weight, projection).T, result)
     return gates
 
 
 def _bytes(resets: Tensor | None) -> Tensor | None:
-    return None if resets is None else _dense(resets).view(torch.uint8)
+    return None if resets is None else dense(resets).view(torch.uint8)
 
 
 def forward(
-    inputs: Inputs, resets: Tensor | None, mode: Mode, projection: Mode, save: bool, invariant: bool
-) -> tuple[Tensor, State, tuple[Tensor, ...]]:
-    """y, the final state, and with `save` the three buffers that `backward` needs. `resets` is [B, T]."""
-    x, device = inputs.x, inputs.x.device
-    steps, batch, _ = x.shape
-    width, hidden = inputs.w_hh.shape
-    one_step = steps == 1 and inputs.stored is None
+    inputs: Inputs, resets: Tensor | None, settings: Settings, save: bool
+) -> tuple[Tensor, State, list[Any]]:
+    """y, the final state, and with `save` the buffers that `backward` needs. `resets` is [B, T].
+
+    A layer has three buffers. Its input and the mask of its dropout go before them, except in the first.
+    """
+    inputs = Inputs(*map(dense, inputs[:-1]), tuple(map(dense, inputs.weights)))  # type: ignore[call-arg]
+    sizes = inputs.x.shape[2], inputs.h.shape[-1]
+    padded = plans.padded_sizes(*sizes)
+    with _on(inputs.x.device):
+        if padded == sizes:
+            return _forward(inputs, _bytes(resets), settings, save)
+        inputs, _ = _resized(inputs, (), settings, sizes, padded)
+        y, final, buffers = _forward(inputs, _bytes(resets), settings, save)
+        _, (y, *parts) = _resized(_NOTHING, (y, *final), settings, padded, sizes)
+    return y, tuple(parts), buffers
+
+
+def _forward(
+    inputs: Inputs, resets: Tensor | None, settings: Settings, save: bool
+) -> tuple[Tensor, State, list[Any]]:
+    x, h, c, stored, weights = inputs
+    mode, projection, invariant, layers, directions, dropout = settings
+    (steps, batch, _), (width, hidden) = x.shape, weights[1].shape
+    one_step = steps == 1 and stored is None
     mixed = projection.library.format != mode.kernel.format
     arithmetic = plans.for_any_batch(mode.kernel, hidden) if invariant else mode.kernel
-    problem = Problem(width // hidden, batch, hidden, arithmetic, False, one_step, invariant, True, mixed)
-    plan = plans.choose(problem, plans.limits_of(device))
-    initial = (_dense(inputs.h),) if inputs.c is None else (_dense(inputs.h), _dense(inputs.c))
-    final = tuple([x.new_empty(part.shape) for part in initial])
-    given = (_dense(inputs.b_ih), _dense(inputs.b_hh), _bytes(resets), _dense(inputs.stored), initial, final)
-    w_hh, scalars = _dense(inputs.w_hh), (batch, steps, int(save))
-    with _on(device):
-        if plan.kind == "single":
-            y = x.new_empty((1, batch, hidden))
-            # Without `save` the kernel touches none of the three, so y can stand in.
-            gates, extra, entered = (
-                [x.new_empty((1, batch, n)) for n in (width, hidden, hidden)] if save else [y] * 3
-            )
-            work = Pass(Forward(gates, extra, entered, y, *given), w_hh, problem, scalars)
-            launch.step(
-                work, plan, Operands(_dense(x), _dense(inputs.w_ih), initial[0], w_hh), projection.library
-            )
+    problem = Problem(
+        width // hidden, batch, hidden, arithmetic, False, one_step, invariant, True, mixed, directions
+    )
+    plan = plans.choose(problem, plans.limits_of(x.device))
+    initial = (h,) if c is None else (h, c)
+    final = tuple([x.new_empty(h.shape) for _ in initial])
+    rows, buffers = directions * steps * batch, []
+    for layer in range(layers):
+        if layer:
+            x, mask = torch.native_dropout(x, dropout, True) if dropout else (x, None)
+            buffers += (x, mask) if save else ()
+        w_ih, *others = _of_layer(weights, layer, settings)
+        y = x.new_empty((steps, batch, directions * hidden))
+        if plan.kind != "single":
+            gates = _input_product(x, w_ih, problem, projection)
         else:
-            gates = _input_product(x, inputs.w_ih, problem, projection)
-            y = x.new_empty((steps, batch, hidden))
-            entered = x.new_empty((steps if save else 2, batch, hidden))
-            extra = x.new_empty(entered.shape) if save else entered
-            launch.run(Pass(Forward(gates, extra, entered, y, *given), w_hh, problem, scalars), plan)
-    return y, final, (gates, extra, entered) if save else ()
+            gates = x.new_empty((rows, width)) if save else y
+        if save:
+            extra, entered = x.new_empty((rows, hidden)), x.new_empty((rows, hidden))
+            buffers += gates, extra, entered
+        else:  # y stands in for what the kernel does not touch.
+            extra, entered = y, x.new_empty((2 * batch, hidden)) if plan.kind != "single" else y
+        io = Forward(gates, extra, entered, y, *others, resets, stored, initial, final)  # type: ignore[call-arg]
+        work = Pass(io, problem, layer * directions, (batch, steps, int(save)))
+        if plan.kind == "single":
+            launch.step(work, plan, x, w_ih, projection.library)
+        else:
+            launch.run(work, plan)
+        x = y
+        del gates, io, work  # Without `save`, the next layer can have their memory.
+    return y, final, buffers
 
 
 def backward(
-    dy: Tensor, d_final: State, saved: tuple[Any, ...], mode: Mode, projection: Mode, wanted: Inputs
+    dy: Tensor,
+    d_final: State,
+    x: Tensor,
+    weights: Sequence[Tensor],
+    resets: Tensor | None,
+    buffers: Sequence[Any],
+    settings: Settings,
+    wanted: Inputs,
 ) -> Inputs:
-    """The gradients of the inputs that `wanted` marks.
+    """The gradients of the inputs that `wanted` marks, and maybe of some more."""
+    given = Inputs(dense(x), None, None, None, tuple(map(dense, weights)))
+    seeds = [dense(dy), *map(dense, d_final)]
+    sizes = x.shape[2], d_final[0].shape[-1]
+    padded = plans.padded_sizes(*sizes)
+    with _on(x.device):
+        if padded == sizes:
+            return _backward(given, seeds, _bytes(resets), buffers, settings, wanted)
+        given, seeds = _resized(given, seeds, settings, sizes, padded)
+        found = _backward(given, seeds, _bytes(resets), buffers, settings, wanted)
+        return _resized(found, (), settings, padded, sizes)[0]
 
-    `saved` is x, both weights, the resets and `forward`'s buffers.
-    """
-    x, w_ih, w_hh, resets, gates, extra, entered = saved
-    (steps, batch, inputs), device = x.shape, x.device
-    width, hidden = w_hh.shape
-    d_gates = x.new_empty((steps * batch, 4 * hidden))
-    d_initial = tuple([x.new_empty(part.shape) for part in d_final])
-    d_stored = x.new_empty((len(d_final), steps, batch, hidden)) if wanted.stored else None
-    entered = _dense(entered)
-    given = (_dense(gates), _dense(extra), entered, _bytes(resets), _dense(dy), tuple(map(_dense, d_final)))
+
+def _backward(
+    given: Inputs,
+    seeds: list[Tensor],
+    resets: Tensor | None,
+    buffers: Sequence[Any],
+    settings: Settings,
+    wanted: Inputs,
+) -> Inputs:
+    mode, projection, _, layers, directions, dropout = settings
+    (steps, batch, _), (width, hidden) = given.x.shape, given.weights[1].shape
+    dy, d_final = seeds[0], tuple(seeds[1:])
+    d_initial = tuple([dy.new_empty(part.shape) for part in d_final])
+    d_stored = dy.new_empty((len(d_final), steps, batch, hidden)) if wanted.stored else None
+    d_gates = dy.new_empty((directions, steps * batch, 4 * hidden))
     one_step = steps == 1 and not wanted.stored
+    needs_product = wanted.h or not one_step
     problem = Problem(
-        width // hidden, batch, hidden, mode.kernel, True, one_step, False, wanted.h or not one_step
+        width // hidden, batch, hidden, mode.kernel, True, one_step, False, needs_product, False, directions
     )
-    with _on(device):
-        work = Pass(Backward(*given, d_gates, d_stored, d_initial), _dense(w_hh), problem, (batch, steps))
-        launch.run(work, plans.choose(problem, plans.limits_of(device)))
-        if plan := plans.for_gradients(problem, steps, inputs):
-            shapes = (x.shape, w_ih.shape, w_hh.shape, (width,), (width,))
-            found = [
-                x.new_empty(shape) if want else None for shape, want in zip(shapes, wanted, strict=False)
-            ]
-            io = Gradients(d_gates, _dense(x), entered, _dense(w_ih), *found)
-            launch.gradients(io, projection.library, plan)
-        else:
-            found = _gradients_by_cublas(d_gates, x, entered, w_ih, projection, wanted)
-    dh, dc = d_initial[0] if wanted.h else None, d_initial[-1] if wanted.c else None
-    return Inputs._make((*found, dh, dc, d_stored))
+    plan = plans.choose(problem, plans.limits_of(dy.device))
+    saved, size = [given.x, None, *map(dense, buffers)], len(given.weights) // layers
+    d_weights: list[Any] = [None] * len(given.weights)
+    for layer in reversed(range(layers)):
+        x, mask, gates, extra, entered = saved[5 * layer : 5 * layer + 5]
+        w_ih, w_hh, _, _ = _of_layer(given.weights, layer, settings)
+        io = Backward(gates, extra, entered, dy, d_gates, w_hh, resets, d_final, d_stored, d_initial)
+        launch.run(Pass(io, problem, layer * directions, (batch, steps)), plan)
+        start = layer * size
+        goes_on = wanted.x or (layer > 0 and (wanted.h or wanted.c or any(wanted.weights[:start])))
+        wants = [any(kind or ()) for kind in _of_layer(wanted.weights, layer, settings)]
+        dy, *found = _gradients(Gradients(d_gates, x, entered, w_ih), problem, projection, goes_on, wants)
+        for kind, by_direction in enumerate(found):
+            if by_direction:
+                d_weights[start + kind : start + size : size // directions] = by_direction
+        if not goes_on:
+            break
+        if mask is not None:
+            dy = torch.ops.aten.native_dropout_backward(dy, mask, 1 / (1 - dropout) if dropout < 1 else 0.0)
+    return Inputs(
+        dy, d_initial[0] if wanted.h else None, d_initial[-1] if wanted.c else None, d_stored, d_weights
+    )
 
 
-def _gradients_by_cublas(
-    d_gates: Tensor, x: Tensor, entered: Tensor, w_ih: Tensor, projection: Mode, wanted: Inputs
-) -> list[Tensor | None]:
-    """The gradients of x, both weights and both biases."""
-    width, hidden = w_ih.shape[0], entered.shape[2]
-    # A GRU's planes for the input product are torch's gates turned by one: see `cells.cell_backward`.
-    turn = 4 * hidden - width
+def _gradients(
+    given: Gradients, problem: Problem, projection: Mode, wants_x: bool, wants: list[bool]
+) -> tuple[Any, ...]:
+    """The gradient of x, and those of W_ih, W_hh and both biases by direction."""
+    x, w_ih = given.x, given.w_ih
+    steps, _, inputs = x.shape
+    width = w_ih[0].shape[0]
+    shapes = (width, inputs), (width, problem.hidden), (width,), (width,)
+    results = [
+        tuple([x.new_empty(shape) for _ in w_ih]) if want else None
+        for shape, want in zip(shapes, wants, strict=True)
+    ]
+    io = Gradients(*given[:4], x.new_empty(x.shape) if wants_x else None, *results)  # type: ignore[call-arg]
+    if plan := plans.for_gradients(problem, steps, inputs):
+        launch.gradients(io, projection.library, plan)
+        return io[4:]
+    return _gradients_by_cublas(io, projection)[4:]
 
-    def turned(tensor: Tensor, by: int) -> Tensor:
-        return tensor.roll(by, 0) if by else tensor
 
-    dx = dw_ih = dw_hh = db_ih = db_hh = None
-    if not len(d_gates):
-        db_ih, db_hh = [x.new_zeros((width,)) if want else None for want in (wanted.b_ih, wanted.b_hh)]
-    elif wanted.b_ih or wanted.b_hh:
-        db_ih, db_hh = [x.new_empty((width,)) if want else None for want in (wanted.b_ih, wanted.b_hh)]
+def _gradients_by_cublas(io: Gradients, projection: Mode) -> Gradients:
+    d_gates, (width, inputs) = io.d_gates, io.w_ih[0].shape
+    directions, rows, planes = d_gates.shape
+    if io.db_ih or io.db_hh:
         sums, narrow = launch.fold(d_gates, projection.library)
-        io = Gradients(sums, None, None, _dense(w_ih), None, None, None, db_ih, db_hh)
-        launch.gradients(io, projection.library, plans.GRADIENTS)
+        of_biases = Gradients(sums, None, None, io.w_ih, db_ih=io.db_ih, db_hh=io.db_hh)
+        launch.gradients(of_biases, projection.library, plans.GRADIENTS)
         d_gates = d_gates if narrow is None else narrow
-    d_gates = _cast(d_gates, projection)
-    d_input, d_recurrent = (d_gates[:, :width], d_gates[:, turn:]) if turn else (d_gates, d_gates)
+    # A GRU's planes for the input product are torch's gates turned by one: see `cells.cell_backward`.
+    turn = planes - width
+    x = _cast(io.x.view(rows, inputs), projection) if io.dw_ih else None
+    entered = _cast(io.entered, projection) if io.dw_hh else None
+    dx = None if io.dx is None else io.dx.view(rows, inputs)
     with flags.pinned_cublas(tf32=projection.allows_tf32):
-        if wanted.w_hh:
-            dw_hh = _product(d_recurrent.T, _cast(entered.flatten(0, 1), projection), (width, hidden))
-        if wanted.w_ih:
-            dw_ih = turned(_product(d_input.T, _cast(x.flatten(0, 1), projection), w_ih.shape), -turn)
-        if wanted.x:
-            w_ih = turned(w_ih, turn)
-            if w_ih.shape[1] <= 32 and width >= 1024 and projection.library == EXACT:
-                # For so narrow an fp32 operand in row order, cuBLAS picks a tile that is half empty.
-                w_ih = w_ih.T.contiguous().T
-            dx = _product(d_input, _cast(w_ih, projection), x.shape)
-    return [dx, dw_ih, dw_hh, db_ih, db_hh]
+        for direction, own in enumerate(_cast(d_gates, projection).unbind()):
+            d_input, d_recurrent = (own[:, :width], own[:, turn:]) if turn else (own, own)
+            if entered is not None:
+                own_rows = entered if directions == 1 else entered[direction * rows : (direction + 1) * rows]
+                _product(d_recurrent.T, own_rows, io.dw_hh[direction])
+            if x is not None:
+                _product(d_input.T, x, io.dw_ih[direction])
+            if dx is not None:
+                w_ih = io.w_ih[direction].roll(turn, 0) if turn else io.w_ih[direction]
+                if inputs <= 32 and width >= 1024 and projection.library == EXACT:
+                    # For so narrow an fp32 operand in row order, cuBLAS picks a tile that is half empty.
+                    w_ih = w_ih.T.contiguous().T
+                _product(d_input, _cast(w_ih, projection), dx, add=direction > 0)
+    return io._replace(dw_ih=tuple([each.roll(-turn, 0) for each in io.dw_ih])) if turn and io.dw_ih else io

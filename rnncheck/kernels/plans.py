@@ -46,6 +46,9 @@ class Plan:
     """In the streamed plan's backward pass, how many programs share the sums of `splits` tiles."""
     pinned: int = 0
     """In the resident plan, how many gates' weights lie in registers. The rest lie in shared memory."""
+    held: int = 0
+    left: bool = False
+    one_sum: bool = False
     transposes: bool = False
     """Whether the input product copies its weight into the other order first."""
 
@@ -81,6 +84,7 @@ class Problem(NamedTuple):
     """Whether to take the recurrent product. One step backward needs it only for the gradient of h."""
     mixed: bool = False
     """Whether the input product has another format than the recurrent one."""
+    directions: int = 1
 
 
 def ceil_div(a: int, b: int) -> int:
@@ -111,6 +115,12 @@ def _operand_bytes(arithmetic: Arithmetic) -> int:
 def padded_hidden(hidden: int) -> int:
     """The size that the kernels see. Wide tiles need rows that start on 32-byte boundaries."""
     return hidden if hidden <= _WIDEST_ROW else ceil_div(hidden, 8) * 8
+
+
+def padded_sizes(inputs: int, hidden: int) -> tuple[int, int]:
+    """The input and hidden sizes that the kernels see. Inputs are padded only where all is copied anyway."""
+    padded = padded_hidden(hidden)
+    return inputs if padded == hidden else ceil_div(inputs, 8) * 8, padded
 
 
 def _is_widest_row(problem: Problem) -> bool:
@@ -200,7 +210,10 @@ def _resident(problem: Problem, limits: Limits) -> Plan | None:
         heights, pinned = ((4, 8), 2) if _overflows_a_row(problem) else ((4, 8, 16), 0)
     else:
         heights, pinned = (2, 4, 8, 16), problem.gates
-    rows = next((rows for rows in heights if problem.batch <= rows * limits.processors), heights[-1])
+    rows = next(
+        (rows for rows in heights if problem.batch * problem.directions <= rows * limits.processors),
+        heights[-1],
+    )
     if limits.tensor_memory or (rows == 16 and _overflows_a_row(problem)):
         pinned = 0
     # Pinned weights pass through shared memory too, one gate at a time.
@@ -374,7 +387,8 @@ def _fastest(able: dict[str, Plan], problem: Problem, limits: Limits) -> Plan:
         return single
     launches = _launches(able["stationary"], problem, limits) if "stationary" in able else math.inf
     widest, resident = _is_widest_row(problem), able.get("resident")
-    if resident and problem.batch > (1 if widest else 2) * limits.processors:
+    rows_per_sm = problem.batch * problem.directions / limits.processors
+    if resident and rows_per_sm > (1 if widest else 2):
         return resident
     if resident and widest and resident.pinned == problem.gates and not problem.backward:
         return resident

@@ -57,9 +57,18 @@ def rounded(x: tl.tensor, FORMAT: tl.constexpr, ROUNDING: tl.constexpr) -> tl.te
 @triton.jit
 def opaque(x: tl.tensor) -> tl.tensor:
     """x, its origin hidden. Triton takes a joined operand for packed data, and gives up wide loads for it."""
-    return (
-        x if INTERPRETED else tl.inline_asm_elementwise("mov.b32 $0, $1;", "=f,f", [x], tl.float32, False, 1)
-    )
+    if not INTERPRETED:
+        x = tl.inline_asm_elementwise(
+            "mov.b32 $0, $1;", "=r,r", [x], x.dtype, False, 32 // x.dtype.primitive_bitwidth
+        )
+    return x
+
+
+@triton.jit
+def in_registers(w: tl.tensor) -> tl.tensor:
+    """w, as the result of a product. Triton keeps only such a left operand in registers."""
+    left, right = tl.zeros([w.shape[0], 16], tl.float16), tl.zeros([16, w.shape[1]], tl.float16)
+    return tl.dot(left, right, w.to(tl.float32)).to(w.dtype)
 
 
 @triton.jit

@@ -9,15 +9,8 @@ import triton.language as tl
 
 from rnncheck.kernels import steps
 from rnncheck.kernels.cells import cell_forward, joined, parted
-from rnncheck.kernels.products import multiply, opaque, operand
+from rnncheck.kernels.products import in_registers, multiply, opaque, operand
 from rnncheck.kernels.steps import LOOKAHEAD, Backward, Forward, anchored
-
-
-@triton.jit
-def _in_registers(w: tl.tensor) -> tl.tensor:
-    """w, as the result of a product. Triton keeps only such an operand in registers."""
-    zeros = tl.zeros([w.shape[0], 16], tl.float16)
-    return tl.dot(zeros, tl.trans(zeros), w.to(tl.float32)).to(w.dtype)
 
 
 @triton.jit
@@ -44,7 +37,7 @@ def _load_weights(
         else:
             w = tl.load(pointer, live, 0.0)
         w = operand(w, 0, FORMAT, ROUNDING)[0]
-        weights += (_in_registers(w) if gate < PINNED else w,)
+        weights += (in_registers(w) if gate < PINNED else w,)
     return weights
 
 
@@ -54,10 +47,10 @@ def _right(values: tl.tensor, FORMAT: tl.constexpr, ROUNDING: tl.constexpr) -> t
     return operand(right, 0, FORMAT, ROUNDING)
 
 
-@triton.jit(do_not_specialize=["B", "T", "save"])
+@triton.jit(do_not_specialize=["layer", "B", "T", "save"])
 def forward(
     io: Forward,
-    w_hh: tl.tensor,
+    layer: tl.tensor,
     B: tl.tensor,
     T: tl.tensor,
     save: tl.tensor,
@@ -70,9 +63,9 @@ def forward(
     PINNED: tl.constexpr,
 ) -> None:
     row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
-    at = steps.locate(row, tl.arange(0, UNITS)[None, :], B, T, H)
-    lines = steps.locate(row, steps.line_starts(UNITS), B, T, H)
-    weights = _load_weights(w_hh, H, False, H, GATES, FORMAT, ROUNDING, UNITS, PINNED)
+    at = steps.locate(io, layer, row, tl.arange(0, UNITS)[None, :], B, T, H)
+    lines = steps.at_units(at, steps.line_starts(UNITS), H)
+    weights = _load_weights(steps.own(io.w_hh, at), H, False, H, GATES, FORMAT, ROUNDING, UNITS, PINNED)
     bias = steps.load_bias(io, at, H, GATES)
     h, c = steps.load_state(io.initial, at, H, GATES)
     h, c = steps.restart(at, steps.load_restart(io, at, 0, H, GATES), h, c)
@@ -93,11 +86,11 @@ def forward(
     steps.store_state(io.final, at, h, c, H, GATES)
 
 
-@triton.jit(do_not_specialize=["stride", "B", "T"])
+@triton.jit(do_not_specialize=["stride", "layer", "B", "T"])
 def backward(
     io: Backward,
-    w_hh: tl.tensor,
     stride: tl.tensor,
+    layer: tl.tensor,
     B: tl.tensor,
     T: tl.tensor,
     H: tl.constexpr,
@@ -109,9 +102,9 @@ def backward(
     PINNED: tl.constexpr,
 ) -> None:
     row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
-    at = steps.locate(row, tl.arange(0, UNITS)[None, :], B, T, H)
-    lines = steps.locate(row, steps.line_starts(UNITS), B, T, H)
-    weights = _load_weights(w_hh, stride, True, H, GATES, FORMAT, ROUNDING, UNITS, PINNED)
+    at = steps.locate(io, layer, row, tl.arange(0, UNITS)[None, :], B, T, H)
+    lines = steps.at_units(at, steps.line_starts(UNITS), H)
+    weights = _load_weights(steps.own(io.w_hh, at), stride, True, H, GATES, FORMAT, ROUNDING, UNITS, PINNED)
     dh, dc = steps.load_state(io.d_final, at, H, GATES)
     saved = steps.load_saved(io, at, T - 1, H, GATES)
     for done in range(T):

@@ -68,12 +68,12 @@ def _lane_sums(terms: tl.tensor) -> tl.tensor:
     return tl.sum(tl.where(tl.arange(0, depth) == depth - 1, bits, 0), 2).to(tl.float32, bitcast=True)
 
 
-@triton.jit(do_not_specialize=["B", "T", "save", "out_stride", "in_stride"])
+@triton.jit(do_not_specialize=["layer", "B", "T", "save", "out_stride", "in_stride"])
 def forward(
     io: Forward,
-    w_hh: tl.tensor,
     out_stride: tl.tensor,
     in_stride: tl.tensor,
+    layer: tl.tensor,
     B: tl.tensor,
     T: tl.tensor,
     save: tl.tensor,
@@ -84,8 +84,10 @@ def forward(
     WIDTH: tl.constexpr,
     LANES: tl.constexpr,
 ) -> None:
-    at = steps.locate(tl.program_id(0), tl.arange(0, WIDTH), B, T, H)
-    weights = _load_weights(w_hh, out_stride, in_stride, H, GATES, FORMAT, ROUNDING, WIDTH, LANES)
+    at = steps.locate(io, layer, tl.program_id(0), tl.arange(0, WIDTH), B, T, H)
+    weights = _load_weights(
+        steps.own(io.w_hh, at), out_stride, in_stride, H, GATES, FORMAT, ROUNDING, WIDTH, LANES
+    )
     bias = steps.load_bias(io, at, H, GATES)
     h, c = steps.load_state(io.initial, at, H, GATES)
     h, c = steps.restart(at, steps.load_restart(io, at, 0, H, GATES), h, c)
@@ -106,12 +108,12 @@ def forward(
     steps.store_state(io.final, at, h, c, H, GATES)
 
 
-@triton.jit(do_not_specialize=["B", "T", "out_stride", "in_stride"])
+@triton.jit(do_not_specialize=["layer", "B", "T", "out_stride", "in_stride"])
 def backward(
     io: Backward,
-    w_hh: tl.tensor,
     out_stride: tl.tensor,
     in_stride: tl.tensor,
+    layer: tl.tensor,
     B: tl.tensor,
     T: tl.tensor,
     H: tl.constexpr,
@@ -121,8 +123,10 @@ def backward(
     WIDTH: tl.constexpr,
     LANES: tl.constexpr,
 ) -> None:
-    at = steps.locate(tl.program_id(0), tl.arange(0, WIDTH), B, T, H)
-    weights = _load_weights(w_hh, out_stride, in_stride, H, GATES, FORMAT, ROUNDING, WIDTH, LANES)
+    at = steps.locate(io, layer, tl.program_id(0), tl.arange(0, WIDTH), B, T, H)
+    weights = _load_weights(
+        steps.own(io.w_hh, at), out_stride, in_stride, H, GATES, FORMAT, ROUNDING, WIDTH, LANES
+    )
     # Zeros in the layout of the sums. Without them, an LSTM's tanh(c) is computed in another, and moved.
     anchor = tl.sum(tl.sum(tl.where(T < 0, weights[0], 0.0), 2), 0)
     weights = joined(weights)

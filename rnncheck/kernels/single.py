@@ -25,7 +25,7 @@ FP32_CHUNK = tl.constexpr(plans.FP32_CHUNK)
 class Operands(NamedTuple):
     x: Any
     w_ih: Any
-    h: Any
+    h: Any  # of all layers as given, and of one when rounded
     w_hh: Any
 
 
@@ -38,10 +38,11 @@ def _round_into(
     tl.store(target + index, operand(values, 0, FORMAT, ROUNDING)[0], index < size)
 
 
-@triton.jit(do_not_specialize=["B"])
+@triton.jit(do_not_specialize=["layer", "B"])
 def round_operands(
     rounded: Operands,
     given: Operands,
+    layer: tl.tensor,
     B: tl.tensor,
     H: tl.constexpr,
     GATES: tl.constexpr,
@@ -57,7 +58,7 @@ def round_operands(
     elif tl.program_id(1) == 1:
         _round_into(rounded.w_ih, given.w_ih, GATES * H * INPUTS, INPUT_FORMAT, INPUT_ROUNDING)
     elif tl.program_id(1) == 2:
-        _round_into(rounded.h, given.h, B.to(tl.int64) * H, FORMAT, ROUNDING)
+        _round_into(rounded.h, given.h + B.to(tl.int64) * layer * H, B.to(tl.int64) * H, FORMAT, ROUNDING)
     else:
         _round_into(rounded.w_hh, given.w_hh, GATES * H * H, FORMAT, ROUNDING)
 
@@ -92,6 +93,7 @@ def _gate_products(
     ROUNDING: tl.constexpr,
     UNITS: tl.constexpr,
     CHUNK: tl.constexpr,
+    starts: tl.tuple = None,
 ) -> tl.tuple:
     """The products of all gates for a tile.
 
@@ -102,7 +104,7 @@ def _gate_products(
         lines += (_gate_lines(weights, left, 2, 1, K, H, GATES, UNITS),)
     else:
         lines = (_gate_lines(weights, left, 0, 4, K, H, GATES, UNITS),)
-    return products(Vectors(data + at.row * K, at.row < at.B, 1), lines, K, FORMAT, ROUNDING, CHUNK)
+    return products(Vectors(data + at.row * K, at.row < at.B, 1), lines, K, FORMAT, ROUNDING, CHUNK, starts)
 
 
 @triton.jit
@@ -113,10 +115,11 @@ def _by_gate(totals: tl.tuple, zeros: tl.tensor, UNITS: tl.constexpr) -> tl.tupl
     return steps.anchored((gates[0], gates[1], gates[2], gates[len(gates) - 1]), zeros)
 
 
-@triton.jit(do_not_specialize=["B", "T", "save"])
+@triton.jit(do_not_specialize=["layer", "B", "T", "save"])
 def forward(
     io: Forward,
     operands: Operands,
+    layer: tl.tensor,
     B: tl.tensor,
     T: tl.tensor,
     save: tl.tensor,
@@ -131,10 +134,11 @@ def forward(
     INPUT_FORMAT: tl.constexpr,
     INPUT_ROUNDING: tl.constexpr,
     ROUNDED: tl.constexpr,
+    ONE_SUM: tl.constexpr,
 ) -> None:
     top, left = corner(tl.program_id(0), H, ROWS, UNITS)
     row = top + tl.arange(0, ROWS)[:, None]
-    at = steps.locate(row, left + tl.arange(0, UNITS)[None, :], B, T, H)
+    at = steps.locate(io, layer, row, left + tl.arange(0, UNITS)[None, :], B, T, H)
     rounding: tl.constexpr = rounding_left(ROUNDING, ROUNDED)
     input_rounding: tl.constexpr = rounding_left(INPUT_ROUNDING, ROUNDED)
     # A large tile has no registers to hold these through its products.
@@ -143,19 +147,29 @@ def forward(
         bias = steps.load_bias(io, at, H, GATES)
     order = steps.load_restart(io, at, 0, H, GATES)
     x, w_ih, state, w_hh = operands
+    if not ROUNDED:
+        state += at.layer * at.B * H
     chunk: tl.constexpr = FP32_CHUNK if INPUT_FORMAT == "fp32" else CHUNK
-    of_input = _gate_products(x, w_ih, at, left, INPUTS, H, GATES, INPUT_FORMAT, input_rounding, UNITS, chunk)
-    of_state = _gate_products(state, w_hh, at, left, H, H, GATES, FORMAT, rounding, UNITS, CHUNK)
+    unreset = _gate_products(state, w_hh, at, left, H, H, GATES, FORMAT, rounding, UNITS, CHUNK)
+    of_state = ()
+    for index in tl.static_range(len(unreset)):
+        of_state += (tl.where(order[0] != 0, 0.0, unreset[index]),)
+    starts = None
+    if ONE_SUM:
+        # The input's terms go on in the state's sums, which halves the registers. A GRU's new gate cannot.
+        starts = (of_state[0], tl.zeros_like(of_state[1])) if GATES == 3 else of_state
+    of_input = _gate_products(
+        x, w_ih, at, left, INPUTS, H, GATES, INPUT_FORMAT, input_rounding, UNITS, chunk, starts
+    )
     if ROUNDED:
         h, c = steps.load_state(io.initial, at, H, GATES)
         bias = steps.load_bias(io, at, H, GATES)
 
     h, c = steps.restart(at, order, h, c)
     zeros = steps.anchor(io.y, at, H)
-    from_input, unreset = _by_gate(of_input, zeros, UNITS), _by_gate(of_state, zeros, UNITS)
-    from_state = ()
-    for gate in tl.static_range(GATES):
-        from_state += (tl.where(order[0] != 0, 0.0, unreset[gate]),)
+    from_input, from_state = _by_gate(of_input, zeros, UNITS), _by_gate(of_state, zeros, UNITS)
+    if ONE_SUM:
+        from_state = (0.0, 0.0, from_state[2] if GATES == 3 else 0.0, 0.0)
     step = cell_forward(from_input, from_state, bias, h, c, GATES)
     steps.put(io.entered + steps.offset(at, 0, H), h, at.live & (save != 0))
     steps.record(io, at, 0, save, step, H, GATES)
@@ -168,11 +182,11 @@ def _step_back(io: Backward, at: steps.Place, H: tl.constexpr, GATES: tl.constex
     return steps.step_back(steps.load_saved(io, at, 0, H, GATES), dh, dc, GATES)
 
 
-@triton.jit(do_not_specialize=["summed", "B", "T"])
+@triton.jit(do_not_specialize=["summed", "layer", "B", "T"])
 def backward(
     io: Backward,
-    w_hh: tl.tensor,
     summed: tl.tensor,
+    layer: tl.tensor,
     B: tl.tensor,
     T: tl.tensor,
     H: tl.constexpr,
@@ -190,12 +204,12 @@ def backward(
     """
     top, left = corner(tl.program_id(0), H, ROWS, UNITS)
     row = top + tl.arange(0, ROWS)[:, None]
-    at = steps.locate(row, left + tl.arange(0, UNITS)[None, :], B, T, H)
+    at = steps.locate(io, layer, row, left + tl.arange(0, UNITS)[None, :], B, T, H)
     planes, dh, dc = _step_back(io, at, H, GATES)
     steps.store_planes(io, at, 0, planes, H)
-    total = tl.zeros([ROWS, UNITS], tl.float32)
+    total, w_hh = tl.zeros([ROWS, UNITS], tl.float32), steps.own(io.w_hh, at)
     for first in range(0, summed, CHUNK):
-        others = _step_back(io, steps.locate(row, first + tl.arange(0, CHUNK)[None, :], B, T, H), H, GATES)[0]
+        others = _step_back(io, steps.at_units(at, first + tl.arange(0, CHUNK)[None, :], H), H, GATES)[0]
         unit = first + tl.arange(0, CHUNK)[:, None]
         for gate in tl.static_range(GATES):
             weights = tl.load(w_hh + (gate * H + unit) * H + at.unit, (unit < H) & (at.unit < H), 0.0)

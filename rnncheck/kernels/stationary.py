@@ -4,9 +4,10 @@ The programs that share those rows form a team, and exchange one message each pe
 a program's slice of h. Backward, it is its units' contribution to all of dh, which the receivers add up
 in a fixed order. Either way a program multiplies by the same slice of W_hh.
 
-A message word is 64 bits: a value, and the number of the step that it belongs to. It arrives whole, so a
-receiver polls the data itself and needs no fence, and no value can be mistaken for "not yet". Two slots
-are enough: nobody can send message n+2 before everybody has sent n+1, and so has read n.
+A message word holds a value, and a tag for the step that it belongs to. It arrives whole, so a receiver
+polls the data itself and needs no fence, and no value can be mistaken for "not yet". Two slots are enough:
+nobody can send message n+2 before everybody has sent n+1, and so has read n. A word has 64 bits, or 32 if
+the value is a rounded operand, whose low 13 bits are free for the tag.
 
 Programs wait for each other, so the launch must be cooperative. The weights are the left operand, as
 tensor cores take a right operand only 8 wide.
@@ -17,19 +18,39 @@ import triton.language as tl
 
 from rnncheck.kernels import steps
 from rnncheck.kernels.cells import cell_forward, joined, parted
-from rnncheck.kernels.products import INTERPRETED, multiply, opaque, operand, peak_of
+from rnncheck.kernels.products import INTERPRETED, multiply, opaque, operand, peak_of, rounding_left
 from rnncheck.kernels.steps import LOOKAHEAD, Backward, Forward
+
+
+_TAG = tl.constexpr(0x1FFF)
+
+
+@triton.jit
+def _team() -> tl.tensor:
+    return tl.program_id(2) * tl.num_programs(1) + tl.program_id(1)
 
 
 @triton.jit
 def _send(pointer: tl.tensor, value: tl.tensor, number: tl.tensor) -> None:
-    word = (tl.cast(number, tl.int64) << 32) | value.to(tl.uint32, bitcast=True).to(tl.int64)
+    bits = value.to(tl.int32, bitcast=True)
+    is_short: tl.constexpr = pointer.dtype.element_ty == tl.int32
+    word = (bits & ~_TAG.value if is_short else bits.to(tl.int64) << 32) | (tl.cast(number, tl.int32) & _TAG)
     if INTERPRETED:
         tl.store(pointer, word)
     else:
-        tl.inline_asm_elementwise(
-            "st.relaxed.gpu.global.b64 [$1], $2;", "=r,l,l", [pointer, word], tl.int32, False, 1
+        store: tl.constexpr = (
+            "st.relaxed.gpu.global.b32 [$1], $2;" if is_short else "st.relaxed.gpu.global.b64 [$1], $2;"
         )
+        tl.inline_asm_elementwise(
+            store, "=r,l,r" if is_short else "=r,l,l", [pointer, word], tl.int32, False, 1
+        )
+
+
+@triton.jit
+def _send_state(
+    pointer: tl.tensor, h: tl.tensor, number: tl.tensor, FORMAT: tl.constexpr, ROUNDING: tl.constexpr
+) -> None:
+    _send(pointer, h if ROUNDING == "split" else operand(h, 0, FORMAT, ROUNDING)[0].to(tl.float32), number)
 
 
 @triton.jit
@@ -38,16 +59,18 @@ def _receive(pointer: tl.tensor, wanted: tl.tuple, number: tl.tensor, STRIDE: tl
     values = ()
     for _ in tl.static_range(len(wanted)):
         values += (tl.zeros(pointer.shape, tl.float32),)
-    oldest = number - 1
-    while oldest < number:
+    tag = tl.cast(number, tl.int32) & _TAG
+    is_late = tag | 1
+    while is_late != 0:
         fresh = ()
-        numbers = tl.full(pointer.shape, number, tl.int32)
+        differences = tl.zeros(pointer.shape, tl.int32)
         for tile in tl.static_range(len(wanted)):
-            word = tl.load(pointer + tile * STRIDE, wanted[tile], 0x7FFFFFFF00000000, volatile=True)
-            numbers = tl.minimum(numbers, (word >> 32).to(tl.int32))
-            fresh += (word.to(tl.int32).to(tl.float32, bitcast=True),)
+            word = tl.load(pointer + tile * STRIDE, wanted[tile], tag, volatile=True)
+            differences |= word.to(tl.int32) ^ tag
+            bits = word & ~_TAG.value if word.dtype == tl.int32 else (word >> 32).to(tl.int32)
+            fresh += (bits.to(tl.float32, bitcast=True),)
         values = fresh
-        oldest = tl.min(tl.reshape(numbers, [numbers.numel], can_reorder=True))
+        is_late = tl.max(tl.reshape(differences & _TAG, [differences.numel], can_reorder=True))
     return values
 
 
@@ -82,12 +105,12 @@ def _load_weights(
     return weights
 
 
-@triton.jit(do_not_specialize=["first_row", "B", "T", "save"])
+@triton.jit(do_not_specialize=["first_row", "layer", "B", "T", "save"])
 def forward(
     io: Forward,
-    w_hh: tl.tensor,
     mail: tl.tensor,
     first_row: tl.tensor,
+    layer: tl.tensor,
     B: tl.tensor,
     T: tl.tensor,
     save: tl.tensor,
@@ -102,20 +125,21 @@ def forward(
     """The forward pass. `mail` is [teams, 2, ROWS, padded H] of zeros."""
     padded: tl.constexpr = (H + UNITS - 1) // UNITS * UNITS
     slot: tl.constexpr = ROWS * padded
+    rounding: tl.constexpr = rounding_left(ROUNDING, ROUNDING != "split")
     row = tl.arange(0, ROWS)[:, None]
     unit = tl.program_id(0) * UNITS + tl.arange(0, UNITS)[None, :]
-    at = steps.locate(first_row + tl.program_id(1) * ROWS + row, unit, B, T, H)
+    at = steps.locate(io, layer, first_row + tl.program_id(1) * ROWS + row, unit, B, T, H)
     k = tl.arange(0, CHUNK)[None, :]
-    mail += tl.program_id(1) * 2 * slot + row * padded
+    mail += _team() * 2 * slot + row * padded
     wanted = ()
     for first in tl.static_range(0, H, CHUNK):
         wanted += (first + k < padded,)
 
-    weights = _load_weights(w_hh, H, False, H, GATES, FORMAT, ROUNDING, UNITS, CHUNK)
+    weights = _load_weights(steps.own(io.w_hh, at), H, False, H, GATES, FORMAT, ROUNDING, UNITS, CHUNK)
     bias = steps.load_bias(io, at, H, GATES)
     h, c = steps.load_state(io.initial, at, H, GATES)
     h, c = steps.restart(at, steps.load_restart(io, at, 0, H, GATES), h, c)
-    _send(mail + unit, h, 1)
+    _send_state(mail + unit, h, 1, FORMAT, ROUNDING)
     for t in range(T):
         from_input = steps.load_gates(io.gates, at, t, H, GATES)
         order = steps.load_restart(io, at, t + 1, H, GATES)
@@ -124,7 +148,7 @@ def forward(
         operands = ()
         for chunk in tl.static_range(len(chunks)):
             right = tl.trans(chunks[chunk])
-            operands += (operand(right, peak_of(right, 0), FORMAT, ROUNDING),)
+            operands += (operand(right, peak_of(right, 0), FORMAT, rounding),)
         total = tl.zeros([4 * UNITS, ROWS], tl.float32)
         for chunk in tl.static_range(len(chunks)):
             total = multiply(weights[chunk], operands[chunk], total, FORMAT, ROUNDING)
@@ -132,19 +156,19 @@ def forward(
         step = cell_forward(from_input, from_state, bias, h, c, GATES)
         entered = h
         h, c = steps.restart(at, order, step[0], step[1])
-        _send(mail + (~t & 1) * slot + unit, h, t + 2)
+        _send_state(mail + (~t & 1) * slot + unit, h, t + 2, FORMAT, ROUNDING)
         steps.put(io.entered + steps.offset(at, t, H), entered, at.live & (save != 0))
         steps.record(io, at, t, save, step, H, GATES)
     steps.store_state(io.final, at, h, c, H, GATES)
 
 
-@triton.jit(do_not_specialize=["stride", "mail", "first_row", "B", "T"])
+@triton.jit(do_not_specialize=["stride", "mail", "first_row", "layer", "B", "T"])
 def backward(
     io: Backward,
-    w_hh: tl.tensor,
     stride: tl.tensor,
     mail: tl.tensor,
     first_row: tl.tensor,
+    layer: tl.tensor,
     B: tl.tensor,
     T: tl.tensor,
     H: tl.constexpr,
@@ -162,15 +186,15 @@ def backward(
     slot: tl.constexpr = senders * letter
     row = tl.arange(0, ROWS)[:, None]
     unit = tl.program_id(0) * UNITS + tl.arange(0, UNITS)[None, :]
-    at = steps.locate(first_row + tl.program_id(1) * ROWS + row, unit, B, T, H)
-    mail += tl.program_id(1) * 2 * slot
+    at = steps.locate(io, layer, first_row + tl.program_id(1) * ROWS + row, unit, B, T, H)
+    mail += _team() * 2 * slot
     outbox = mail + tl.program_id(0) * letter + tl.trans(row) * padded + tl.arange(0, CHUNK)[:, None]
     inbox = mail + row * padded + unit
     wanted = ()
     for _ in tl.static_range(senders):
         wanted += (tl.full([1, 1], 1, tl.int1),)
 
-    weights = _load_weights(w_hh, stride, True, H, GATES, FORMAT, ROUNDING, UNITS, CHUNK)
+    weights = _load_weights(steps.own(io.w_hh, at), stride, True, H, GATES, FORMAT, ROUNDING, UNITS, CHUNK)
     dh, dc = steps.load_state(io.d_final, at, H, GATES)
     saved = steps.load_saved(io, at, T - 1, H, GATES)
     for done in range(T):

@@ -1,7 +1,9 @@
 """What one time step reads and writes. Every plan goes through these functions.
 
-Buffers are contiguous and time-major, and S is the number of state parts. A `Place` is the part of the
-[B, H] state that a program is working on, in whatever shape its plan likes.
+Buffers are contiguous and time-major. S is the number of state parts, D that of directions, and L that of
+layers. A `Place` is the part of a [B, H] state that a program is working on, in whatever shape its plan
+likes. Plans count steps in the order in which they run, and never learn that the second direction starts
+from the end of the sequence.
 """
 
 from typing import Any, NamedTuple
@@ -17,28 +19,30 @@ LOOKAHEAD = tl.constexpr(6)
 
 
 class Forward(NamedTuple):
-    gates: Any  # [T, B, GATES·H]: x·W_ihᵀ, overwritten by the gates when saving for backward
-    extra: Any  # [T, B, H], written when saving
-    entered: Any  # [T, B, H] when saving, else [2, B, H] of scratch: the h that goes into each step
-    y: Any  # [T, B, H]
-    b_ih: Any  # [GATES·H] or None
+    gates: Any  # [D, T, B, GATES·H]: x·W_ihᵀ, overwritten by the gates when saving for backward
+    extra: Any  # [D, T, B, H], written when saving
+    entered: Any  # [D, T, B, H] when saving, else [2, B, H] of scratch: the h that goes into each step
+    y: Any  # [T, B, D·H]
+    w_hh: Any  # D tensors
+    b_ih: Any  # D tensors of [GATES·H], or None
     b_hh: Any
     resets: Any  # [B, T] bytes, or None
-    stored: Any  # [S, T, B, H] or None
-    initial: Any  # S tensors of [B, H]
-    final: Any  # S tensors of [B, H]
+    stored: Any  # [S, T, B, H] or None. Only a lone layer of one direction has them.
+    initial: Any  # S tensors of [L·D, B, H]
+    final: Any  # S tensors of [L·D, B, H]
 
 
 class Backward(NamedTuple):
     gates: Any
     extra: Any
     entered: Any
+    dy: Any  # [T, B, D·H]
+    d_gates: Any  # [D, T, B, 4·H], in the planes of `cells.cell_backward`
+    w_hh: Any
     resets: Any
-    dy: Any  # [T, B, H]
-    d_final: Any  # S tensors of [B, H]
-    d_gates: Any  # [T, B, 4·H], in the planes of `cells.cell_backward`
+    d_final: Any  # S tensors of [L·D, B, H]
     d_stored: Any  # [S, T, B, H] or None
-    d_initial: Any  # S tensors of [B, H]
+    d_initial: Any  # S tensors of [L·D, B, H]
 
 
 class Place(NamedTuple):
@@ -47,17 +51,69 @@ class Place(NamedTuple):
     live: Any  # false in the padding
     B: Any
     T: Any
+    layer: Any  # along the first axis of the state
+    direction: Any
 
 
 @triton.jit
-def locate(row: tl.tensor, unit: tl.tensor, B: tl.tensor, T: tl.tensor, H: tl.constexpr) -> Place:
-    return Place(row.to(tl.int64), unit, (row < B) & (unit < H), B.to(tl.int64), T)
+def locate(
+    io: tl.tuple,
+    layer: tl.tensor,
+    row: tl.tensor,
+    unit: tl.tensor,
+    B: tl.tensor,
+    T: tl.tensor,
+    H: tl.constexpr,
+) -> Place:
+    """`layer` counts directions too. A grid with a third axis takes the next one as well."""
+    layer += tl.program_id(2)
+    direction = 0 if len(io.w_hh) == 1 else layer & 1
+    return Place(row.to(tl.int64), unit, (row < B) & (unit < H), B.to(tl.int64), T, layer, direction)
+
+
+@triton.jit
+def at_units(at: Place, unit: tl.tensor, H: tl.constexpr) -> Place:
+    """Other units of the same rows."""
+    return Place(at.row, unit, (at.row < at.B) & (unit < H), at.B, at.T, at.layer, at.direction)
+
+
+@triton.jit
+def own(by_direction: tl.tuple, at: Place) -> tl.tensor:
+    return tl.where(at.direction == 0, by_direction[0], by_direction[len(by_direction) - 1])
+
+
+@triton.jit
+def _time(at: Place, t: tl.tensor) -> tl.tensor:
+    return tl.where(at.direction == 0, t, at.T - 1 - t)
+
+
+@triton.jit
+def step_index(at: Place, t: tl.tensor) -> tl.tensor:
+    """Where step t lies along the first two axes of a [D, T, ...] buffer."""
+    return at.direction * at.T + _time(at, t)
+
+
+@triton.jit
+def in_slot(at: Place, index: tl.tensor, WIDTH: tl.constexpr) -> tl.tensor:
+    """Where `at` lies in one entry of a [..., B, WIDTH] buffer."""
+    return index * at.B * WIDTH + (at.row * WIDTH + at.unit)
 
 
 @triton.jit
 def offset(at: Place, t: tl.tensor, WIDTH: tl.constexpr) -> tl.tensor:
-    """Where `at` lies in step t of a [T, B, WIDTH] buffer."""
-    return t * at.B * WIDTH + (at.row * WIDTH + at.unit)
+    """Where `at` lies in step t of a [D, T, B, WIDTH] buffer."""
+    return in_slot(at, step_index(at, t), WIDTH)
+
+
+@triton.jit
+def in_state(at: Place, H: tl.constexpr) -> tl.tensor:
+    return in_slot(at, at.layer, H)
+
+
+@triton.jit
+def _in_output(io: tl.tuple, at: Place, t: tl.tensor, H: tl.constexpr) -> tl.tensor:
+    """Where `at` lies in step t of y, which has the directions side by side."""
+    return in_slot(at, _time(at, t), len(io.w_hh) * H) + at.direction * H
 
 
 @triton.jit
@@ -96,14 +152,16 @@ def line_starts(UNITS: tl.constexpr) -> tl.tensor:
 @triton.jit
 def _nearby(at: Place, t: tl.tensor, H: tl.constexpr) -> tl.tuple:
     """`at` and t moved inside the buffers, as a prefetch has no mask."""
-    inside = Place(tl.minimum(at.row, at.B - 1), tl.minimum(at.unit, H - 1), at.live, at.B, at.T)
-    return inside, tl.minimum(tl.maximum(t, 0), at.T - 1)
+    row, unit = tl.minimum(at.row, at.B - 1), tl.minimum(at.unit, H - 1)
+    return Place(row, unit, at.live, at.B, at.T, at.layer, at.direction), tl.minimum(
+        tl.maximum(t, 0), at.T - 1
+    )
 
 
 @triton.jit
 def anchor(buffer: tl.tensor, at: Place, H: tl.constexpr) -> tl.tensor:
     """Zeros from a load that never happens. They give a product's result the layout of loads and stores."""
-    return tl.load(buffer + offset(at, 0, H), at.live & (at.T < 0), 0.0)
+    return tl.load(buffer + in_slot(at, 0, H), at.live & (at.T < 0), 0.0)
 
 
 @triton.jit
@@ -113,8 +171,8 @@ def anchored(gates: tl.tuple, zeros: tl.tensor) -> tl.tuple:
 
 @triton.jit
 def load_state(state: tl.tuple, at: Place, H: tl.constexpr, GATES: tl.constexpr) -> tl.tuple:
-    h = tl.load(state[0] + offset(at, 0, H), at.live, 0.0)
-    c = tl.load(state[1] + offset(at, 0, H), at.live, 0.0) if GATES == 4 else tl.zeros_like(h)
+    h = tl.load(state[0] + in_state(at, H), at.live, 0.0)
+    c = tl.load(state[1] + in_state(at, H), at.live, 0.0) if GATES == 4 else tl.zeros_like(h)
     return h, c
 
 
@@ -122,9 +180,9 @@ def load_state(state: tl.tuple, at: Place, H: tl.constexpr, GATES: tl.constexpr)
 def store_state(
     state: tl.tuple, at: Place, h: tl.tensor, c: tl.tensor, H: tl.constexpr, GATES: tl.constexpr
 ) -> None:
-    tl.store(state[0] + offset(at, 0, H), h, at.live)
+    tl.store(state[0] + in_state(at, H), h, at.live)
     if GATES == 4:
-        tl.store(state[1] + offset(at, 0, H), c, at.live)
+        tl.store(state[1] + in_state(at, H), c, at.live)
 
 
 @triton.jit
@@ -136,8 +194,8 @@ def load_bias(io: Forward, at: Place, H: tl.constexpr, GATES: tl.constexpr) -> t
     else:
         bias = ()
         for gate in tl.static_range(GATES):
-            b_ih = tl.load(io.b_ih + gate * H + at.unit, at.unit < H, 0.0)
-            b_hh = tl.load(io.b_hh + gate * H + at.unit, at.unit < H, 0.0)
+            b_ih = tl.load(own(io.b_ih, at) + gate * H + at.unit, at.unit < H, 0.0)
+            b_hh = tl.load(own(io.b_hh, at) + gate * H + at.unit, at.unit < H, 0.0)
             if GATES == 3 and gate == 2:
                 bias += (b_ih, b_hh)
             else:
@@ -164,10 +222,12 @@ def warm_gates(gates: tl.tensor, at: Place, t: tl.tensor, H: tl.constexpr, GATES
 
 @triton.jit
 def load_reset(resets: tl.tensor, at: Place, t: tl.tensor) -> tl.tensor:
+    """Whether a boundary lies before step t. The second direction meets each one from its other side."""
     if resets is None:
         reset = tl.zeros(at.row.shape, tl.uint8)
     else:
-        reset = tl.load(resets + at.row * at.T + t, (at.row < at.B) & _within(at, t), 0)
+        live = (at.row < at.B) & (t >= at.direction) & (t < at.T)
+        reset = tl.load(resets + at.row * at.T + _time(at, t) + at.direction, live, 0)
     return reset
 
 
@@ -203,7 +263,7 @@ def record(
     GATES: tl.constexpr,
 ) -> None:
     """Store what `cells.cell_forward` returned."""
-    put(io.y + offset(at, t, H), step[0], at.live)
+    put(io.y + _in_output(io, at, t, H), step[0], at.live)
     saving = at.live & (save != 0)
     for gate in tl.static_range(GATES):
         put(io.gates + offset(at, t, GATES * H) + gate * H, step[2][gate], saving)
@@ -217,7 +277,8 @@ def load_saved(io: Backward, at: Place, t: tl.tensor, H: tl.constexpr, GATES: tl
     here = offset(at, t, H)
     extra = tl.load(io.extra + here, live, 0.0)
     entered = tl.load(io.entered + here, live, 0.0) if GATES == 3 else extra
-    return load_gates(io.gates, at, t, H, GATES), extra, entered, tl.load(io.dy + here, live, 0.0)
+    gates = load_gates(io.gates, at, t, H, GATES)
+    return gates, extra, entered, tl.load(io.dy + _in_output(io, at, t, H), live, 0.0)
 
 
 @triton.jit
@@ -226,7 +287,7 @@ def warm_saved(io: Backward, at: Place, t: tl.tensor, H: tl.constexpr, GATES: tl
     inside, step = _nearby(at, t, H)
     here = offset(inside, step, H)
     _warm(io.extra + here)
-    _warm(io.dy + here)
+    _warm(io.dy + _in_output(io, inside, step, H))
     if GATES == 3:
         _warm(io.entered + here)
 

@@ -16,9 +16,9 @@ import triton.language as tl
 
 from rnncheck.kernels import steps
 from rnncheck.kernels.cells import cell_forward
-from rnncheck.kernels.products import operand, peak_of, rounding_left
+from rnncheck.kernels.products import operand, peak_of
 from rnncheck.kernels.steps import Backward, Forward, Place
-from rnncheck.kernels.tiles import Packed, load_scales, products, unscale
+from rnncheck.kernels.tiles import Packed, hold, load_scales, products, relayed_products, unscale
 
 
 @triton.constexpr_function
@@ -79,14 +79,14 @@ def _pass_on(
     ROUNDING: tl.constexpr,
 ) -> None:
     if relay is not None:
-        pointer = relay + steps.offset(at, number & 1, len(values) * H)
+        pointer = relay + steps.in_slot(at, number & 1, len(values) * H)
         for index in tl.static_range(len(values)):
             tl.store(pointer + index * H, operand(values[index], 0, FORMAT, ROUNDING)[0], at.live)
 
 
 @triton.jit
-def _slot(t: tl.tensor, save: tl.tensor) -> tl.tensor:
-    return tl.where(save != 0, t, t & 1)
+def _slot(at: Place, t: tl.tensor, save: tl.tensor) -> tl.tensor:
+    return tl.where(save != 0, steps.step_index(at, t), t & 1)
 
 
 @triton.jit
@@ -101,19 +101,20 @@ def _enter(
     GATES: tl.constexpr,
 ) -> None:
     """Leave the state where step t will look for it: h in `entered`, c in `final`."""
-    tl.store(io.entered + steps.offset(at, _slot(t, save), H), h, at.live & (t < at.T))
-    tl.store(io.final[0] + steps.offset(at, 0, H), h, at.live & (t == at.T))
+    tl.store(io.entered + steps.in_slot(at, _slot(at, t, save), H), h, at.live & (t < at.T))
+    tl.store(io.final[0] + steps.in_state(at, H), h, at.live & (t == at.T))
     if GATES == 4:
-        tl.store(io.final[1] + steps.offset(at, 0, H), c, at.live)
+        tl.store(io.final[1] + steps.in_state(at, H), c, at.live)
 
 
-@triton.jit(do_not_specialize=["first_row", "B", "T", "save"])
+@triton.jit(do_not_specialize=["first_row", "layer", "B", "T", "save"])
 def forward(
     io: Forward,
     packed: Packed,
     relay: tl.tensor,
     mail: tl.tensor,
     first_row: tl.tensor,
+    layer: tl.tensor,
     B: tl.tensor,
     T: tl.tensor,
     save: tl.tensor,
@@ -125,29 +126,32 @@ def forward(
     UNITS: tl.constexpr,
     CHUNK: tl.constexpr,
     WARPS: tl.constexpr,
+    HELD: tl.constexpr,
+    PINNED: tl.constexpr,
+    LEFT: tl.constexpr,
 ) -> None:
     tiles: tl.constexpr = (H + UNITS - 1) // UNITS
     early: tl.constexpr = _loads_early(ROWS * UNITS // WARPS, FORMAT)
-    rounding: tl.constexpr = rounding_left(ROUNDING, relay is not None)
     mail += tl.program_id(1).to(tl.int64) * (16 + 2 * ROWS)
     row = first_row + tl.program_id(1) * ROWS + tl.arange(0, ROWS)[:, None]
     unit = tl.arange(0, UNITS)[None, :]
     for tile in range(tl.program_id(0), tiles, tl.num_programs(0)):
-        at = steps.locate(row, tile * UNITS + unit, B, T, H)
+        at = steps.locate(io, layer, row, tile * UNITS + unit, B, T, H)
         h, c = steps.load_state(io.initial, at, H, GATES)
         h, c = steps.restart(at, steps.load_restart(io, at, 0, H, GATES), h, c)
         _enter(io, at, 0, save, h, c, H, GATES)
         _pass_on(relay, at, 0, (h,), H, FORMAT, ROUNDING)
         _post_peak(mail, packed, 0, (h,))
         _arrive(mail, tile, tiles)
+    held = hold(packed, H, GATES, UNITS, CHUNK, 1, HELD, PINNED)
     for t in range(T):
         for tile in range(tl.program_id(0), tiles, tl.num_programs(0)):
-            at = steps.locate(row, tile * UNITS + unit, B, T, H)
-            lines = steps.locate(row, tile * UNITS + steps.line_starts(UNITS), B, T, H)
+            at = steps.locate(io, layer, row, tile * UNITS + unit, B, T, H)
+            lines = steps.at_units(at, tile * UNITS + steps.line_starts(UNITS), H)
             steps.warm_gates(io.gates, lines, t + 1 if early else t, H, GATES)
-            entered = io.entered + (_slot(t, save) * at.B + at.row) * H
+            entered = io.entered + (_slot(at, t, save) * at.B + at.row) * H
             # A GRU needs its h, an LSTM its c.
-            carried = entered + at.unit if GATES == 3 else io.final[1] + steps.offset(at, 0, H)
+            carried = entered + at.unit if GATES == 3 else io.final[1] + steps.in_state(at, H)
             order = steps.load_restart(io, at, t + 1, H, GATES)
             if early:
                 state = tl.load(carried, at.live, 0.0)
@@ -156,22 +160,15 @@ def forward(
             _wait(mail, tile, t + 1)
             peak = _read_peak(mail, packed, t, ROWS)
             scales = load_scales(packed, at.unit, GATES, H)
-            vectors = entered if relay is None else relay + ((t & 1) * at.B + at.row) * H
-            blocks = products(
-                vectors,
-                row < B,
-                peak,
-                packed,
-                tile,
-                H,
-                GATES,
-                FORMAT,
-                rounding,
-                UNITS,
-                CHUNK,
-                1,
-                relay is not None,
-            )
+            if relay is None:
+                blocks = products(
+                    entered, row < B, peak, packed, tile, H, GATES, FORMAT, ROUNDING, UNITS, CHUNK
+                )
+            else:
+                relayed = relay + ((t & 1) * at.B + at.row) * H
+                blocks = relayed_products(
+                    relayed, row < B, packed, held, tile, H, GATES, UNITS, CHUNK, 1, HELD, LEFT
+                )
             from_state = unscale(blocks, steps.anchor(io.y, at, H), peak, scales, packed)
             if not early:
                 state = tl.load(carried, at.live, 0.0)
@@ -199,17 +196,17 @@ def _summed(
 ) -> tl.tensor:
     """Hand in this program's share of the sums of SPLITS tiles, and add up everybody's for its own tile."""
     wide: tl.constexpr = share.shape[1]
-    theirs = steps.locate(at.row, tile // SPLITS * wide + tl.arange(0, wide)[None, :], at.B, at.T, H)
-    tl.store(shares + steps.offset(theirs, tile % SPLITS, H), share, theirs.live)
+    theirs = steps.at_units(at, tile // SPLITS * wide + tl.arange(0, wide)[None, :], H)
+    tl.store(shares + steps.in_slot(theirs, tile % SPLITS, H), share, theirs.live)
     _arrive(mail, tile, 0)
     _wait(mail, tile, arrivals)
     total = tl.zeros(at.live.shape, tl.float32)
     for part in tl.static_range(SPLITS):
-        total += tl.load(shares + steps.offset(at, part, H), at.live, 0.0, cache_modifier=".cg")
+        total += tl.load(shares + steps.in_slot(at, part, H), at.live, 0.0, cache_modifier=".cg")
     return total
 
 
-@triton.jit(do_not_specialize=["first_row", "B", "T"])
+@triton.jit(do_not_specialize=["first_row", "layer", "B", "T"])
 def backward(
     io: Backward,
     packed: Packed,
@@ -217,6 +214,7 @@ def backward(
     shares: tl.tensor,
     mail: tl.tensor,
     first_row: tl.tensor,
+    layer: tl.tensor,
     B: tl.tensor,
     T: tl.tensor,
     H: tl.constexpr,
@@ -227,6 +225,9 @@ def backward(
     UNITS: tl.constexpr,
     CHUNK: tl.constexpr,
     WARPS: tl.constexpr,
+    HELD: tl.constexpr,
+    PINNED: tl.constexpr,
+    LEFT: tl.constexpr,
     SPLITS: tl.constexpr,
 ) -> None:
     """The backward pass, in which `d_initial` carries the state.
@@ -241,12 +242,11 @@ def backward(
     tiles: tl.constexpr = (H + wide - 1) // wide * SPLITS
     meetings: tl.constexpr = 1 if SPLITS == 1 else 2
     early: tl.constexpr = _loads_early(ROWS * UNITS // WARPS, FORMAT)
-    rounding: tl.constexpr = rounding_left(ROUNDING, relay is not None)
     mail += tl.program_id(1).to(tl.int64) * (16 + 2 * ROWS)
     row = first_row + tl.program_id(1) * ROWS + tl.arange(0, ROWS)[:, None]
     unit = tl.arange(0, UNITS)[None, :]
     for tile in range(tl.program_id(0), tiles, tl.num_programs(0)):
-        at = steps.locate(row, tile * UNITS + unit, B, T, H)
+        at = steps.locate(io, layer, row, tile * UNITS + unit, B, T, H)
         dh, dc = steps.load_state(io.d_final, at, H, GATES)
         planes, dh, dc = steps.step_back(steps.load_saved(io, at, T - 1, H, GATES), dh, dc, GATES)
         steps.store_planes(io, at, T - 1, planes, H)
@@ -254,11 +254,12 @@ def backward(
         _pass_on(relay, at, 0, planes[4 - GATES :], H, FORMAT, ROUNDING)
         _post_peak(mail, packed, 0, planes[4 - GATES :])
         _arrive(mail, tile, tiles)
+    held = hold(packed, GATES * H, 1, wide, CHUNK, SPLITS, HELD, PINNED)
     for done in range(T):
         t = T - 2 - done
         for tile in range(tl.program_id(0), tiles, tl.num_programs(0)):
-            at = steps.locate(row, tile * UNITS + unit, B, T, H)
-            lines = steps.locate(row, tile * UNITS + steps.line_starts(UNITS), B, T, H)
+            at = steps.locate(io, layer, row, tile * UNITS + unit, B, T, H)
+            lines = steps.at_units(at, tile * UNITS + steps.line_starts(UNITS), H)
             steps.warm_saved(io, lines, t - 1 if early else t, H, GATES)
             reset = steps.load_reset(io.resets, at, t + 1)
             if early:
@@ -266,14 +267,19 @@ def backward(
                 saved = steps.load_saved(io, at, t, H, GATES)
             _wait(mail, tile, meetings * done + 1)
             peak = _read_peak(mail, packed, done, ROWS)
-            if relay is None:
-                d_gates = io.d_gates + ((t + 1) * at.B + at.row) * (4 * H) + (4 - GATES) * H
-            else:
-                d_gates = relay + ((done & 1) * at.B + at.row) * (GATES * H)
             scales = load_scales(packed, at.unit, 1, H)
-            blocks = products(
-                d_gates, row < B, peak, packed, tile, GATES * H, 1, FORMAT, rounding, wide, CHUNK, SPLITS
-            )
+            if relay is None:
+                d_gates = (
+                    io.d_gates + (steps.step_index(at, t + 1) * at.B + at.row) * (4 * H) + (4 - GATES) * H
+                )
+                blocks = products(
+                    d_gates, row < B, peak, packed, tile, GATES * H, 1, FORMAT, ROUNDING, UNITS, CHUNK
+                )
+            else:
+                relayed = relay + ((done & 1) * at.B + at.row) * (GATES * H)
+                blocks = relayed_products(
+                    relayed, row < B, packed, held, tile, GATES * H, 1, wide, CHUNK, SPLITS, HELD, LEFT
+                )
             if SPLITS > 1:
                 blocks = (_summed(blocks[0], shares, mail, at, tile, meetings * (done + 1), H, SPLITS),)
             total = unscale(blocks, steps.anchor(io.dy, at, H), peak, scales, packed)
@@ -288,12 +294,12 @@ def backward(
                 steps.store_planes(io, at, t, planes, H)
             # Until the end, an LSTM's dh comes from the product alone.
             tl.store(
-                io.d_initial[0] + steps.offset(at, 0, H),
+                io.d_initial[0] + steps.in_state(at, H),
                 tl.where(t >= 0, dh_before, dh),
                 at.live & ((t < 0) | (GATES == 3)),
             )
             if GATES == 4:
-                tl.store(io.d_initial[1] + steps.offset(at, 0, H), tl.where(t >= 0, dc_before, dc), at.live)
+                tl.store(io.d_initial[1] + steps.in_state(at, H), tl.where(t >= 0, dc_before, dc), at.live)
             _post_peak(mail, packed, done + 1, planes[4 - GATES :])
             _arrive(mail, tile, tiles)
             if relay is not None and t >= 0:

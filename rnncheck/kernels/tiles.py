@@ -5,7 +5,8 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
-from rnncheck.kernels.products import loaded_operand, multiply, operand, scale_of
+from rnncheck.kernels.cells import parted
+from rnncheck.kernels.products import in_registers, loaded_operand, multiply, opaque, operand, scale_of
 
 
 class Packed(NamedTuple):
@@ -90,34 +91,23 @@ def products(
     ROUNDING: tl.constexpr,
     UNITS: tl.constexpr,
     CHUNK: tl.constexpr,
-    SPLITS: tl.constexpr = 1,
-    PADDED: tl.constexpr = False,
 ) -> tl.tuple:
-    """Multiply the K values behind each pointer in `vectors` [ROWS, 1] by each block of a hidden tile.
-
-    With SPLITS, that many numbers in a row stand for one tile, and each for a part of its sums.
-    """
+    """Multiply the K values behind each pointer in `vectors` [ROWS, 1] by each block of a hidden tile."""
     chunks: tl.constexpr = (K + CHUNK - 1) // CHUNK
-    part: tl.constexpr = (chunks + SPLITS - 1) // SPLITS
-    start = 0 if SPLITS == 1 else tile % SPLITS * part
-    stop = chunks if SPLITS == 1 else tl.minimum(start + part, chunks)
-    # One wide product is the fastest. Three blocks go as two and one, or PADDED with a block of zeros.
-    span: tl.constexpr = 1 if BLOCKS == 1 else 4 if BLOCKS == 4 or PADDED else 2
+    # One wide product is the fastest. Three blocks go as two and one.
+    span: tl.constexpr = 2 if BLOCKS == 3 else BLOCKS
     k = tl.arange(0, CHUNK)[None, :]
     totals = ()
     for first in tl.static_range(0, BLOCKS, span):
         totals += (tl.zeros([vectors.shape[0], UNITS * (span if first == 0 else 1)], tl.float32),)
-    for chunk in range(start, stop):
+    for chunk in range(chunks):
         wanted = live if K % CHUNK == 0 else live & (chunk * CHUNK + k < K)
         left = loaded_operand(tl.load(vectors + chunk * CHUNK + k, wanted, 0.0), peak, FORMAT, ROUNDING)
         updated = ()
         for group in tl.static_range(len(totals)):
-            block = (tl.cast(tile // SPLITS, tl.int64) * chunks + chunk) * BLOCKS + group * span
+            block = (tl.cast(tile, tl.int64) * chunks + chunk) * BLOCKS + group * span
             here = block * (UNITS * CHUNK) + _offsets(totals[group].shape[1], UNITS, CHUNK, FORMAT)
-            if span > BLOCKS:
-                high = tl.load(packed.high + here, tl.arange(0, span * UNITS)[None, :] < BLOCKS * UNITS, 0.0)
-            else:
-                high = tl.load(packed.high + here)
+            high = tl.load(packed.high + here)
             low = high if packed.low is None else tl.load(packed.low + here)
             # Both scales are the same for every chunk, so they wait for the end.
             updated += (multiply(left, (high, low, 1.0, high), totals[group], FORMAT, ROUNDING),)
@@ -125,6 +115,115 @@ def products(
     blocks = ()
     for group in tl.static_range(len(totals)):
         blocks += blocks_of(totals[group], UNITS)
+    return blocks
+
+
+@triton.constexpr_function
+def _chunks_per_split(terms: int, chunk: int, splits: int) -> int:
+    return -(-terms // (chunk * splits))
+
+
+@triton.jit
+def _load_chunk(
+    packed: Packed,
+    tile: tl.tensor,
+    chunk: tl.tensor,
+    K: tl.constexpr,
+    BLOCKS: tl.constexpr,
+    UNITS: tl.constexpr,
+    CHUNK: tl.constexpr,
+    SPLITS: tl.constexpr,
+) -> tl.tensor:
+    """All blocks of a tile as [units, CHUNK]. A block of zeros pads three, and a chunk past the end."""
+    chunks: tl.constexpr = (K + CHUNK - 1) // CHUNK
+    unit = tl.arange(0, UNITS * (4 if BLOCKS == 3 else BLOCKS))[:, None]
+    live = unit < BLOCKS * UNITS if chunks % SPLITS == 0 else (unit < BLOCKS * UNITS) & (chunk < chunks)
+    start = packed.high + (tl.cast(tile // SPLITS, tl.int64) * chunks + chunk) * (BLOCKS * UNITS * CHUNK)
+    return tl.load(start + unit * CHUNK + tl.arange(0, CHUNK)[None, :], live, 0.0)
+
+
+@triton.jit
+def hold(
+    packed: Packed,
+    K: tl.constexpr,
+    BLOCKS: tl.constexpr,
+    UNITS: tl.constexpr,
+    CHUNK: tl.constexpr,
+    SPLITS: tl.constexpr,
+    HELD: tl.constexpr,
+    PINNED: tl.constexpr,
+) -> tl.tuple:
+    """The last HELD chunks of this program's one tile, which stay on chip: PINNED of them in registers."""
+    part: tl.constexpr = _chunks_per_split(K, CHUNK, SPLITS)
+    stop = (tl.program_id(0) % SPLITS + 1) * part
+    held = ()
+    for index in tl.static_range(HELD):
+        weights = _load_chunk(packed, tl.program_id(0), stop - HELD + index, K, BLOCKS, UNITS, CHUNK, SPLITS)
+        held += (in_registers(weights) if index < PINNED else weights,)
+    return held + (0,)
+
+
+@triton.jit
+def _load_terms(
+    vectors: tl.tensor,
+    live: tl.tensor,
+    chunk: tl.tensor,
+    K: tl.constexpr,
+    CHUNK: tl.constexpr,
+    SPLITS: tl.constexpr,
+) -> tl.tensor:
+    k = chunk * CHUNK + tl.arange(0, CHUNK)[None, :]
+    return tl.load(vectors + k, live if K % (CHUNK * SPLITS) == 0 else live & (k < K), 0.0)
+
+
+@triton.jit
+def _added(total: tl.tensor, terms: tl.tensor, weights: tl.tensor, LEFT: tl.constexpr) -> tl.tensor:
+    left, right = (weights, terms) if LEFT else (terms, weights)
+    return tl.dot(left, tl.trans(right), total, input_precision="tf32")
+
+
+@triton.jit
+def relayed_products(
+    vectors: tl.tensor,
+    live: tl.tensor,
+    packed: Packed,
+    held: tl.tuple,
+    tile: tl.tensor,
+    K: tl.constexpr,
+    BLOCKS: tl.constexpr,
+    UNITS: tl.constexpr,
+    CHUNK: tl.constexpr,
+    SPLITS: tl.constexpr,
+    HELD: tl.constexpr,
+    LEFT: tl.constexpr,
+) -> tl.tuple:
+    """`products`, for vectors that are rounded already.
+
+    With SPLITS, that many numbers in a row stand for one tile, and each for a part of its sums.
+    Hopper's fast products need 64 rows on the left, so with fewer rows the weights go on the LEFT.
+    """
+    part: tl.constexpr = _chunks_per_split(K, CHUNK, SPLITS)
+    rows: tl.constexpr = vectors.shape[0]
+    width: tl.constexpr = UNITS * (4 if BLOCKS == 3 else BLOCKS)
+    start = tile % SPLITS * part
+    last_terms = ()
+    for index in tl.static_range(part - HELD, part):
+        last_terms += (_load_terms(vectors, live, start + index, K, CHUNK, SPLITS),)
+    total = tl.zeros([width, rows] if LEFT else [rows, width], tl.float32)
+    for number in range(part - HELD):
+        terms = _load_terms(vectors, live, start + number, K, CHUNK, SPLITS)
+        weights = _load_chunk(packed, tile, start + number, K, BLOCKS, UNITS, CHUNK, SPLITS)
+        total = _added(total, terms, weights, LEFT)
+    # Otherwise Triton would wait for these loads before the loop, to put them in shared memory.
+    arrived = ()
+    for index in tl.static_range(HELD):
+        arrived += (opaque(last_terms[index]),)
+    for index in tl.static_range(HELD):
+        total = _added(total, arrived[index], held[index], LEFT)
+    if LEFT and BLOCKS > 1:
+        blocks = parted(tl.permute(tl.reshape(total, [2, 2, UNITS, rows]), [3, 2, 0, 1]))
+    else:
+        blocks = blocks_of(tl.trans(total) if LEFT else total, UNITS)
     return blocks[:BLOCKS]
 
 

@@ -26,7 +26,7 @@ OWN_ATTRIBUTES = ("precision", "batch_invariant", "_recurrences", "_weight_names
 
 _HAS_TRITON = find_spec("triton") is not None
 if _HAS_TRITON:
-    from rnncheck.kernels.layer import kernel_form, run_time_major
+    from rnncheck.kernels.layer import is_traced, kernel_form, run_time_major
 
 
 @cache
@@ -137,19 +137,29 @@ class Recurrent(torch.nn.Module):
             return self._by_torch((x,), state, batch_first)
         weights, dtype, working = self._weights(x)
         x, state = _as(x, working), tuple([_as(part, working) for part in state])
-        if len(weights) == 1 and mask is None and _runs_kernels(x.device, dtype):
-            # A lone layer skips the stack, which takes the host longer than a step takes the GPU.
-            cell, mode, invariant = self._recurrences[0].name, self.precision, self.batch_invariant
-            arguments = _swapped(x, batch_first), weights[0], state, resets, None
-            y, final = run_time_major(cell, *arguments, mode=mode, projection=mode, batch_invariant=invariant)
-            return _laid_out_as_torchs(y, batch_first), final
+        dropout = self.dropout if self.training else 0.0
+        if mask is None and _runs_kernels(x.device, working) and (len(weights) == 1 or not is_traced(x)):
+            y, final = run_time_major(
+                self._recurrences[0].name,
+                _swapped(x, batch_first),
+                [weight for own in weights for weight in own],
+                state,
+                resets,
+                None,
+                mode=self.precision,
+                projection=self.precision,
+                batch_invariant=self.batch_invariant,
+                layers=self.num_layers,
+                directions=2 if self.bidirectional else 1,
+                dropout=dropout,
+            )
+            return _swapped(_as(y, dtype), batch_first), tuple([_as(part, dtype) for part in final])
         pairs = zip(self._recurrences, weights, strict=True)
         layers = tuple([Layer(cell, dict(zip(PARAMETERS, own, strict=False))) for cell, own in pairs])
         form = self._form(x.device, working)
         if mask is not None:
             form = partial(masked_form, form, mask, layers[1::2] if self.bidirectional else ())
         feed = LayerInputs({"x": _swapped(x, not batch_first)}, state, resets)
-        dropout = self.dropout if self.training else 0.0
         y, final = run_layers(form, layers, self.bidirectional, feed, dropout)
         y = _laid_out_as_torchs(y.transpose(0, 1), batch_first)
         return _as(y, dtype), tuple([_as(part, dtype) for part in final])
@@ -180,8 +190,8 @@ class Recurrent(torch.nn.Module):
             return loop_form
         if self.batch_invariant:
             return invariant_form
-        is_traced = torch.compiler.is_compiling() or torch.jit.is_tracing() or _is_transformed()
-        return torch_form if device.type == "cpu" and not is_traced else loop_form
+        must_loop = torch.compiler.is_compiling() or torch.jit.is_tracing() or _is_transformed()
+        return torch_form if device.type == "cpu" and not must_loop else loop_form
 
     def _runs_torchs(self, x: Tensor) -> bool:
         """Whether a call that needs nothing of ours goes to torch's own operator as a whole."""

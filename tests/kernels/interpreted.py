@@ -1,5 +1,7 @@
 """The kernels in Triton's interpreter. test_without_gpu.py runs this file in a process of its own."""
 
+import copy
+
 import pytest
 import torch
 
@@ -39,6 +41,22 @@ def four_processors(monkeypatch):
         (plans.Plan("streamed", 8, 8, 16, 4, rounds_ahead=True, splits=4), "gru", "tf32-rn", (9, 3, 21), {}),
         (plans.Plan("streamed", 8, 16, 32, 4, rounds_ahead=True, splits=2), "lstm", "fp16", (3, 3, 37), {}),
         (plans.Plan("single", 64, 16, 16, 4, rounds_ahead=True), "gru", "fp16", (70, 1, 21), {}),
+        (plans.Plan("single", 64, 16, 16, 4, rounds_ahead=True, one_sum=True), "gru", "fp16", (9, 1, 21), {}),
+        (
+            plans.Plan("single", 64, 16, 16, 4, rounds_ahead=True, one_sum=True),
+            "lstm",
+            "tf32",
+            (9, 1, 21),
+            {},
+        ),
+        (
+            plans.Plan("streamed", 8, 16, 16, 4, rounds_ahead=True, splits=2, held=2, pinned=1, left=True),
+            "gru",
+            "fp16",
+            (3, 3, 37),
+            {},
+        ),
+        ("stationary", "lstm", "fp16", (3, 3, 21), {}),
     ],
     ids=str,
 )
@@ -105,6 +123,50 @@ def test_one_layer_matches_torch_and_owns_its_final_state(cell, hidden, batch_fi
         assert_alike(outcome(ours, x, state), outcome(theirs.double(), x, state))
         # Truncated backpropagation does this, and torch refuses it on a view.
         assert not any(part.detach_().requires_grad for part in from_torch(ours(x)[1]))
+
+
+@pytest.mark.parametrize(
+    ("plan", "cell", "steps", "hidden", "options"),
+    [
+        (None, "LSTM", 3, 5, {"num_layers": 2, "bidirectional": True}),
+        ("row", "GRU", 3, 5, {"num_layers": 2, "bidirectional": True, "bias": False}),
+        ("single", "GRU", 1, 5, {"num_layers": 2, "bidirectional": True}),
+        (plans.Plan("streamed", 8, 64, 256, 4), "LSTM", 2, 131, {"num_layers": 2, "bidirectional": True}),
+        ("stationary", "GRU", 3, 21, {"bidirectional": True}),
+    ],
+    ids=str,
+)
+def test_a_stack_in_one_call_matches_torch(plan, cell, steps, hidden, options, monkeypatch):
+    """With resets, for which torch's module runs each episode alone."""
+    monkeypatch.setattr(nn.base, "_has_tensor_cores", lambda device: True)
+    ours = getattr(nn, cell)(3, hidden, **options, precision="fp16x3" if plan == "stationary" else "ieee")
+    theirs = nn.unswap(copy.deepcopy(ours)).double()
+    x, resets = torch.randn(steps, 2, 3), torch.zeros(steps, 2, dtype=torch.bool)
+    state = [torch.randn(len(ours.all_weights), 2, hidden) for _ in range(2 if cell == "LSTM" else 1)]
+    with plans.forced_plan(plan), oracle.poisoned():
+        assert_alike(outcome(ours, x, state), outcome(theirs, x, state))
+        if steps > 1:
+            resets[1] = True
+            apart = torch.cat([theirs(x[:1].double())[0], theirs(x[1:].double())[0]])
+            with torch.no_grad():
+                assert_alike({"y": ours(x, resets=resets)[0]}, {"y": apart})
+
+
+def test_dropout_and_frozen_layers_in_a_stack(monkeypatch):
+    """The layers one by one are the oracle, with the same random numbers between them."""
+    monkeypatch.setattr(nn.base, "_has_tensor_cores", lambda device: True)
+    ours, x = nn.GRU(3, 4, 3, dropout=0.4, precision="ieee"), torch.randn(2, 2, 3)
+    trained = [weight for own in ours.all_weights[1:] for weight in own]
+    for weight in ours.all_weights[0]:
+        weight.requires_grad_(False)
+    torch.manual_seed(1)
+    found = ours(x)[0]
+    torch.manual_seed(1)
+    y = x
+    for layer, weights in enumerate(ours.all_weights):
+        y = torch.native_dropout(y, 0.4, True)[0] if layer else y
+        y = torch.gru(y, torch.zeros(1, 2, 4), weights, True, 1, 0.0, True, False, False)[0]
+    torch.testing.assert_close(*((each, torch.autograd.grad(each.sum(), trained)) for each in (found, y)))
 
 
 def test_a_compiled_module_takes_a_new_batch_and_length(monkeypatch):

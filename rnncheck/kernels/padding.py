@@ -1,0 +1,64 @@
+"""More hidden units than a layer has, so that wide tiles and cuBLAS find their rows aligned.
+
+Nothing reads the added units, since their columns of every weight are zero. Their rows repeat those of real
+units: zeros times an infinite input would be NaN. One launch copies several tensors, either way.
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+
+AT_ONCE = 10
+LINES, _COLUMNS = tl.constexpr(8), tl.constexpr(256)
+
+
+class Change(NamedTuple):
+    """A tensor's new shape, and how it comes about: each block of lines and each line gets a new length."""
+
+    shape: tuple[int, ...]
+    old_columns: int
+    new_columns: int
+    old_lines: int = 1
+    new_lines: int = 1
+
+
+def of_vectors(shape: Sequence[int], old: int, new: int) -> Change:
+    """For a last axis of one or more runs of `old` values."""
+    return Change((*shape[:-1], shape[-1] // old * new), old, new)
+
+
+def of_weight(shape: Sequence[int], old: int, new: int, old_columns: int, new_columns: int) -> Change:
+    """For gates of `old` rows each, and rows of one or more runs of `old_columns` values."""
+    if len(shape) == 1:
+        return Change((shape[0] // old * new,), 1, 1, old, new)
+    runs = shape[1] // old_columns
+    return Change(
+        (shape[0] // old * new, runs * new_columns), old_columns, new_columns, runs * old, runs * new
+    )
+
+
+@triton.jit
+def resize(targets: tl.tuple, sources: tl.tuple, sizes: tl.tuple) -> None:
+    """Copy one tensor for each index along the grid's second axis.
+
+    `sizes` has its number of lines and the rest of its `Change`. Each n comes as 2n + 1, since Triton would
+    compile again for a 1 or a multiple of 16 inside a tuple.
+    """
+    target, source, size = targets[0], sources[0], sizes[0]
+    for index in tl.static_range(1, len(targets)):
+        if tl.program_id(1) == index:
+            target, source, size = targets[index], sources[index], sizes[index]
+    lines, old_columns, new_columns = size[0] // 2, size[1] // 2, size[2] // 2
+    old_lines, new_lines = size[3] // 2, size[4] // 2
+    if tl.program_id(0) * LINES < lines:
+        line = tl.program_id(0) * LINES + tl.arange(0, LINES)[:, None]
+        old_line = line // new_lines * old_lines + line % new_lines % old_lines
+        for first in range(0, new_columns, _COLUMNS):
+            column = first + tl.arange(0, _COLUMNS)[None, :]
+            live = (line < lines) & (column < new_columns)
+            values = tl.load(
+                source + old_line.to(tl.int64) * old_columns + column, live & (column < old_columns), 0.0
+            )
+            tl.store(target + line.to(tl.int64) * new_columns + column, values, live)
