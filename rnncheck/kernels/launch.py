@@ -33,6 +33,12 @@ if not INTERPRETED:
         _ = _kernel.cache_key
 
 
+class Source(NamedTuple):
+    x: Tensor
+    w_ih: tuple[Tensor, ...]
+    arithmetic: Arithmetic
+
+
 class Pass(NamedTuple):
     """The forward or backward pass of one layer, in all its directions."""
 
@@ -42,6 +48,8 @@ class Pass(NamedTuple):
     """The place of its first direction along the first axis of the state."""
     scalars: tuple[int, ...]
     """The kernel's last scalar arguments: (B, T, save) forward, and (B, T) backward."""
+    source: Source | None = None
+    """The input, for a plan that takes it and not its product."""
 
 
 _COMPILED: dict[tuple[Any, ...], Any] = {}
@@ -144,8 +152,8 @@ def resize(tensors: Sequence[Any], changes: Sequence[padding.Change]) -> list[An
     return results
 
 
-def step(work: Pass, plan: Plan, x: Tensor, w_ih: Sequence[Tensor], projection: Arithmetic) -> None:
-    """The single plan's forward pass, which alone takes x and not its product."""
+def _step(work: Pass, plan: Plan, source: Source) -> None:
+    x, w_ih, projection = source
     problem, of_input, states = work.problem, (x.shape[2], *_named(projection)), work.io.initial[0]  # type: ignore[union-attr]
     grid = (_tiles(problem.batch, problem.hidden, plan.rows, plan.units), 1, 1)
     tile = _constants(problem, plan.rows, plan.units, plan.chunk)
@@ -154,7 +162,7 @@ def step(work: Pass, plan: Plan, x: Tensor, w_ih: Sequence[Tensor], projection: 
         operands = single.Operands(x, w_ih[direction], states, w_hh)
         if plan.rounds_ahead:
             operands = _rounded(operands, layer, problem, plan, projection)
-        constants = (*tile, *of_input, plan.rounds_ahead, plan.one_sum)
+        constants = (*tile, *of_input, plan.rounds_ahead, plan.joins_input, plan.units // plan.pieces)
         scalars = (layer, *work.scalars)
         _start(single.forward, grid, plan, work.io, (operands,), scalars, constants, maxnreg=plan.registers)
 
@@ -183,21 +191,23 @@ def run(work: Pass, plan: Plan) -> None:
     except (OutOfResources, RuntimeError) as error:
         # A process may own less of the card than it reports, as under MPS. The first launch is the
         # largest, so nothing has run yet.
-        if not isinstance(error, OutOfResources) and "cooperative" not in str(error):
+        if work.source or not (isinstance(error, OutOfResources) or "cooperative" in str(error)):
             raise
         chunk = plans.fixed_chunk(work.problem) or _LAST_RESORT.chunk
         _streamed(work, replace(_LAST_RESORT, chunk=chunk), alone=True)
 
 
 def _side_by_side(
-    kernel: Any, programs: int, work: Pass, plan: Plan, arguments: tuple[int, ...], *tile: int, **options: Any
+    kernel: Any, programs: int, work: Pass, plan: Plan, arguments: tuple[Any, ...], *tile: Any, **options: Any
 ) -> None:
     """Launch programs that share nothing, for all directions at once."""
     grid, constants = (programs, 1, work.problem.directions), _constants(work.problem, *tile)
     _start(kernel, grid, plan, work.io, arguments, (work.layer, *work.scalars), constants, **options)
 
 
-def _step_back(work: Pass, plan: Plan) -> None:
+def _single(work: Pass, plan: Plan) -> None:
+    if work.source:
+        return _step(work, plan, work.source)
     problem = work.problem
     programs = _tiles(problem.batch, problem.hidden, plan.rows, plan.units)
     summed = problem.hidden if problem.needs_product else 0
@@ -213,10 +223,20 @@ def _row(work: Pass, plan: Plan) -> None:
 
 
 def _resident(work: Pass, plan: Plan) -> None:
-    problem = work.problem
-    kernel, stride = (resident.backward, (problem.hidden,)) if problem.backward else (resident.forward, ())
+    problem, source = work.problem, work.source
     programs, tile = ceil_div(problem.batch, plan.rows), (plan.rows, plan.units, plan.pinned)
-    _side_by_side(kernel, programs, work, plan, stride, *tile, maxnreg=plan.registers)
+    if problem.backward:
+        _side_by_side(
+            resident.backward, programs, work, plan, (problem.hidden,), *tile, maxnreg=plan.registers
+        )
+        return
+    of_input = (
+        (problem.inputs, plans.tile_width(problem.inputs), source.arithmetic.rounding)
+        if source
+        else (0, 0, "")
+    )
+    arguments = source[:2] if source else (None, None)
+    _side_by_side(resident.forward, programs, work, plan, arguments, *tile, *of_input, maxnreg=plan.registers)
 
 
 def _in_teams(
@@ -299,7 +319,7 @@ def _streamed(work: Pass, plan: Plan, alone: bool = False) -> None:
         relay = like.new_empty((2, problem.batch, depth), dtype=_operand_dtype(problem.arithmetic))
     if plan.splits > 1:
         shares = like.new_empty((plan.splits, problem.batch, problem.hidden))
-    constants = (plan.warps, plan.held, plan.pinned, plan.left)
+    constants = (plan.warps, plan.held, plan.left)
     for direction, w_hh in enumerate(work.io.w_hh):
         packed = _pack(w_hh, problem, plan)
         _in_teams(
@@ -316,7 +336,7 @@ def _streamed(work: Pass, plan: Plan, alone: bool = False) -> None:
 
 
 _RUNNERS: dict[str, Any] = {
-    "single": _step_back,
+    "single": _single,
     "row": _row,
     "resident": _resident,
     "stationary": _stationary,

@@ -166,7 +166,9 @@ def forward(
 def _(x: Tensor, w_ih: Tensor, w_hh: Tensor, *rest: Any) -> tuple[Tensor, ...]:
     _, _, h, c, _, _, _, _, save, *_ = rest
     (steps, batch, _), (width, hidden) = x.shape, w_hh.shape
-    buffers = [(steps * batch, planes * plans.padded_hidden(hidden)) for planes in (width // hidden, 1, 1)]
+    buffers = [
+        (steps * batch, planes * plans.padded_hidden(hidden, steps)) for planes in (width // hidden, 1, 1)
+    ]
     shapes = [
         (steps, batch, hidden),
         h.shape,

@@ -15,7 +15,7 @@ from rnncheck.formats import flags
 from rnncheck.formats.modes import EXACT, Mode
 from rnncheck.kernels import launch, padding, plans
 from rnncheck.kernels.direct import Gradients, Projection
-from rnncheck.kernels.launch import Pass
+from rnncheck.kernels.launch import Pass, Source
 from rnncheck.kernels.plans import Problem
 from rnncheck.kernels.steps import Backward, Forward
 
@@ -129,7 +129,7 @@ def forward(
     """
     inputs = Inputs(*map(dense, inputs[:-1]), tuple(map(dense, inputs.weights)))  # type: ignore[call-arg]
     sizes = inputs.x.shape[2], inputs.h.shape[-1]
-    padded = plans.padded_sizes(*sizes)
+    padded = plans.padded_sizes(*sizes, len(inputs.x))
     with _on(inputs.x.device):
         if padded == sizes:
             return _forward(inputs, _bytes(resets), settings, save)
@@ -148,36 +148,32 @@ def _forward(
     one_step = steps == 1 and stored is None
     mixed = projection.library.format != mode.kernel.format
     arithmetic = plans.for_any_batch(mode.kernel, hidden) if invariant else mode.kernel
-    problem = Problem(
-        width // hidden, batch, hidden, arithmetic, False, one_step, invariant, True, mixed, directions
-    )
-    plan = plans.choose(problem, plans.limits_of(x.device))
+    facts = width // hidden, batch, hidden, arithmetic, False, one_step, invariant, True, mixed, directions
     initial = (h,) if c is None else (h, c)
     final = tuple([x.new_empty(h.shape) for _ in initial])
-    rows, buffers = directions * steps * batch, []
+    rows, limits, buffers = directions * steps * batch, plans.limits_of(x.device), []
     for layer in range(layers):
         if layer:
             x, mask = torch.native_dropout(x, dropout, True) if dropout else (x, None)
             buffers += (x, mask) if save else ()
+        problem = Problem(*facts, inputs=x.shape[2])
+        plan = plans.choose(problem, limits)
         w_ih, *others = _of_layer(weights, layer, settings)
-        y = x.new_empty((steps, batch, directions * hidden))
-        if plan.kind != "single":
+        # y stands in for any buffer that the kernel does not touch.
+        y = gates = extra = entered = x.new_empty((steps, batch, directions * hidden))
+        source = Source(x, w_ih, projection.library) if plan.kind == "single" or plan.joins_input else None
+        if source is None:
             gates = _input_product(x, w_ih, problem, projection)
-        else:
-            gates = x.new_empty((rows, width)) if save else y
+        elif save:
+            gates = x.new_empty((rows, width))
         if save:
             extra, entered = x.new_empty((rows, hidden)), x.new_empty((rows, hidden))
             buffers += gates, extra, entered
-        else:  # y stands in for what the kernel does not touch.
-            extra, entered = y, x.new_empty((2 * batch, hidden)) if plan.kind != "single" else y
+        elif source is None:
+            entered = x.new_empty((2 * batch, hidden))
         io = Forward(gates, extra, entered, y, *others, resets, stored, initial, final)  # type: ignore[call-arg]
-        work = Pass(io, problem, layer * directions, (batch, steps, int(save)))
-        if plan.kind == "single":
-            launch.step(work, plan, x, w_ih, projection.library)
-        else:
-            launch.run(work, plan)
-        x = y
-        del gates, io, work  # Without `save`, the next layer can have their memory.
+        launch.run(Pass(io, problem, layer * directions, (batch, steps, int(save)), source), plan)
+        x, io = y, None  # type: ignore[assignment]  # Without `save`, the next layer gets the gates' memory.
     return y, final, buffers
 
 
@@ -195,7 +191,7 @@ def backward(
     given = Inputs(dense(x), None, None, None, tuple(map(dense, weights)))
     seeds = [dense(dy), *map(dense, d_final)]
     sizes = x.shape[2], d_final[0].shape[-1]
-    padded = plans.padded_sizes(*sizes)
+    padded = plans.padded_sizes(*sizes, len(x))
     with _on(x.device):
         if padded == sizes:
             return _backward(given, seeds, _bytes(resets), buffers, settings, wanted)

@@ -47,8 +47,9 @@ class Plan:
     pinned: int = 0
     """In the resident plan, how many gates' weights lie in registers. The rest lie in shared memory."""
     held: int = 0
+    pieces: int = 1
     left: bool = False
-    one_sum: bool = False
+    joins_input: bool = False
     transposes: bool = False
     """Whether the input product copies its weight into the other order first."""
 
@@ -85,6 +86,7 @@ class Problem(NamedTuple):
     mixed: bool = False
     """Whether the input product has another format than the recurrent one."""
     directions: int = 1
+    inputs: int = 0
 
 
 def ceil_div(a: int, b: int) -> int:
@@ -93,6 +95,11 @@ def ceil_div(a: int, b: int) -> int:
 
 def _power_of_two(n: int) -> int:
     return 1 << (n - 1).bit_length()
+
+
+def tile_width(size: int) -> int:
+    """The width of a tensor-core tile that holds `size` values."""
+    return max(32, _power_of_two(size))
 
 
 @cache
@@ -112,14 +119,18 @@ def _operand_bytes(arithmetic: Arithmetic) -> int:
     return size * (2 if arithmetic.products > 1 else 1)
 
 
-def padded_hidden(hidden: int) -> int:
-    """The size that the kernels see. Wide tiles need rows that start on 32-byte boundaries."""
-    return hidden if hidden <= _WIDEST_ROW else ceil_div(hidden, 8) * 8
+def padded_hidden(hidden: int, steps: int = 2) -> int:
+    """The size that the kernels see. Wide tiles need rows that start on 32-byte boundaries.
+
+    For one step, the copies would cost more than rows on 8-byte boundaries do.
+    """
+    is_aligned = hidden % 8 == 0 or (hidden % 2 == 0 and steps == 1)
+    return hidden if hidden <= _WIDEST_ROW or is_aligned else ceil_div(hidden, 8) * 8
 
 
-def padded_sizes(inputs: int, hidden: int) -> tuple[int, int]:
+def padded_sizes(inputs: int, hidden: int, steps: int) -> tuple[int, int]:
     """The input and hidden sizes that the kernels see. Inputs are padded only where all is copied anyway."""
-    padded = padded_hidden(hidden)
+    padded = padded_hidden(hidden, steps)
     return inputs if padded == hidden else ceil_div(inputs, 8) * 8, padded
 
 
@@ -201,7 +212,7 @@ def _single(problem: Problem, limits: Limits) -> Plan | None:
 
 
 def _resident(problem: Problem, limits: Limits) -> Plan | None:
-    width, arithmetic = max(32, _power_of_two(problem.hidden)), problem.arithmetic
+    width, arithmetic = tile_width(problem.hidden), problem.arithmetic
     if width > _WIDEST_ROW or not _has_one_sum(problem):
         return None
     heights: tuple[int, ...]

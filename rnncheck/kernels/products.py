@@ -65,13 +65,6 @@ def opaque(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def in_registers(w: tl.tensor) -> tl.tensor:
-    """w, as the result of a product. Triton keeps only such a left operand in registers."""
-    left, right = tl.zeros([w.shape[0], 16], tl.float16), tl.zeros([16, w.shape[1]], tl.float16)
-    return tl.dot(left, right, w.to(tl.float32)).to(w.dtype)
-
-
-@triton.jit
 def peak_of(x: tl.tensor, AXIS: tl.constexpr) -> tl.tensor:
     """The largest magnitude along an axis, as its bits: they order as integers, NaN included."""
     return tl.max(x.to(tl.float32).to(tl.int32, bitcast=True) & 0x7FFFFFFF, AXIS, keep_dims=True)

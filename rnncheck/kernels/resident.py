@@ -9,13 +9,20 @@ import triton.language as tl
 
 from rnncheck.kernels import steps
 from rnncheck.kernels.cells import cell_forward, joined, parted
-from rnncheck.kernels.products import in_registers, multiply, opaque, operand
+from rnncheck.kernels.products import multiply, opaque, operand
 from rnncheck.kernels.steps import LOOKAHEAD, Backward, Forward, anchored
 
 
 @triton.jit
+def _in_registers(w: tl.tensor) -> tl.tensor:
+    """w, as the result of a product. Triton keeps only such an operand in registers."""
+    zeros = tl.zeros([w.shape[0], 16], tl.float16)
+    return tl.dot(zeros, tl.trans(zeros), w.to(tl.float32)).to(w.dtype)
+
+
+@triton.jit
 def _load_weights(
-    w_hh: tl.tensor,
+    weight: tl.tensor,
     stride: tl.tensor,
     TRANSPOSED: tl.constexpr,
     H: tl.constexpr,
@@ -24,20 +31,25 @@ def _load_weights(
     ROUNDING: tl.constexpr,
     UNITS: tl.constexpr,
     PINNED: tl.constexpr,
+    K: tl.constexpr,
+    COLUMNS: tl.constexpr,
 ) -> tl.tuple:
-    """One operand for each gate. The hint for the transposed load is that of the stationary plan."""
+    """One operand for each gate of a [GATES·H, K] weight.
+
+    The hint for the transposed load is that of the stationary plan.
+    """
     unit = tl.arange(0, UNITS)[:, None]
-    column = tl.arange(0, UNITS)[None, :]
-    live = (unit < H) & (column < H)
+    column = tl.arange(0, COLUMNS)[None, :]
+    live = (unit < H) & (column < K)
     weights = ()
     for gate in tl.static_range(GATES):
-        pointer = w_hh + (gate * H + unit) * stride + column
+        pointer = weight + (gate * H + unit) * stride + column
         if TRANSPOSED:
             w = tl.trans(tl.load(tl.max_contiguous(pointer, [2, 1]), live, 0.0))
         else:
             w = tl.load(pointer, live, 0.0)
         w = operand(w, 0, FORMAT, ROUNDING)[0]
-        weights += (in_registers(w) if gate < PINNED else w,)
+        weights += (_in_registers(w) if gate < PINNED else w,)
     return weights
 
 
@@ -47,9 +59,19 @@ def _right(values: tl.tensor, FORMAT: tl.constexpr, ROUNDING: tl.constexpr) -> t
     return operand(right, 0, FORMAT, ROUNDING)
 
 
+@triton.jit
+def _load_input(
+    x: tl.tensor, at: steps.Place, t: tl.tensor, INPUTS: tl.constexpr, COLUMNS: tl.constexpr
+) -> tl.tensor:
+    features = steps.at_units(at, tl.arange(0, COLUMNS)[None, :], INPUTS)
+    return tl.load(x + steps.in_slot(features, steps.time(at, t), INPUTS), features.live & (t < at.T), 0.0)
+
+
 @triton.jit(do_not_specialize=["layer", "B", "T", "save"])
 def forward(
     io: Forward,
+    x: tl.tensor,
+    w_ih: tl.tuple,
     layer: tl.tensor,
     B: tl.tensor,
     T: tl.tensor,
@@ -61,25 +83,48 @@ def forward(
     ROWS: tl.constexpr,
     UNITS: tl.constexpr,
     PINNED: tl.constexpr,
+    INPUTS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    INPUT_ROUNDING: tl.constexpr,
 ) -> None:
+    """The forward pass. Given x, it keeps W_ih on chip too, and the input product joins the same sums."""
     row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
     at = steps.locate(io, layer, row, tl.arange(0, UNITS)[None, :], B, T, H)
     lines = steps.at_units(at, steps.line_starts(UNITS), H)
-    weights = _load_weights(steps.own(io.w_hh, at), H, False, H, GATES, FORMAT, ROUNDING, UNITS, PINNED)
+    weights = _load_weights(
+        steps.own(io.w_hh, at), H, False, H, GATES, FORMAT, ROUNDING, UNITS, PINNED, H, UNITS
+    )
+    if x is not None:
+        input_weights = _load_weights(
+            steps.own(w_ih, at), INPUTS, False, H, GATES, FORMAT, INPUT_ROUNDING, UNITS, 0, INPUTS, COLUMNS
+        )
+        coming = _load_input(x, at, 0, INPUTS, COLUMNS)
     bias = steps.load_bias(io, at, H, GATES)
     h, c = steps.load_state(io.initial, at, H, GATES)
     h, c = steps.restart(at, steps.load_restart(io, at, 0, H, GATES), h, c)
     for t in range(T):
-        from_input = steps.load_gates(io.gates, at, t, H, GATES)
         order = steps.load_restart(io, at, t + 1, H, GATES)
-        steps.warm_gates(io.gates, lines, t + LOOKAHEAD // 2, H, GATES)
+        if x is None:
+            from_input = steps.load_gates(io.gates, at, t, H, GATES)
+            steps.warm_gates(io.gates, lines, t + LOOKAHEAD // 2, H, GATES)
+        else:
+            features = _right(coming, FORMAT, INPUT_ROUNDING)
+            coming = _load_input(x, at, t + 1, INPUTS, COLUMNS)
         state = _right(h, FORMAT, ROUNDING)
-        totals = ()
+        totals, zeros = (), tl.zeros([UNITS, ROWS], tl.float32)
         for gate in tl.static_range(GATES):
-            zeros = tl.zeros([UNITS, ROWS], tl.float32)
-            totals += (tl.trans(multiply((weights[gate],), state, zeros, FORMAT, ROUNDING)),)
-        from_state = anchored(parted(joined(totals)), steps.anchor(io.y, at, H))
-        step = cell_forward(from_input, from_state, bias, h, c, GATES)
+            total = multiply((weights[gate],), state, zeros, FORMAT, ROUNDING)
+            if x is not None:
+                if GATES == 3 and gate == 2:  # A GRU's new gate needs the two apart.
+                    totals += (tl.trans(multiply((input_weights[gate],), features, zeros, FORMAT, ROUNDING)),)
+                else:
+                    total = multiply((input_weights[gate],), features, total, FORMAT, ROUNDING)
+            totals += (tl.trans(total),)
+        sums = anchored(parted(joined(totals)), steps.anchor(io.y, at, H))
+        if x is None:
+            step = cell_forward(from_input, sums, bias, h, c, GATES)
+        else:
+            step = cell_forward(sums, (0.0, 0.0, sums[3] if GATES == 3 else 0.0, 0.0), bias, h, c, GATES)
         steps.put(io.entered + steps.offset(at, t, H), h, at.live & (save != 0))
         steps.record(io, at, t, save, step, H, GATES)
         h, c = steps.restart(at, order, step[0], step[1])
@@ -104,7 +149,9 @@ def backward(
     row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
     at = steps.locate(io, layer, row, tl.arange(0, UNITS)[None, :], B, T, H)
     lines = steps.at_units(at, steps.line_starts(UNITS), H)
-    weights = _load_weights(steps.own(io.w_hh, at), stride, True, H, GATES, FORMAT, ROUNDING, UNITS, PINNED)
+    weights = _load_weights(
+        steps.own(io.w_hh, at), stride, True, H, GATES, FORMAT, ROUNDING, UNITS, PINNED, H, UNITS
+    )
     dh, dc = steps.load_state(io.d_final, at, H, GATES)
     saved = steps.load_saved(io, at, T - 1, H, GATES)
     for done in range(T):

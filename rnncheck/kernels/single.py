@@ -73,10 +73,12 @@ def _gate_lines(
     H: tl.constexpr,
     GATES: tl.constexpr,
     UNITS: tl.constexpr,
+    PIECE: tl.constexpr,
 ) -> Vectors:
-    """The rows of a weight for the units from `left` on, in COUNT gates from the FIRST on."""
+    """The rows of a weight for the units from `left` on: piece by piece, COUNT gates from the FIRST on."""
     column = tl.arange(0, COUNT * UNITS)[None, :]
-    gate, unit = FIRST + column // UNITS, left + column % UNITS
+    gate = FIRST + column // PIECE % COUNT
+    unit = left + column // (COUNT * PIECE) * PIECE + column % PIECE
     return Vectors(weights + (gate * H + unit).to(tl.int64) * K, (gate < GATES) & (unit < H), 1)
 
 
@@ -92,6 +94,7 @@ def _gate_products(
     FORMAT: tl.constexpr,
     ROUNDING: tl.constexpr,
     UNITS: tl.constexpr,
+    PIECE: tl.constexpr,
     CHUNK: tl.constexpr,
     starts: tl.tuple = None,
 ) -> tl.tuple:
@@ -100,18 +103,25 @@ def _gate_products(
     One wide product is the fastest. In a large tile, a GRU's padding would cost more than a second one.
     """
     if GATES == 3 and at.row.shape[0] >= 64:
-        lines = (_gate_lines(weights, left, 0, 2, K, H, GATES, UNITS),)
-        lines += (_gate_lines(weights, left, 2, 1, K, H, GATES, UNITS),)
+        lines = (_gate_lines(weights, left, 0, 2, K, H, GATES, UNITS, PIECE),)
+        lines += (_gate_lines(weights, left, 2, 1, K, H, GATES, UNITS, PIECE),)
     else:
-        lines = (_gate_lines(weights, left, 0, 4, K, H, GATES, UNITS),)
+        lines = (_gate_lines(weights, left, 0, 4, K, H, GATES, UNITS, PIECE),)
     return products(Vectors(data + at.row * K, at.row < at.B, 1), lines, K, FORMAT, ROUNDING, CHUNK, starts)
 
 
 @triton.jit
-def _by_gate(totals: tl.tuple, zeros: tl.tensor, UNITS: tl.constexpr) -> tl.tuple:
+def _by_gate(totals: tl.tuple, piece: tl.constexpr, zeros: tl.tensor, UNITS: tl.constexpr) -> tl.tuple:
+    """One piece of a tile's sums, as wide as `zeros`."""
+    pieces: tl.constexpr = UNITS // zeros.shape[1]
     gates = ()
     for index in tl.static_range(len(totals)):
-        gates += blocks_of(totals[index], UNITS)
+        own = (
+            totals[index]
+            if pieces == 1
+            else blocks_of(totals[index], totals[index].shape[1] // pieces)[piece]
+        )
+        gates += blocks_of(own, zeros.shape[1])
     return steps.anchored((gates[0], gates[1], gates[2], gates[len(gates) - 1]), zeros)
 
 
@@ -134,46 +144,50 @@ def forward(
     INPUT_FORMAT: tl.constexpr,
     INPUT_ROUNDING: tl.constexpr,
     ROUNDED: tl.constexpr,
-    ONE_SUM: tl.constexpr,
+    JOINS_INPUT: tl.constexpr,
+    PIECE: tl.constexpr,
 ) -> None:
+    """The forward pass. A large tile finishes PIECE units at a time, since all at once would spill."""
     top, left = corner(tl.program_id(0), H, ROWS, UNITS)
-    row = top + tl.arange(0, ROWS)[:, None]
-    at = steps.locate(io, layer, row, left + tl.arange(0, UNITS)[None, :], B, T, H)
+    row, unit = top + tl.arange(0, ROWS)[:, None], left + tl.arange(0, PIECE)[None, :]
+    at = steps.locate(io, layer, row, unit, B, T, H)
     rounding: tl.constexpr = rounding_left(ROUNDING, ROUNDED)
     input_rounding: tl.constexpr = rounding_left(INPUT_ROUNDING, ROUNDED)
-    # A large tile has no registers to hold these through its products.
-    if not ROUNDED:
+    x, w_ih, state, w_hh = operands
+    if not ROUNDED:  # A large tile has no registers to hold these through its products.
         h, c = steps.load_state(io.initial, at, H, GATES)
         bias = steps.load_bias(io, at, H, GATES)
-    order = steps.load_restart(io, at, 0, H, GATES)
-    x, w_ih, state, w_hh = operands
-    if not ROUNDED:
         state += at.layer * at.B * H
-    chunk: tl.constexpr = FP32_CHUNK if INPUT_FORMAT == "fp32" else CHUNK
-    unreset = _gate_products(state, w_hh, at, left, H, H, GATES, FORMAT, rounding, UNITS, CHUNK)
+    order = steps.load_restart(io, at, 0, H, GATES)
+    unreset = _gate_products(state, w_hh, at, left, H, H, GATES, FORMAT, rounding, UNITS, PIECE, CHUNK)
     of_state = ()
     for index in tl.static_range(len(unreset)):
         of_state += (tl.where(order[0] != 0, 0.0, unreset[index]),)
     starts = None
-    if ONE_SUM:
-        # The input's terms go on in the state's sums, which halves the registers. A GRU's new gate cannot.
+    if JOINS_INPUT:  # A GRU's new gate needs the two apart.
         starts = (of_state[0], tl.zeros_like(of_state[1])) if GATES == 3 else of_state
+    chunk: tl.constexpr = FP32_CHUNK if INPUT_FORMAT == "fp32" else CHUNK
     of_input = _gate_products(
-        x, w_ih, at, left, INPUTS, H, GATES, INPUT_FORMAT, input_rounding, UNITS, chunk, starts
+        x, w_ih, at, left, INPUTS, H, GATES, INPUT_FORMAT, input_rounding, UNITS, PIECE, chunk, starts
     )
-    if ROUNDED:
-        h, c = steps.load_state(io.initial, at, H, GATES)
-        bias = steps.load_bias(io, at, H, GATES)
 
-    h, c = steps.restart(at, order, h, c)
-    zeros = steps.anchor(io.y, at, H)
-    from_input, from_state = _by_gate(of_input, zeros, UNITS), _by_gate(of_state, zeros, UNITS)
-    if ONE_SUM:
-        from_state = (0.0, 0.0, from_state[2] if GATES == 3 else 0.0, 0.0)
-    step = cell_forward(from_input, from_state, bias, h, c, GATES)
-    steps.put(io.entered + steps.offset(at, 0, H), h, at.live & (save != 0))
-    steps.record(io, at, 0, save, step, H, GATES)
-    steps.store_state(io.final, at, step[0], step[1], H, GATES)
+    for piece in tl.static_range(UNITS // PIECE):
+        at = steps.at_units(at, unit + piece * PIECE, H)
+        if ROUNDED:
+            h, c = steps.load_state(io.initial, at, H, GATES)
+            bias = steps.load_bias(io, at, H, GATES)
+        zeros = steps.anchor(io.y, at, H)
+        from_input, from_state = (
+            _by_gate(of_input, piece, zeros, UNITS),
+            _by_gate(of_state, piece, zeros, UNITS),
+        )
+        if JOINS_INPUT:
+            from_state = (0.0, 0.0, from_state[2] if GATES == 3 else 0.0, 0.0)
+        h, c = steps.restart(at, order, h, c)
+        steps.put(io.entered + steps.offset(at, 0, H), h, at.live & (save != 0))
+        step = cell_forward(from_input, from_state, bias, h, c, GATES)
+        steps.record(io, at, 0, save, step, H, GATES)
+        steps.store_state(io.final, at, step[0], step[1], H, GATES)
 
 
 @triton.jit

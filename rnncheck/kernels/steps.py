@@ -83,14 +83,15 @@ def own(by_direction: tl.tuple, at: Place) -> tl.tensor:
 
 
 @triton.jit
-def _time(at: Place, t: tl.tensor) -> tl.tensor:
+def time(at: Place, t: tl.tensor) -> tl.tensor:
+    """Where step t lies in the sequence."""
     return tl.where(at.direction == 0, t, at.T - 1 - t)
 
 
 @triton.jit
 def step_index(at: Place, t: tl.tensor) -> tl.tensor:
     """Where step t lies along the first two axes of a [D, T, ...] buffer."""
-    return at.direction * at.T + _time(at, t)
+    return at.direction * at.T + time(at, t)
 
 
 @triton.jit
@@ -113,7 +114,7 @@ def in_state(at: Place, H: tl.constexpr) -> tl.tensor:
 @triton.jit
 def _in_output(io: tl.tuple, at: Place, t: tl.tensor, H: tl.constexpr) -> tl.tensor:
     """Where `at` lies in step t of y, which has the directions side by side."""
-    return in_slot(at, _time(at, t), len(io.w_hh) * H) + at.direction * H
+    return in_slot(at, time(at, t), len(io.w_hh) * H) + at.direction * H
 
 
 @triton.jit
@@ -227,7 +228,7 @@ def load_reset(resets: tl.tensor, at: Place, t: tl.tensor) -> tl.tensor:
         reset = tl.zeros(at.row.shape, tl.uint8)
     else:
         live = (at.row < at.B) & (t >= at.direction) & (t < at.T)
-        reset = tl.load(resets + at.row * at.T + _time(at, t) + at.direction, live, 0)
+        reset = tl.load(resets + at.row * at.T + time(at, t) + at.direction, live, 0)
     return reset
 
 

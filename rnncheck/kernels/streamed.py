@@ -99,9 +99,11 @@ def _enter(
     c: tl.tensor,
     H: tl.constexpr,
     GATES: tl.constexpr,
+    RELAYED: tl.constexpr,
 ) -> None:
     """Leave the state where step t will look for it: h in `entered`, c in `final`."""
-    tl.store(io.entered + steps.in_slot(at, _slot(at, t, save), H), h, at.live & (t < at.T))
+    is_read = save != 0 if RELAYED and GATES == 4 else True
+    tl.store(io.entered + steps.in_slot(at, _slot(at, t, save), H), h, at.live & (t < at.T) & is_read)
     tl.store(io.final[0] + steps.in_state(at, H), h, at.live & (t == at.T))
     if GATES == 4:
         tl.store(io.final[1] + steps.in_state(at, H), c, at.live)
@@ -127,7 +129,6 @@ def forward(
     CHUNK: tl.constexpr,
     WARPS: tl.constexpr,
     HELD: tl.constexpr,
-    PINNED: tl.constexpr,
     LEFT: tl.constexpr,
 ) -> None:
     tiles: tl.constexpr = (H + UNITS - 1) // UNITS
@@ -139,11 +140,11 @@ def forward(
         at = steps.locate(io, layer, row, tile * UNITS + unit, B, T, H)
         h, c = steps.load_state(io.initial, at, H, GATES)
         h, c = steps.restart(at, steps.load_restart(io, at, 0, H, GATES), h, c)
-        _enter(io, at, 0, save, h, c, H, GATES)
+        _enter(io, at, 0, save, h, c, H, GATES, relay is not None)
         _pass_on(relay, at, 0, (h,), H, FORMAT, ROUNDING)
         _post_peak(mail, packed, 0, (h,))
         _arrive(mail, tile, tiles)
-    held = hold(packed, H, GATES, UNITS, CHUNK, 1, HELD, PINNED)
+    held = hold(packed, H, GATES, UNITS, CHUNK, 1, HELD)
     for t in range(T):
         for tile in range(tl.program_id(0), tiles, tl.num_programs(0)):
             at = steps.locate(io, layer, row, tile * UNITS + unit, B, T, H)
@@ -176,7 +177,7 @@ def forward(
                 bias = steps.load_bias(io, at, H, GATES)
             step = cell_forward(from_input, from_state, bias, state, state, GATES)
             h, c = steps.restart(at, order, step[0], step[1])
-            _enter(io, at, t + 1, save, h, c, H, GATES)
+            _enter(io, at, t + 1, save, h, c, H, GATES, relay is not None)
             _pass_on(relay, at, t + 1, (h,), H, FORMAT, ROUNDING)
             _post_peak(mail, packed, t + 1, (h,))
             _arrive(mail, tile, tiles)
@@ -226,7 +227,6 @@ def backward(
     CHUNK: tl.constexpr,
     WARPS: tl.constexpr,
     HELD: tl.constexpr,
-    PINNED: tl.constexpr,
     LEFT: tl.constexpr,
     SPLITS: tl.constexpr,
 ) -> None:
@@ -254,7 +254,7 @@ def backward(
         _pass_on(relay, at, 0, planes[4 - GATES :], H, FORMAT, ROUNDING)
         _post_peak(mail, packed, 0, planes[4 - GATES :])
         _arrive(mail, tile, tiles)
-    held = hold(packed, GATES * H, 1, wide, CHUNK, SPLITS, HELD, PINNED)
+    held = hold(packed, GATES * H, 1, wide, CHUNK, SPLITS, HELD)
     for done in range(T):
         t = T - 2 - done
         for tile in range(tl.program_id(0), tiles, tl.num_programs(0)):

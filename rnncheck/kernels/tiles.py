@@ -6,7 +6,7 @@ import triton
 import triton.language as tl
 
 from rnncheck.kernels.cells import parted
-from rnncheck.kernels.products import in_registers, loaded_operand, multiply, opaque, operand, scale_of
+from rnncheck.kernels.products import loaded_operand, multiply, opaque, operand, scale_of
 
 
 class Packed(NamedTuple):
@@ -151,16 +151,14 @@ def hold(
     CHUNK: tl.constexpr,
     SPLITS: tl.constexpr,
     HELD: tl.constexpr,
-    PINNED: tl.constexpr,
 ) -> tl.tuple:
-    """The last HELD chunks of this program's one tile, which stay on chip: PINNED of them in registers."""
+    """The last HELD chunks of this program's one tile, which stay on chip."""
     part: tl.constexpr = _chunks_per_split(K, CHUNK, SPLITS)
     stop = (tl.program_id(0) % SPLITS + 1) * part
     held = ()
     for index in tl.static_range(HELD):
-        weights = _load_chunk(packed, tl.program_id(0), stop - HELD + index, K, BLOCKS, UNITS, CHUNK, SPLITS)
-        held += (in_registers(weights) if index < PINNED else weights,)
-    return held + (0,)
+        held += (_load_chunk(packed, tl.program_id(0), stop - HELD + index, K, BLOCKS, UNITS, CHUNK, SPLITS),)
+    return held
 
 
 @triton.jit

@@ -41,29 +41,44 @@ def four_processors(monkeypatch):
         (plans.Plan("streamed", 8, 8, 16, 4, rounds_ahead=True, splits=4), "gru", "tf32-rn", (9, 3, 21), {}),
         (plans.Plan("streamed", 8, 16, 32, 4, rounds_ahead=True, splits=2), "lstm", "fp16", (3, 3, 37), {}),
         (plans.Plan("single", 64, 16, 16, 4, rounds_ahead=True), "gru", "fp16", (70, 1, 21), {}),
-        (plans.Plan("single", 64, 16, 16, 4, rounds_ahead=True, one_sum=True), "gru", "fp16", (9, 1, 21), {}),
         (
-            plans.Plan("single", 64, 16, 16, 4, rounds_ahead=True, one_sum=True),
+            plans.Plan("single", 64, 16, 16, 4, rounds_ahead=True, joins_input=True, pieces=2),
+            "gru",
+            "fp16",
+            (9, 1, 21),
+            {},
+        ),
+        (
+            plans.Plan("single", 64, 16, 16, 4, rounds_ahead=True, joins_input=True, pieces=2),
             "lstm",
             "tf32",
             (9, 1, 21),
             {},
         ),
         (
-            plans.Plan("streamed", 8, 16, 16, 4, rounds_ahead=True, splits=2, held=2, pinned=1, left=True),
+            plans.Plan("streamed", 8, 16, 16, 4, rounds_ahead=True, splits=2, held=2, left=True),
             "gru",
             "fp16",
             (3, 3, 37),
             {},
         ),
         ("stationary", "lstm", "fp16", (3, 3, 21), {}),
+        (plans.Plan("resident", 4, 32, 32, 2, joins_input=True), "gru", "fp16", (5, 3, 21), {}),
+        (
+            plans.Plan("resident", 4, 32, 32, 2, joins_input=True),
+            "lstm",
+            "tf32",
+            (3, 3, 21),
+            {"stored": True},
+        ),
     ],
     ids=str,
 )
 def test_outputs_and_gradients_match_float64(plan, cell, mode, size, options):
     layer = oracle.draw(cell, *size, **options)
     with plans.forced_plan(plan):
-        oracle.assert_within(oracle.by_kernels(layer, mode), oracle.by_torch(layer), oracle.limit(mode))
+        found = oracle.by_kernels(layer, mode, mode if getattr(plan, "joins_input", False) else "ieee")
+    oracle.assert_within(found, oracle.by_torch(layer), oracle.limit(mode))
 
 
 def test_streamed_state_goes_round_two_slots_without_gradients():
