@@ -10,7 +10,7 @@ from rnncheck.schema.labels import setting
 from rnncheck.schema.report import Program, Setting
 from rnncheck.schema.row import Row
 from rnncheck.verdict import snippets
-from rnncheck.verdict.recommend import fit_for_use
+from rnncheck.verdict.recommend import caveat, fit_for_use
 from rnncheck.verdict.rows import PASS_WORDS, Claim, Pass, Rows, grouped, speed
 
 _PARTS: dict[PolicyPart, str] = {
@@ -291,6 +291,7 @@ def change(rows: Rows) -> Iterator[Claim]:
         text += ". Its RNN is {speed:factor} times as fast as yours ({timed})." if gain else "."
         values = {"bias_spread": best.bias_spread, "error": best.rel_error, "timed": PASS_WORDS[which]}
         code = _lines(rows, best, program)
+        text += caveat([best])
         yield Claim("recommendation", best, text, code, setting=setting(best), speed=gain, **values)
     elif program.collection and program.collection.mode != "ieee":
         text = "Collect and train in fp32 or another finer mode: no row here is safe against {collection}."

@@ -30,6 +30,10 @@ from rnncheck.verdict.soundness import exceeds
 # Rounded weights alone make the long episode's error grow by up to 5 times. A 16-bit state does far more.
 _DRIFTS, _HARMLESS = 5, 1e-3
 _FIGURES = ": {pace}, with an error of {error}."
+_CUDNN_DRIFTS = (
+    " On a GPU, cuDNN's LSTM drifts in long episodes, since its sigmoid is biased. Emulation leaves that "
+    "out, so audit it on a GPU first."
+)
 
 
 def error_budget(gate: Gate) -> float | None:
@@ -38,6 +42,18 @@ def error_budget(gate: Gate) -> float | None:
         return gate.error_budget
     limits = [t.max_rel_error for t in gate.thresholds if t.max_rel_error is not None and not t.selectors]
     return min(limits, default=None)
+
+
+def _is_flattered(row: Row) -> bool:
+    """Whether the row is known to be worse on a GPU than emulated: a cuDNN LSTM with fp32's accuracy."""
+    entry = catalog.BACKENDS.get(row.backend)
+    is_cudnns_lstm = entry is not None and entry.flags == "cudnn" and row.cell == "lstm"
+    return row.emulated and is_cudnns_lstm and (row.rel_error or 0) <= FP32_GRADE
+
+
+def caveat(picks: list[Row]) -> str:
+    """The warning that must follow advice to use these rows, if there is one."""
+    return _CUDNN_DRIFTS if any(map(_is_flattered, picks)) else ""
 
 
 def _trusted(rows: Rows) -> list[Row]:
@@ -71,7 +87,7 @@ def _advice(
         yield Claim(
             kind,
             group,
-            text[0].upper() + text[1:],
+            text[0].upper() + text[1:] + caveat(group),
             snippets.for_torch(rows.report, group),
             setting=name,
             places=rows.places(group),
@@ -146,10 +162,13 @@ def fit_for_use(rows: Rows) -> list[Row]:
 
 
 def _most_accurate(rows: Rows, fit: list[Row]) -> list[Row]:
-    """The pick where there are no times. Of rows with fp32's accuracy, it is what people already run."""
+    """The pick where there are no times to compare."""
 
-    def rank(row: Row) -> tuple[float, bool]:
-        return max(row.rel_error or 0, FP32_GRADE), not is_incumbent(row)
+    def rank(row: Row) -> tuple[float, bool, bool]:
+        # Of rows with fp32's accuracy, a measured one comes first, and of those, what people already run.
+        # Emulation knows the incumbents least, since their kernels are not ours.
+        is_preferred = not is_incumbent(row) if row.emulated else is_incumbent(row)
+        return max(row.rel_error or 0, FP32_GRADE), row.emulated, not is_preferred
 
     return [min(peers, key=rank) for peers in grouped(fit, place_of).values()]
 
@@ -172,7 +191,10 @@ def without_bias(rows: Rows) -> Iterator[Claim]:
         words = ", which has no bias and an error of {error}."
         yield from _advice(rows, "recommendation", picks, words)
         if any(row.emulated for row in fit):
-            yield Claim("next_step", (), "Emulated rows are not timed: a run on a GPU finds the fastest.")
+            text = (
+                "If you train on a GPU, choose there: emulated rows are not timed, so speed played no part."
+            )
+            yield Claim("alternative", (), text)
     yield from _in_torchrl(rows, picks, fit)
     if any(row.rel_error is not None for row in rows.stable):
         yield from _left_out(rows, picks, "each row is biased, errs too much or fails the gate")

@@ -3,6 +3,7 @@ import shlex
 import pytest
 
 from rnncheck.config.load import override
+from rnncheck.schema.report import Program, Setting
 from tests.reports import (
     TF32,
     TRUNCATING,
@@ -65,11 +66,34 @@ def test_any_other_advice_says_when_to_prefer_it():
     ]
 
 
-def test_emulated_rows_are_never_called_fastest():
-    rows = row("scan", **timed(9)), row("triton", "tf32", 1e-3, emulated=True, **TRUNCATING)
-    recommendation = pick(report(*rows, row("cudnn", emulated=True)))
-    assert recommendation.text.startswith("Use cudnn ieee (emulated), which has no bias")
-    assert "fast" not in recommendation.text
+def test_with_no_gpu_a_measured_row_is_recommended_and_none_is_called_fastest():
+    rows = row("cudnn", emulated=True), row("triton", "tf32", 1e-3, emulated=True, **TRUNCATING)
+    made = report(*rows, row("scan", error=5e-7, **timed(9)))
+    assert pick(made).text.startswith("Use scan ieee, which has no bias")
+    assert "fast" not in pick(made).text
+    assert made.verdict[1].text.startswith("If you train on a GPU, choose there")
+
+
+def test_an_emulated_cudnn_lstm_is_the_last_resort_and_comes_with_its_known_drift():
+    cudnn, ours = row("cudnn", emulated=True), row("triton", emulated=True)
+    assert pick(report(cudnn, ours)).text.startswith("Use triton ieee (emulated), which has no bias")
+    coarse = row("cudnn", "tf32", 3e-4, emulated=True, **TF32)
+    alone = pick(report(cudnn, coarse))
+    assert alone.text.startswith("Use cudnn ieee (emulated), which has no bias")
+    assert "sigmoid is biased" in alone.text and "fast" not in alone.text
+
+
+@pytest.mark.parametrize("fields", [{}, {"emulated": True, "cell": "gru"}], ids=["measured", "gru"])
+def test_no_other_cudnn_row_gets_that_warning(fields):
+    made = report(row("scan", "tf32", 3e-4, **TF32, **fields), row("cudnn", **fields))
+    assert settings(pick(made)) == ["cudnn ieee"] and "sigmoid" not in pick(made).text
+
+
+def test_a_program_that_is_sent_to_an_emulated_cudnn_lstm_is_warned_too():
+    program = Program(training=Setting(backend="triton", mode="tf32"))
+    own = row("triton", "tf32", 1e-3, own=True, emulated=True, **TRUNCATING)
+    advice = pick(report(own, row("cudnn", emulated=True), workload={"program": program}))
+    assert settings(advice) == ["cudnn ieee"] and "sigmoid is biased" in advice.text
 
 
 def test_a_sweep_has_one_recommendation_with_each_workloads_setting_and_code():
