@@ -14,6 +14,8 @@ if TYPE_CHECKING:
 
 # The renderers are imported on use: pandas and matplotlib take longer to load than a gate takes to run.
 class Report(report.Report):
+    """An audit's rows, with the gate's outcome and the verdict."""
+
     @classmethod
     def load(cls, path: str | Path) -> Self:
         """Read a saved JSON report. Raises `InputError` if it is damaged or from a newer schema."""
@@ -46,11 +48,10 @@ class Report(report.Report):
         The workload's name comes first if there are several. The setting of an emulated row ends in
         `-emulated`. Figures that are null are left out.
         """
-        sweep = len({workload.name for workload in self.workloads}) > 1
         metrics: dict[str, float] = {}
         for row in self.rows:
             words = [*setting(row).split(), *["emulated"] * row.emulated]
-            place = "/".join([*[row.workload] * sweep, row.cell, "-".join(words)])
+            place = "/".join([*[row.workload] * self.is_sweep, row.cell, "-".join(words)])
             metrics |= {f"{place}/{name}": v for name, v in row.flat().items() if isinstance(v, float)}
         return metrics
 

@@ -1,12 +1,13 @@
 """Numbers and names as people read them."""
 
 import math
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from typing import NamedTuple, TypeVar
 
 MISSING = "-"
 
-
+Item = TypeVar("Item")
+Shared = TypeVar("Shared", bound=Hashable)
 Columns = Mapping[str, Sequence[str]]
 """Cells by their column's name. A line break in a name is where it may wrap."""
 
@@ -33,6 +34,15 @@ class Table(NamedTuple):
 def filled(columns: Columns) -> Columns:
     """The columns that have something to show."""
     return {name: cells for name, cells in columns.items() if any(cell != MISSING for cell in cells)}
+
+
+def grouped(items: Iterable[Item], by: Callable[[Item], Shared | None]) -> dict[Shared, list[Item]]:
+    """Items by what they share, so that it is said once. Those for which `by` gives nothing are left out."""
+    groups: dict[Shared, list[Item]] = {}
+    for item in items:
+        if shared := by(item):
+            groups.setdefault(shared, []).append(item)
+    return groups
 
 
 def printable(text: object) -> str:
@@ -72,6 +82,14 @@ def percent(share: float | None) -> str:
     return f"{share:.0%}" if share >= 0.1 else f"{share * 100:.2g}%"
 
 
+def size(n: int | None) -> str:
+    """A number of bytes, as `13.5 KiB`."""
+    if n is None:
+        return MISSING
+    power = min(max(n.bit_length() - 1, 0) // 10, 3)
+    return f"{decimal(n / 1024**power)} {'KMG'[power - 1]}iB" if power else f"{n} B"
+
+
 def apart(value: float, limit: float) -> tuple[str, str]:
     """Both numbers, with as many digits as it takes to tell them apart."""
     digits = next((n for n in range(3, 17) if number(abs(value), n) != number(limit, n)), 17)
@@ -86,6 +104,11 @@ def span(values: Iterable[float | None], show: Callable[[float], str] = number) 
     if min(known) < 0 < max(known):
         known.sort()
     return " to ".join(dict.fromkeys([show(known[0]), show(known[-1])]))
+
+
+def flag(option: str) -> str:
+    """An option's name on the command line, such as `--max-gain`."""
+    return "--" + option.replace("_", "-")
 
 
 def count(n: int, noun: str) -> str:

@@ -8,10 +8,10 @@ from typing import Any
 
 from rnncheck.config.model import Gate
 from rnncheck.errors import InputError
-from rnncheck.gate.thresholds import Findings, is_chaotic, limits_on, step_time
+from rnncheck.gate.thresholds import Findings, is_chaotic, limits_on
 from rnncheck.metrics import DEFAULT_MAX_EXCESS, METRICS, Metric
 from rnncheck.schema.report import Report, Workload
-from rnncheck.schema.row import Key, Row, depends_on_call_length
+from rnncheck.schema.row import PASSES, Key, Row, depends_on_call_length
 from rnncheck.text import apart, decimal, listing, number
 
 _SIZES = ("batch", "steps", "input_size", "hidden", "layers", "bidirectional", "draws")
@@ -56,11 +56,11 @@ def rows_of(baseline: Report, report: Report) -> dict[Key, Row]:
         new = report.workloads[0]
         raise _refusal(min(olds.values(), key=lambda old: len(_differing(old, new))), new)
 
-    rows = {row.key: row for row in baseline.rows if (row.workload, row.cell) not in names}
+    rows = {row.key: row for row in baseline.rows if row.place not in names}
     for row in baseline.rows:
-        if (place := (row.workload, row.cell)) in names:
-            key = row.key._replace(workload=names[place])
-            outdated = row.outdated | _incomparable(row, olds[place], report.workload_of(key))
+        if row.place in names:
+            key = row.key._replace(workload=names[row.place])
+            outdated = row.outdated | _incomparable(row, olds[row.place], report.workload_of(key))
             rows[key] = row.model_copy(update={"outdated": outdated})
     return rows
 
@@ -134,10 +134,11 @@ def _noise(row: Row, name: str) -> float:
 
 def _observed(row: Row) -> dict[str, Any]:
     """The arithmetic that the probes saw, which may change in neither direction."""
+    roundings = {f"products.{name}.rounding": read.rounding for name, read in row.products.items()}
     # The bits of a product that rounds by a scale are an estimate.
-    estimated = [f"products.{n}.bits" for n, read in row.products.items() if read.rounding == "quantised"]
-    bits = row.product_figures("bits") | dict.fromkeys(estimated)
-    return row.product_figures("rounding") | bits | {"output_dtype": row.output_dtype}
+    counted = {name: read for name, read in row.products.items() if read.rounding != "quantised"}
+    bits = {f"products.{name}.bits": read.bits for name, read in counted.items()}
+    return roundings | bits | {"output_dtype": row.output_dtype}
 
 
 def _rounded(row: Row) -> dict[str, str]:
@@ -309,18 +310,10 @@ def judge_speed(
     if len(comparable) == 1:
         return findings.undecided(key, "speed cannot be judged: no second row was timed to take a ratio with")
     over = comparable[0]
-    for which in ("forward", "train") if over != key else ():
-        metric = f"{which}_speedup"
-        before, now = (_speedup(timed[key], timed[over], which) for timed in (olds, rows))
+    for which in PASSES if over != key else ():
+        before, now = old.speed(olds[over], which), row.speed(rows[over], which)
         if before and now:
-            spreads = [getattr(timed, f"{which}_spread") for timed in (row, old, rows[over], olds[over])]
-            findings.check_speedup(
-                row, metric, now, before / gate.max_slowdown, spreads, gate.max_timing_spread
-            )
+            timed = [row, old, rows[over], olds[over]]
+            findings.check_speedup(which, now, before / gate.max_slowdown, timed, gate)
         elif before:
-            findings.undecided(key, f"{metric} was not measured in both runs", metric)
-
-
-def _speedup(row: Row, over: Row, which: str) -> float | None:
-    own, theirs = step_time(row, which), step_time(over, which)
-    return own and theirs and theirs / own
+            findings.undecided(key, f"{which}_speedup was not measured in both runs", f"{which}_speedup")

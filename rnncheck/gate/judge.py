@@ -6,7 +6,6 @@ from typing import TypeVar
 
 from pydantic import BaseModel
 
-from rnncheck import catalog
 from rnncheck.config.model import Gate
 from rnncheck.errors import InputError
 from rnncheck.gate import baseline as baselines
@@ -47,10 +46,6 @@ def planned(report: Report) -> dict[Key, Row | None]:
     return dict.fromkeys(keys) | {row.key: row for row in report.rows}
 
 
-def dynamics(report: Report, row: Row) -> str | None:
-    return row.dynamics or report.workload_of(row).dynamics
-
-
 def check_plan(report: Report, baseline: Report | None) -> None:
     """Refuse a gate that does not fit these rows. They need not have run yet."""
     if keys := planned(report):
@@ -70,13 +65,13 @@ def judged(report: _Report, baseline: Report | None = None) -> _Report:
     for key in planned(report) | olds:
         row, old, limits = rows.get(key), olds.get(key), thresholds.limits_on(key, gate)
         never_ran = old is not None and old.status == "unsupported" and (not row or row.status == old.status)
-        if row and row.status == "unsupported" and key.backend in catalog.BACKENDS:
+        if row and row.status == "unsupported" and row.is_builtin:
             limits -= {"max_excess"}  # That limit is the default, and is meant for whatever can run here.
         gated = bool(limits) or (baseline is not None and not never_ran)
         if row is None:
             if gated:
                 findings.undecided(key, "the row is missing from this report")
-        elif _can_be_judged(row, gated, gate, dynamics(report, row), findings):
+        elif _can_be_judged(row, gated, gate, report.dynamics_of(row), findings):
             workload = report.workload_of(row)
             _judge_finite(row, workload, findings)
             thresholds.judge(row, report, rows, findings)
@@ -84,15 +79,14 @@ def judged(report: _Report, baseline: Report | None = None) -> _Report:
             if comparable and gate.max_slowdown is not None:
                 baselines.judge_speed(key, rows, olds, gate, findings)
     _judge_replays(report, findings)
-    if baseline is not None:
-        findings.differences = baselines.differences(baseline, report)
     if emulated := {key for key in findings.decided if rows[key].emulated}:
         findings.notes.append(
             f"{len(emulated)} of the {count(len(set(findings.decided)), 'judged row')} "
             f"{'is' if len(emulated) == 1 else 'are'} emulated: predicted, not measured. "
             "--require-gpu makes such rows inconclusive."
         )
-    return report.model_copy(update={"rows": list(rows.values()), "gate": findings.close()})
+    outcome = findings.close(baselines.differences(baseline, report) if baseline else [])
+    return report.model_copy(update={"rows": list(rows.values()), "gate": outcome})
 
 
 def _with_gross_errors(row: Row, limits: Collection[str]) -> Row:
@@ -118,13 +112,13 @@ def _with_gross_errors(row: Row, limits: Collection[str]) -> Row:
 def _is_a_librarys_far_limit(row: Row, figure: str) -> bool:
     """Whether a built-in backend overflows only on gates that few models have. Its user cannot mend that."""
     is_far = (row.overflow_log_decay or 0.0) < _USUAL_LOG_DECAY
-    return is_far and figure == "corner_errors.huge log decays" and row.backend in catalog.BACKENDS
+    return is_far and figure == "corner_errors.huge log decays" and row.is_builtin
 
 
 def _judge_finite(row: Row, workload: Workload, findings: Findings) -> None:
     for figure in row.not_finite if row.status == "ok" else ():
         metric = metric_of(figure)
-        if figure in row.expected and row.expected[figure] is None:
+        if row.overflows_rightly(figure):
             findings.notes.append(f"{figure} is not finite in {row.mode}, nor is a right implementation's.")
         elif _is_a_librarys_far_limit(row, figure):
             findings.notes.append(f"{row.backend} overflows from a log decay of {row.overflow_log_decay:g}.")
@@ -138,7 +132,7 @@ def _judge_replays(report: Report, findings: Findings) -> None:
     """A training pass that does not replay its collection fails, on the program's own row if there is one."""
     for workload in report.workloads:
         if workload.program and (fault := workload.program.fault):
-            own = (row.key for row in report.rows if row.own and report.workload_of(row) is workload)
+            own = (row.key for row in report.rows_of(workload) if row.own)
             findings.fail(next(own, None), fault.rstrip("."), "replay")
 
 
@@ -157,14 +151,10 @@ def _judge_whole(report: Report, findings: Findings) -> None:
         findings.undecided(None, f"a GPU is required, and the audit ran on {report.environment.device}")
 
 
-def _overflows_rightly(row: Row) -> bool:
-    """Whether a right implementation in the row's arithmetic is not finite either, where the row is not."""
-    return bool(row.not_finite) and None in (row.expected.get(figure, 0.0) for figure in row.not_finite)
-
-
 def _can_be_judged(row: Row, gated: bool, gate: Gate, dynamics: str | None, findings: Findings) -> bool:
     """Whether the row has figures to compare. If it has none, records what that means for the gate."""
     reason = f": {row.reason.rstrip('.')}" if row.reason else ""
+    is_excused = not gated and any(map(row.overflows_rightly, row.not_finite))
     if row.wrong:
         findings.fail(row.key, f"wrong computation: {row.wrong.rstrip('.')}", "wrong")
     elif doubt := row.reasons.get("wrong"):
@@ -173,7 +163,7 @@ def _can_be_judged(row: Row, gated: bool, gate: Gate, dynamics: str | None, find
         findings.undecided(row.key, "emulated, where a GPU is required")
     elif row.status == "ok":
         return True
-    elif row.status == "nonfinite" and dynamics == "stable" and (gated or not _overflows_rightly(row)):
+    elif row.status == "nonfinite" and dynamics == "stable" and not is_excused:
         findings.fail(row.key, f"not finite on a stable workload{reason}", "status", row.status, "ok")
     elif row.status == "nonfinite":
         findings.undecided(row.key, f"not finite{reason}", "status")

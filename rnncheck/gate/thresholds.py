@@ -3,6 +3,7 @@
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from difflib import get_close_matches
+from functools import partialmethod
 from typing import Literal
 
 from rnncheck.config.model import Gate, Threshold
@@ -10,7 +11,7 @@ from rnncheck.errors import InputError
 from rnncheck.metrics import LIMITS, METRICS, NEEDS_HEAD, Metric
 from rnncheck.schema.labels import setting
 from rnncheck.schema.report import Finding, GateResult, Report, Workload
-from rnncheck.schema.row import Key, Row
+from rnncheck.schema.row import Key, Pass, Row
 from rnncheck.text import apart, decimal, listing, percent
 
 Value = float | str | None
@@ -18,20 +19,30 @@ Value = float | str | None
 
 @dataclass
 class Findings:
+    """What one pass of the gate has found so far."""
+
     findings: list[Finding] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
-    differences: list[str] = field(default_factory=list)
     decided: list[Key] = field(default_factory=list)
     """The row of each comparison that was decided, either way."""
     _skipped: dict[str, list[tuple[str, str]]] = field(default_factory=dict)
 
-    def fail(
-        self, key: Key | None, message: str, metric: str, value: Value = None, limit: Value = None
+    def _add(
+        self,
+        status: Literal["fail", "inconclusive"],
+        key: Key | None,
+        message: str,
+        metric: str | None = None,
+        value: Value = None,
+        limit: Value = None,
     ) -> None:
-        self._add("fail", key, message, metric, value, limit)
+        row = {} if key is None else key._asdict()
+        self.findings.append(
+            Finding(status=status, message=message, metric=metric, value=value, limit=limit, **row)
+        )
 
-    def undecided(self, key: Key | None, message: str, metric: str | None = None) -> None:
-        self._add("inconclusive", key, message, metric, None, None)
+    fail = partialmethod(_add, "fail")
+    undecided = partialmethod(_add, "inconclusive")
 
     def skipped(self, key: Key, figure: str, why: str) -> None:
         """Record that a figure is rightly not compared with the baseline."""
@@ -43,36 +54,22 @@ class Findings:
         if not holds:
             self.fail(key, message, metric, value, limit)
 
-    def check_speedup(
-        self, row: Row, metric: str, value: float, least: float, spreads: list[float | None], most: float
-    ) -> None:
-        """Judge a ratio of times, unless their `spreads` pass `most` or could turn the answer."""
-        known = [spread for spread in spreads if spread is not None]
-        if len(known) < len(spreads):
-            self.undecided(row.key, f"{metric} cannot be judged: the spread of a time is unknown", metric)
-        elif max(known) > most or abs(value - least) < value * sum(known) / 2:
+    def check_speedup(self, which: Pass, value: float, least: float, timed: list[Row], gate: Gate) -> None:
+        """Judge a speed-up of the first of the `timed` rows, unless their times are too noisy to tell."""
+        key, metric = timed[0].key, f"{which}_speedup"
+        spreads = [getattr(row, f"{which}_spread") for row in timed]
+        if None in spreads:
+            self.undecided(key, f"{metric} cannot be judged: the spread of a time is unknown", metric)
+        elif max(spreads) > gate.max_timing_spread or abs(value - least) < value * sum(spreads) / 2:
             found = f"{decimal(value)} against at least {decimal(least)}"
-            message = f"timing is too noisy to judge {metric} ({found}, spread up to {percent(max(known))})"
-            self._add("inconclusive", row.key, message, metric, value, least)
+            message = f"timing is too noisy to judge {metric} ({found}, spread up to {percent(max(spreads))})"
+            self.undecided(key, message, metric, value, least)
         else:
             message = f"{metric} is {decimal(value)}, below the limit of {decimal(least)}"
-            self.check(row.key, value >= least, message, metric, value, least)
+            self.check(key, value >= least, message, metric, value, least)
 
-    def _add(
-        self,
-        status: Literal["fail", "inconclusive"],
-        key: Key | None,
-        message: str,
-        metric: str | None,
-        value: Value,
-        limit: Value,
-    ) -> None:
-        row = {} if key is None else key._asdict()
-        self.findings.append(
-            Finding(status=status, message=message, metric=metric, value=value, limit=limit, **row)
-        )
-
-    def close(self) -> GateResult:
+    def close(self, differences: list[str]) -> GateResult:
+        """The outcome. `differences` are those between the baseline's environment and this one."""
         distinct = {(finding.key, finding.message): finding for finding in self.findings}
         findings = sorted(distinct.values(), key=lambda finding: finding.status != "fail")
         for why, skipped in self._skipped.items():
@@ -83,11 +80,11 @@ class Findings:
             checks=len(self.decided),
             findings=findings,
             notes=list(dict.fromkeys(self.notes)),
-            differences=self.differences,
+            differences=differences,
         )
 
 
-_PASSES = {"min_forward_speedup": "forward", "min_train_speedup": "train"}
+_PASSES: dict[str, Pass] = {"min_forward_speedup": "forward", "min_train_speedup": "train"}
 
 
 def _reference(threshold: Threshold, key: Key) -> Key | None:
@@ -186,21 +183,11 @@ def _judge_size(row: Row, workload: Workload, metric: Metric, limit: float, find
         findings.undecided(row.key, f"{metric.name} is incomplete: {row.reasons[metric.name]}", metric.name)
 
 
-def step_time(row: Row, which: str) -> float | None:
-    """Milliseconds per step of the `forward` or `train` pass of a measured `ok` row."""
-    ms = getattr(row, f"{which}_ms")
-    return ms / (row.timed_steps or 1) if ms and row.status == "ok" and not row.emulated else None
-
-
 def _judge_speed(
-    row: Row, over: Row | None, which: str, least: float, gate: Gate, findings: Findings
+    row: Row, over: Row | None, which: Pass, least: float, gate: Gate, findings: Findings
 ) -> None:
-    metric = f"{which}_speedup"
-    own = step_time(row, which)
-    if own is None:
-        findings.undecided(row.key, f"{metric} cannot be judged: the row was not timed", metric)
-    elif over is None or (theirs := step_time(over, which)) is None:
-        findings.undecided(row.key, f"{metric} cannot be judged: the speedup_over row was not timed", metric)
+    if over and (speedup := row.speed(over, which)):
+        findings.check_speedup(which, speedup, least, [row, over], gate)
     else:
-        spreads = [getattr(timed, f"{which}_spread") for timed in (row, over)]
-        findings.check_speedup(row, metric, theirs / own, least, spreads, gate.max_timing_spread)
+        metric, untimed = f"{which}_speedup", "the speedup_over row" if row.step_time(which) else "the row"
+        findings.undecided(row.key, f"{metric} cannot be judged: {untimed} was not timed", metric)

@@ -1,6 +1,5 @@
 """The gate's outcome as JUnit XML: a test case for each row, and one for the report as a whole."""
 
-from collections import defaultdict
 from xml.etree import ElementTree as xml
 
 from rnncheck.gate.judge import judged, load_baseline
@@ -8,8 +7,8 @@ from rnncheck.metrics import METRICS
 from rnncheck.render.overview import gate_outcome
 from rnncheck.schema.labels import setting
 from rnncheck.schema.report import Finding, Report
-from rnncheck.schema.row import Key, Row
-from rnncheck.text import number, printable
+from rnncheck.schema.row import Row
+from rnncheck.text import grouped, number, printable
 
 
 def _case(
@@ -39,21 +38,20 @@ def render(report: Report) -> str:
     if report.gate is None:
         report = judged(report, load_baseline(report.config.gate))
     assert report.gate is not None
-    findings: dict[Key | None, list[Finding]] = defaultdict(list)
-    for finding in report.gate.findings:
-        findings[finding.key].append(finding)
+    by_row = grouped(report.gate.findings, lambda finding: finding.key)
+    of_no_row = [finding for finding in report.gate.findings if finding.key is None]
 
     suite = xml.Element("testsuite", name="rnncheck", timestamp=printable(report.created))
     rows = {row.key: row for row in report.rows}
-    for key in dict.fromkeys([*rows, *filter(None, findings)]):
-        row = rows.get(key)
+    for key in dict.fromkeys([*rows, *by_row]):
+        row, findings = rows.get(key), by_row.get(key, [])
         name = setting(key) + (" (emulated)" if row and row.emulated else "")
-        case = _case(suite, f"rnncheck.{key.workload}.{key.cell}", name, findings[key], _figures(row))
-        if row and row.status != "ok" and not findings[key]:
+        case = _case(suite, f"rnncheck.{key.workload}.{key.cell}", name, findings, _figures(row))
+        if row and row.status != "ok" and not findings:
             case.insert(0, xml.Element("skipped", message=printable(f"{row.status}: {row.reason}")))
     headline, details = gate_outcome(report)
     verdict = [line for conclusion in report.verdict for line in (conclusion.text, *(conclusion.code or ()))]
-    _case(suite, "rnncheck", "report", findings[None], [headline, *details, *verdict])
+    _case(suite, "rnncheck", "report", of_no_row, [headline, *details, *verdict])
 
     counts = {"tests": "testcase", "failures": "*/failure", "errors": "*/error", "skipped": "*/skipped"}
     totals = {name: str(len(suite.findall(path))) for name, path in counts.items()}

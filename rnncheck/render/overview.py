@@ -1,16 +1,13 @@
 """The lines around the tables and the verdict: what was run, and what the gate made of it."""
 
-from collections import defaultdict
 from collections.abc import Sequence
 
 from rnncheck import catalog
-from rnncheck.render import language_model
+from rnncheck.schema.figures import LanguageModel
 from rnncheck.schema.labels import Labels
 from rnncheck.schema.report import Report, Workload
 from rnncheck.schema.row import Key
-from rnncheck.text import count, listing, span
-
-_SIZE_NAMES = {"key_size": "K", "value_size": "V"}
+from rnncheck.text import count, factor, grouped, listing, span
 
 
 def machine(report: Report, details: bool = False) -> str:
@@ -30,8 +27,8 @@ def cell_name(cell: str) -> str:
 
 def widths(workload: Workload) -> str:
     """A cell's sizes. One with heads is known by those, K and V, and not by its total widths."""
-    names = _SIZE_NAMES if "heads" in workload.sizes else {"key_size": "N"}
-    totals = {} if "heads" in workload.sizes else {"I": workload.input_size, "H": workload.hidden}
+    names = {"key_size": "N"} if workload.has_weights else {"key_size": "K", "value_size": "V"}
+    totals = {"I": workload.input_size, "H": workload.hidden} if workload.has_weights else {}
     return " ".join(f"{names.get(name, name)}={size}" for name, size in (totals | workload.sizes).items())
 
 
@@ -49,19 +46,27 @@ def _description(w: Workload) -> str:
     return ", ".join(str(part) for part in parts if part)
 
 
+def _language_model(workload: Workload, model: LanguageModel) -> str:
+    text = "text that it sampled" if model.sampled else workload.inputs or "the given tokens"
+    perplexity = f" (perplexity {factor(model.perplexity)})" if model.perplexity else ""
+    return (
+        f"{workload.weights} ({model.family}, {model.parameters:,} parameters, "
+        f"{count(workload.layers, 'recurrent layer')}), on {count(workload.batch, 'sequence')} of {text}"
+        f"{perplexity}, each with {model.prompt_tokens:,} tokens prefilled and {workload.steps:,} decoded"
+    )
+
+
 def workloads(report: Report) -> dict[str, str]:
-    """A description of each workload, by its name."""
-    if models := [workload for workload in report.workloads if workload.language_model]:
-        return {workload.name: language_model.description(workload) for workload in models}
-    cells: dict[str, dict[str, list[str]]] = defaultdict(lambda: defaultdict(list))
-    for workload in report.workloads:
-        cells[workload.name][_description(workload)].append(cell_name(workload.cell))
+    """A description of each workload, by its name. Cells that are alike in all else share their part."""
     projection = report.config.matrix.projection
-    return {
-        name: "; ".join(f"{listing(names)}, {text}" for text, names in alike.items())
-        + (f"; projection in {projection}" if projection else "")
-        for name, alike in cells.items()
-    }
+    described = {}
+    for name, cells in grouped(report.workloads, lambda workload: workload.name).items():
+        alike = grouped(cells, _description).items()
+        parts = [f"{listing(cell_name(each.cell) for each in group)}, {text}" for text, group in alike]
+        parts += [f"projection in {projection}"] * bool(projection)
+        model = cells[0].language_model
+        described[name] = _language_model(cells[0], model) if model else "; ".join(parts)
+    return described
 
 
 def episodes(report: Report, names: Sequence[str]) -> str:
@@ -92,14 +97,14 @@ def gate_outcome(report: Report) -> tuple[str, list[str]]:
         return "NOT JUDGED: `rnncheck gate` judges this report.", []
     labels = Labels(report)
     lines = []
-    doubts: dict[str, list[Key]] = defaultdict(list)
+    doubts: dict[str, list[Key]] = {}
     for finding in outcome.findings:
         if finding.key is None:
             lines.append(f"{finding.status}: {finding.message}.")
         elif finding.status == "fail":
             lines.append(f"fail: {labels.row(finding.key)}: {finding.message}.")
         else:
-            doubts[finding.message].append(finding.key)
+            doubts.setdefault(finding.message, []).append(finding.key)
     lines += [f"inconclusive: {labels.rows(keys)}: {message}." for message, keys in doubts.items()]
     if outcome.differences:
         lines += [f"Changed since the baseline: {difference}" for difference in outcome.differences]

@@ -20,8 +20,8 @@ from rnncheck.render.overview import cell_name, widths
 from rnncheck.render.tables import mark, mark_notes, remarks
 from rnncheck.schema.labels import setting
 from rnncheck.schema.row import Row
-from rnncheck.text import number, printable
-from rnncheck.verdict.rows import PASS_WORDS, Rows, curve_of, grouped, timed
+from rnncheck.text import grouped, number, printable
+from rnncheck.verdict.rows import PASS_WORDS, Rows, timed
 
 # Colour tells modes apart, in a palette that suits colour blindness, and marker shape tells the rest.
 _PALETTE = ["#0072b2", "#d55e00", "#009e73", "#e69f00", "#56b4e9", "#cc79a7", "#000000", "#7f5a28"]
@@ -178,7 +178,7 @@ def _positive(points: Mapping[int, float | None]) -> Curve:
 
 
 def _kl_curve(row: Row) -> Curve:
-    return _positive(dict(zip(row.kl_curve_steps, row.kl_curve, strict=False)))
+    return _positive(row.kl_by_step)
 
 
 def _kl_axis(axes: Axes, rows: Rows, kls: list[float]) -> None:
@@ -299,7 +299,7 @@ def _draw_policy(axes: Axes, rows: Rows, lines: list[Row]) -> None:
 
 def _against_age(title: str, field: str, label: str) -> Plot:
     def curve(row: Row) -> Curve:
-        return _positive(curve_of(row, field))
+        return _positive(row.curve(field))
 
     return Plot(f"Error against age, in {title}", curve, partial(_draw_curves, curve, f"age: {label}"))
 

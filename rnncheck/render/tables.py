@@ -1,24 +1,34 @@
 """A report's tables, which the terminal, Markdown and HTML all draw. Columns follow the metric table."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
 from rnncheck.metrics import METRICS, Metric
-from rnncheck.render import language_model
 from rnncheck.schema.labels import check_name, product_name, setting
-from rnncheck.schema.row import Key, Row
-from rnncheck.text import MISSING, Table, decimal, factor, filled, listing, number, percent, sentence
+from rnncheck.schema.row import PASSES, Key, Pass, Row
+from rnncheck.text import (
+    MISSING,
+    Table,
+    decimal,
+    factor,
+    filled,
+    grouped,
+    listing,
+    number,
+    percent,
+    sentence,
+    size,
+)
 from rnncheck.verdict.drift import Course, course, long_course
-from rnncheck.verdict.rows import Pass, Rows, curve_of, grouped, place_of, speed, timed, yardstick
+from rnncheck.verdict.rows import Rows, by_place, timed, yardstick
 
 Shown = dict[str, Callable[[Row], str]]
 """The function that gives a row's cell, by the column's name."""
 
 _ROLLOUT, _LONG, _POLICY, _TIME = "Against float64", "The long episode", "The policy", "Time, in ms"
 _GROUPS = list(dict.fromkeys(metric.group for metric in METRICS.values()))
-_PASSES: tuple[Pass, ...] = ("forward", "train")
 _INTERVALS = {"weights": "draws of the weights", "inputs": "the inputs only"}
 _CHECK_WORDS = {"held": "held", "violated": "VIOLATED", "not checked": "no"}
 _ANSWERS = {None: MISSING, True: "yes", False: "no"}
@@ -116,6 +126,8 @@ def _metric_columns(lines: Sequence[Row], group: str, headline: bool, with_inter
 
 
 def _key_columns(rows: Rows, lines: Sequence[Row]) -> dict[str, list[str]]:
+    if rows.of_a_language_model:
+        return {"state": [word(row.state_dtype) for row in lines]}
     is_sweep = len({row.workload for row in lines}) > 1
     keys = {
         **({"workload": [row.workload for row in lines]} if is_sweep else {}),
@@ -181,7 +193,7 @@ def _lines(rows: Rows, workloads: Sequence[str]) -> list[Row]:
 def summary_tables(rows: Rows, *workloads: str) -> list[Table]:
     """The few tables that give the answer, with the headline metrics."""
     if rows.of_a_language_model:
-        return language_model.summary_tables(rows.report)
+        return [_tokens(rows)]
     lines = _lines(rows, workloads)
     collectors = listing(row.collected_by or "fp32" for row in lines if row.policy_part) or "fp32"
     titles = {_POLICY: f"Policy, against {collectors} stepping"}
@@ -214,7 +226,7 @@ def _errors(rows: Rows, lines: list[Row]) -> Table:
 def _times_and_speeds(column: list[Row | None], overs: list[Row | None], which: Pass) -> list[str]:
     """Each time with its speed, padded so that both line up."""
     spent = [decimal(getattr(row, f"{which}_ms", None)) for row in column]
-    ratios = [speed(row, over, which) if row else None for row, over in zip(column, overs, strict=True)]
+    ratios = [row.speed(over, which) if row else None for row, over in zip(column, overs, strict=True)]
     speeds = [f" ({times(ratio)})" if ratio else "" for ratio in ratios]
     width = max(map(len, speeds))
     return [ms if ms == MISSING else ms + text.rjust(width) for ms, text in zip(spent, speeds, strict=True)]
@@ -224,15 +236,13 @@ def _throughput(lines: list[Row]) -> Table:
     """A line for each workload and setting, with the cells side by side."""
     measured = timed(lines)
     by_line = grouped(measured, lambda row: (row.workload, setting(row) + remarks(row)))
-    by_place = grouped(measured, place_of)
-    yardsticks = {
-        place: over for place, peers in by_place.items() if peers[1:] and (over := yardstick(peers))
-    }
+    compared = {place: peers for place, peers in by_place(measured).items() if len(peers) > 1}
+    yardsticks = {place: over for place, peers in compared.items() if (over := yardstick(peers))}
     values = {}
     for cell in dict.fromkeys(row.cell for row in measured):
         column = [next((row for row in group if row.cell == cell), None) for group in by_line.values()]
         overs = [yardsticks.get((workload, cell)) for workload, _ in by_line]
-        for which in _PASSES:
+        for which in PASSES:
             values[f"{cell} {which}\nms" + " (speed)" * any(overs)] = _times_and_speeds(column, overs, which)
     title = f"Throughput for {listing(str(row.timed_steps) for row in measured if row.timed_steps)} steps"
     if yardsticks:
@@ -251,7 +261,7 @@ def _throughput(lines: list[Row]) -> Table:
 def detail_tables(rows: Rows, workload: str) -> list[Table]:
     """The tables behind `--details`: every other figure of every distinct row."""
     if rows.of_a_language_model:
-        return language_model.detail_tables(rows.report)
+        return [table for table in _token_details(rows) if table.values]
     lines = _lines(rows, [workload])
     others = [
         _table(group, rows, lines, _metric_columns(lines, group, headline=False))
@@ -296,7 +306,7 @@ def _curve_columns(lines: list[Row], curve: str) -> Shown:
     """Error and bias in three windows. `curve` is the prefix of a row's fields."""
 
     def point(field: str, end: int, row: Row) -> str:
-        return number(curve_of(row, curve, field).get(end))
+        return number(row.curve(curve, field).get(end))
 
     all_ends = [getattr(row, f"{curve}_steps") for row in lines]
     picked = sorted({ends[max(0, len(ends) - back)] for ends in all_ends if ends for back in (7, 4, 1)})
@@ -371,11 +381,8 @@ def _products(rows: Rows, lines: list[Row]) -> Table:
 
 def _checks(rows: Rows, lines: list[Row]) -> Table:
     def outcome(check: str, row: Row) -> str:
-        return (
-            "informs"
-            if check in row.informing_checks
-            else _CHECK_WORDS.get(row.checks.get(check, ""), MISSING)
-        )
+        found = _CHECK_WORDS.get(row.checks.get(check, ""), MISSING)
+        return "informs" if check in row.informing_checks else found
 
     names = dict.fromkeys(check for row in lines for check in row.checks)
     shown: Shown = {check.replace("_", "\n"): partial(outcome, check) for check in names}
@@ -394,9 +401,63 @@ def _timing(rows: Rows, lines: list[Row]) -> Table:
         shown[f"{title}\nms"] = partial(time, which)
         shown[f"{title}\nsteps/s"] = _field(f"{which}_steps_per_s", number)
         shown[f"{title}\nspeed-up"] = _field(f"{which}_speedup", times)
-        shown[f"{title}\nMiB"] = _field(f"{which}_peak_bytes", lambda size: decimal(size and size / 2**20))
+        shown[f"{title}\nMiB"] = _field(f"{which}_peak_bytes", lambda n: decimal(n and n / 2**20))
     shown["compile\ns"] = lambda row: MISSING if row.compile_s is None else f"{row.compile_s:.1f}"
     note = "Median time (interquartile spread)."
     if over := listing(row.speedup_over for row in lines if row.speedup_over):
         note += f" Speed-ups are over {over}, as baselines hold them."
     return _table("Timing", rows, timed(lines), shown, [note])
+
+
+# A language model
+
+
+def _tokens(rows: Rows) -> Table:
+    def kl(row: Row) -> str:
+        return _with_interval(row.logit_kl, row.logit_kl_ci or None) if row.status == "ok" else "not finite"
+
+    floor, every = rows.report.workloads[0].floor_kl, rows.report.config.matrix.state_every or 1
+    shown: Shown = {
+        "status": lambda row: "wrong" if row.wrong else MISSING,
+        "size": _field("state_bytes", size),
+        "KL": kl,
+        "KL over\nthe floor": lambda row: number(row.logit_kl / floor) if floor and row.logit_kl else MISSING,
+        "worst\nstep": _field("worst_kl", number),
+        "changed\ntokens": _field("changed_tokens", percent),
+        "perplexity\nchange": _field("perplexity_change", number),
+        "trend": _field("trend"),
+    }
+    title = "Next tokens, against an fp32 state" + f", stored every {every} steps" * (every > 1)
+    note = (
+        "The size is that of one sequence's states. ± is a 95% interval over the sequences. "
+        f"The floor, {number(floor)}, is the KL of running the whole model in bf16."
+    )
+    return _table(title, rows, rows.named, shown, [note])
+
+
+def _by_state(title: str, key: str, kls: Mapping[str, Mapping[str, float | None]], *notes: str) -> Table:
+    """A column for each state dtype in `kls`, and a line for each key that they have KLs by."""
+    names = list(dict.fromkeys(name for by_name in kls.values() for name in by_name))
+    values = {dtype: [number(by_name.get(name)) for name in names] for dtype, by_name in kls.items()}
+    return Table(title, {key: names}, filled(values), notes)
+
+
+def _token_details(rows: Rows) -> list[Table]:
+    narrow = {str(row.state_dtype): row for row in rows.named if row.state_dtype != "fp32"}
+    by_layer = {dtype: row.layer_kl for dtype, row in narrow.items()}
+    by_length = {
+        dtype: {f"{end:,}": kl for end, kl in row.kl_by_step.items()} for dtype, row in narrow.items()
+    }
+    worst: Shown = {
+        "99th\npercentile": _field("p99_kl", number),
+        "worst\nstep": _field("worst_kl", number),
+        "in\nsequence": _field("worst_kl_at", lambda at: word(at and at[0])),
+        "at decoded\nstep": _field("worst_kl_at", lambda at: word(at and at[1])),
+        "from\nunderflow": _field("state_underflow", percent),
+    }
+    note = "Each figure is the mean over the steps since the line before."
+    return [
+        _by_state("KL with one layer narrowed", "layer", by_layer),
+        _by_state("KL against decoded length", "up to step", by_length, note),
+        _table("The worst steps", rows, list(narrow.values()), worst),
+    ]

@@ -74,8 +74,14 @@ def _gate(report: Report, console: Console) -> None:
 
 
 def say(console: Console, text: str, style: str = "", first: str = "", rest: str = "") -> None:
+    """Print text, wrapped. `first` begins its first line, and `rest` each of the others."""
     for n, line in enumerate(Text(printable(text)).wrap(console, max(console.width - len(rest), 1))):
         console.print(Text((rest if n else first) + line.plain.rstrip(), style), soft_wrap=True)
+
+
+def heading(console: Console, title: str) -> None:
+    console.print()
+    say(console, title, "bold")
 
 
 def bullets(console: Console, lines: Iterable[str]) -> None:
@@ -83,13 +89,12 @@ def bullets(console: Console, lines: Iterable[str]) -> None:
         say(console, line, first="- ", rest="  ")
 
 
-def draw(table: Table, console: Console) -> None:
-    columns = {
-        name: [printable(cell) for cell in part[name]] for part in (table.keys, table.values) for name in part
-    }
+def draw(table: Table, console: Console, widest: int = _WIDEST_NAME) -> None:
+    """Print a table, in several panels if it is too wide for one. A cell wraps beyond `widest`."""
+    columns = {name: list(map(printable, cells)) for name, cells in {**table.keys, **table.values}.items()}
     headers = {name: [printable(line) for line in name.split("\n")] for name in columns}
     widths = {name: max(map(cell_len, [*headers[name], *cells])) for name, cells in columns.items()}
-    widths = {name: min(width, _WIDEST_NAME) for name, width in widths.items()}
+    widths = {name: min(width, widest) for name, width in widths.items()}
     keys, values = list(table.keys), list(table.values)
     gap, panels = min(
         ((gap, _panels(keys, values, widths, gap, console.width)) for gap in (2, 1)),

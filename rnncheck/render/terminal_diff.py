@@ -8,8 +8,8 @@ from rich.console import Console
 from rnncheck.gate.baseline import conditions
 from rnncheck.metrics import FP32_GRADE, METRICS, Metric
 from rnncheck.render import overview, tables
-from rnncheck.render.terminal import bullets, draw, say
-from rnncheck.schema.labels import check_name, product_name, setting
+from rnncheck.render.terminal import bullets, draw, heading, say
+from rnncheck.schema.labels import check_name, product_title, setting
 from rnncheck.schema.report import Report, Workload
 from rnncheck.schema.row import Row
 from rnncheck.text import MISSING, Table, factor, listing, number
@@ -35,8 +35,7 @@ def _letter(n: int) -> str:
 
 def _place(reports: Sequence[Report], workload: str, cell: str) -> str:
     """What pairs workloads: a sweep's go by name, and lone ones are paired whatever their names."""
-    is_sweep = any(len({each.name for each in report.workloads}) > 1 for report in reports)
-    return f"{workload} {cell}" if is_sweep else cell
+    return f"{workload} {cell}" if any(report.is_sweep for report in reports) else cell
 
 
 def _differing(facts: Sequence[Facts | None]) -> dict[str, tuple[str, ...]]:
@@ -96,11 +95,11 @@ def _has(row: Row | None, metric: Metric) -> bool:
 
 
 def _cell(row: Row | None, metric: Metric) -> str:
-    if row is not None and (row.wrong or row.status != "ok"):
+    if row and (row.wrong or row.status != "ok"):
         return tables.status(row)
-    return (
-        tables.figure(metric, metric.field, row) + tables.mark(row) if row and _has(row, metric) else MISSING
-    )
+    if row and _has(row, metric):
+        return tables.figure(metric, metric.field, row) + tables.mark(row)
+    return MISSING
 
 
 def _figures(group: str, lines: Lines) -> Table:
@@ -118,16 +117,11 @@ def _figures(group: str, lines: Lines) -> Table:
 
 
 def _observed(row: Row) -> dict[str, str | None]:
-    found: dict[str, str | None] = {
-        "it": tables.status(row).replace(MISSING, "ok"),
-        "the output": row.output_dtype,
-    }
+    found = {"it": tables.status(row).replace(MISSING, "ok"), "the output": row.output_dtype}
     found |= {f"the {check_name(check)} check": status for check, status in row.checks.items()}
     for name, read in row.products.items():
         has_bits = read.rounding in ("nearest", "truncate") and read.bits
-        found[f"the {product_name(name)} product"] = (
-            f"{read.rounding} {read.bits}" if has_bits else read.rounding
-        )
+        found[f"the {product_title(name)}"] = f"{read.rounding} {read.bits}" if has_bits else read.rounding
     return found
 
 
@@ -164,10 +158,8 @@ def _what_changed(lines: Lines) -> Iterator[str]:
 
 def show(files: Sequence[str], reports: Sequence[Report], console: Console) -> None:
     for n, (file, report) in enumerate(zip(files, reports, strict=True)):
-        text = (
-            f"{file} ({report.created}{', incomplete' * (not report.complete)}): {overview.machine(report)}"
-        )
-        say(console, text, first=f"{_letter(n)}: ", rest="   ")
+        when = report.created + ", incomplete" * (not report.complete)
+        say(console, f"{file} ({when}): {overview.machine(report)}", first=f"{_letter(n)}: ", rest="   ")
     environments = _differing([conditions(report) for report in reports])
     for subject, facts in (("environments", environments), ("workloads", _workload_differences(reports))):
         if facts:
@@ -180,8 +172,7 @@ def show(files: Sequence[str], reports: Sequence[Report], console: Console) -> N
     for group in dict.fromkeys(metric.group for metric in _HEADLINES):
         if (table := _figures(group, lines)).values:
             draw(table, console)
-    console.print()
-    say(console, "What changed", "bold")
+    heading(console, "What changed")
     is_shared = any(sum(row is not None for row in line) > 1 for line in lines.values())
     nothing = "No row that the reports share changed clearly." if is_shared else "The reports share no row."
     bullets(console, list(_what_changed(lines)) or [nothing])

@@ -4,9 +4,10 @@ from dataclasses import replace
 
 from rich.console import Console
 
+from rnncheck.metrics import FP32_GRADE
 from rnncheck.render import overview
-from rnncheck.render.terminal import bullets, draw, say
-from rnncheck.schema.explanation import FP32_NOISE, HELPS, Explanation, Score
+from rnncheck.render.terminal import bullets, draw, heading, say
+from rnncheck.schema.explanation import HELPS, Explanation, Score
 from rnncheck.schema.labels import Labels, product_title
 from rnncheck.schema.report import Report
 from rnncheck.schema.row import Row
@@ -82,11 +83,7 @@ def sentences(explanation: Explanation) -> list[str]:
             f"{number(row.rel_error)}. Something else is at work, such as approximate activation "
             "functions or other rounding between operations. What follows holds for the model alone."
         )
-    elif (
-        row.grad_rel_error
-        and total.grad_rel_error
-        and row.grad_rel_error > max(2 * total.grad_rel_error, FP32_NOISE)
-    ):
+    elif total.grad_rel_error and (row.grad_rel_error or 0) > max(2 * total.grad_rel_error, FP32_GRADE):
         said.append(
             "The model explains the outputs, but does not explain the gradients: the backward pass loses "
             "more than its operands' rounding accounts for."
@@ -135,19 +132,15 @@ def show(report: Report, explanations: list[Explanation], console: Console) -> N
     say(console, overview.machine(report), "bold")
     for name, description in overview.workloads(report).items():
         say(console, f"Workload {name}: {description}")
-    say(
-        console,
-        "Errors do not add, so each line after a - shows what removing one source would leave.",
-        "dim",
-    )
+    legend = "Errors do not add, so each line after a - shows what removing one source would leave."
+    say(console, legend, "dim")
     labels, pending = Labels(report), explanations
     while pending:
         first = pending[0]
         title = ", ".join(labels.row(e.row.key) for e in pending if _nameless(e) == _nameless(first))
         pending = [e for e in pending if _nameless(e) != _nameless(first)]
         if first.total is None:
-            console.print()
-            say(console, title, "bold")
+            heading(console, title)
         else:
             draw(_table(title, first, first.total), console)
         bullets(console, sentences(first))

@@ -1,21 +1,18 @@
 """`device-info` on a terminal."""
 
-from collections import defaultdict
-
 from rich.console import Console
 
 from rnncheck import catalog
-from rnncheck.render.terminal import bullets, draw, say
+from rnncheck.render.terminal import bullets, draw, heading, say
 from rnncheck.schema.labels import setting
 from rnncheck.schema.machine import Availability, Machine, Probed
-from rnncheck.text import MISSING, Table, listing
+from rnncheck.text import MISSING, Table, grouped, listing
 
 _MAIN_FLAGS = ("cuda.matmul.fp32_precision", "cudnn.rnn.fp32_precision")
 
 
 def _section(console: Console, title: str, lines: dict[str, str | None]) -> None:
-    console.print()
-    say(console, title, "bold")
+    heading(console, title)
     width = max(map(len, lines), default=0) + 2
     for name, value in lines.items():
         say(console, value or "none", first=name.ljust(width), rest=" " * width)
@@ -28,14 +25,10 @@ def _cell(entry: Availability) -> str:
 
 
 def _backends(entries: list[Availability], details: bool) -> Table:
-    columns, reasons = defaultdict(list), defaultdict(list)
-    for entry in entries:
-        columns[entry.mode].append(_cell(entry))
-        if entry.reason:
-            reasons[entry.reason].append(entry)
+    columns = {mode: list(map(_cell, group)) for mode, group in grouped(entries, lambda e: e.mode).items()}
     notes = [
         f"{listing(e.backend for e in group)} in {listing(e.mode for e in group)}: {reason}."
-        for reason, group in reasons.items()
+        for reason, group in grouped(entries, lambda e: e.reason).items()
         if details and group[0].status == "unavailable"
     ]
     if not details:
@@ -50,10 +43,15 @@ def _rounding(rounding: str | None, bits: int | None) -> str:
     return f"{rounding} {bits}" if bits else rounding or MISSING
 
 
+def _subject(probe: Probed) -> str:
+    """What a probe's remark is about. A reason holds at every size, and a mismatch at the probe's own."""
+    size = f" at H={probe.hidden}" + " with resets" * probe.resets
+    return setting(probe) if probe.reason else setting(probe) + size
+
+
 def _probes(probes: list[Probed]) -> Table:
-    names = [setting(p) for p in probes]
     keys = {
-        "": names,
+        "": [setting(p) for p in probes],
         "H": [str(p.hidden) for p in probes],
         "resets": [("no", "yes")[p.resets] for p in probes],
     }
@@ -62,14 +60,9 @@ def _probes(probes: list[Probed]) -> Table:
         "recurrent\nproduct": [_rounding(p.rounding_hh, p.bits_hh) for p in probes],
         "out": [p.output_dtype or MISSING for p in probes],
     }
-    remarks = defaultdict(list)
-    for name, p in zip(names, probes, strict=True):
-        if p.reason:
-            remarks[p.reason].append(name)
-        elif p.mismatch:
-            remarks[p.mismatch].append(f"{name} at H={p.hidden}" + " with resets" * p.resets)
     notes = ["The number after a rounding is the mantissa bits that it keeps."]
-    notes += [f"{listing(group)}: {remark}." for remark, group in remarks.items()]
+    for remark, group in grouped(probes, lambda p: p.reason or p.mismatch).items():
+        notes.append(f"{listing(map(_subject, group))}: {remark}.")
     title = f"Observed arithmetic of an LSTM at B={probes[0].batch}"
     return Table(title, keys, values, notes)
 
@@ -94,6 +87,5 @@ def show(machine: Machine, console: Console, details: bool = False) -> None:
     if machine.probes:
         draw(_probes(machine.probes), console)
     if machine.warnings:
-        console.print()
-        say(console, "Warnings", "bold")
+        heading(console, "Warnings")
         bullets(console, machine.warnings)

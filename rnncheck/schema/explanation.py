@@ -2,12 +2,11 @@
 
 from dataclasses import dataclass, field
 
+from rnncheck.metrics import FP32_GRADE
 from rnncheck.schema.row import Row
 
 HELPS = 0.75
 """A change helps when it leaves at most this share of the error."""
-
-FP32_NOISE = 1e-5
 
 # The model explains a measurement that is within this factor of it. Near fp32's own noise, the order of
 # the sums and the activation functions move an error by more.
@@ -42,7 +41,7 @@ class SigmoidBias:
 
 
 def agrees(measured: float, emulated: float) -> bool:
-    factor = _AGREES_AT_FP32 if max(measured, emulated) < FP32_NOISE else _AGREES
+    factor = _AGREES_AT_FP32 if max(measured, emulated) < FP32_GRADE else _AGREES
     return measured <= emulated * factor and emulated <= measured * factor
 
 

@@ -289,6 +289,10 @@ class TokenFigures(Section):
     state_overflows: bool | None = None
     """Whether the KL is not finite only because states exceed the format's range."""
 
+    @property
+    def kl_by_step(self) -> dict[int, float | None]:
+        return dict(zip(self.kl_curve_steps, self.kl_curve, strict=False))
+
 
 class LayerPlan(Record):
     """A state dtype for each layer, with the figures of a run that stored the states so."""

@@ -63,7 +63,7 @@ def _check_rows(report: Report) -> None:
         if row.key in seen:
             raise InputError(f"rows[{n}] repeats an earlier row ({' '.join(filter(None, row.key))}).")
         seen.add(row.key)
-        if (row.workload, row.cell) not in workloads:
+        if row.place not in workloads:
             raise InputError(f"rows[{n}] is of a workload that is not listed ({row.workload} {row.cell}).")
         for curve in ("curve", "age", "long_curve"):
             if len({len(getattr(row, f"{curve}_{axis}")) for axis in ("steps", "rel_error", "gain")}) > 1:

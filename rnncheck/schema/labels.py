@@ -1,12 +1,11 @@
 """Names for rows, no longer than their report needs."""
 
-from collections import defaultdict
 from collections.abc import Collection, Iterable
 
 from rnncheck.schema.machine import Probed
 from rnncheck.schema.report import Report
 from rnncheck.schema.row import Key, Row, RowSpec
-from rnncheck.text import listing
+from rnncheck.text import grouped, listing
 
 _PRODUCT_WORDS = {"ih": "input", "hh": "recurrent", "hr": "projection"}
 _EMULATED = " (emulated)"
@@ -43,9 +42,9 @@ class Labels:
     """The names of a report's rows. "All rows" are those of `shown`, by default every one."""
 
     def __init__(self, report: Report, shown: Iterable[Row] | None = None) -> None:
-        self._sweep = len({workload.name for workload in report.workloads}) > 1
+        self._sweep = report.is_sweep
         self._shown = [row.key for row in (report.rows if shown is None else shown)]
-        self._places = {(row.workload, row.cell) for row in report.rows}
+        self._places = {row.place for row in report.rows}
         self._emulated = {row.key for row in report.rows if row.emulated}
 
     def place(self, workload: str, cell: str) -> str:
@@ -56,9 +55,8 @@ class Labels:
 
     def names(self, keys: Iterable[Key], marked: bool = True) -> list[str]:
         """A name for each row. A setting that is meant in every workload and cell is named once, alone."""
-        by_setting = defaultdict(list)
-        for key in dict.fromkeys(keys):
-            by_setting[setting(key) + _EMULATED * (marked and key in self._emulated)].append(key)
+        emulated = self._emulated if marked else ()
+        by_setting = grouped(dict.fromkeys(keys), lambda key: setting(key) + _EMULATED * (key in emulated))
         names = []
         for name, group in by_setting.items():
             places = [(key.workload, key.cell) for key in group]

@@ -176,6 +176,11 @@ class Workload(Record):
     floor_kl: float | None = None
     """The KL that running the whole language model in bf16 causes, with an fp32 state."""
 
+    @property
+    def has_weights(self) -> bool:
+        """Whether the cell has weights. One with heads has none: its gates and keys are inputs."""
+        return "heads" not in self.sizes
+
 
 class Finding(Record):
     """One reason why a gate did not pass. The fields of a row's key are None if it is about no row."""
@@ -251,5 +256,16 @@ class Report(Record):
     gate: GateResult | None = None
     """The gate's outcome. None until the report has been judged."""
 
+    @property
+    def is_sweep(self) -> bool:
+        """Whether it has several workloads, so that a row's name must say which it is of."""
+        return len({workload.name for workload in self.workloads}) > 1
+
     def workload_of(self, row: Row | Key) -> Workload:
         return next(w for w in self.workloads if (w.name, w.cell) == (row.workload, row.cell))
+
+    def dynamics_of(self, row: Row) -> Dynamics | None:
+        return row.dynamics or self.workload_of(row).dynamics
+
+    def rows_of(self, workload: Workload) -> list[Row]:
+        return [row for row in self.rows if row.place == (workload.name, workload.cell)]

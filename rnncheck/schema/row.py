@@ -9,24 +9,13 @@ from pydantic import AfterValidator, ConfigDict
 from rnncheck import catalog
 from rnncheck.config.model import backend_name, state_dtype_name
 from rnncheck.metrics import metric_of
-from rnncheck.schema.figures import (
-    ArithmeticFigures,
-    CheckFigures,
-    DeployedFigures,
-    DriftFigures,
-    ExpectedFigures,
-    GradientFigures,
-    LinearFigures,
-    LongEpisodeFigures,
-    PolicyFigures,
-    RepeatFigures,
-    Section,
-    Throughput,
-    TokenFigures,
-)
+from rnncheck.schema import figures
+from rnncheck.schema.figures import Section
 
 Status = Literal["ok", "unsupported", "nonfinite", "error"]
 Dynamics = Literal["stable", "chaotic"]
+Pass = Literal["forward", "train"]
+PASSES: tuple[Pass, ...] = ("forward", "train")
 Name = Annotated[str, AfterValidator(lambda text: text.strip().lower())]
 
 
@@ -65,6 +54,16 @@ class RowSpec(Section):
     def key(self) -> Key:
         return Key(self.workload, self.cell, self.backend, self.mode, self.execution, self.state_dtype)
 
+    @property
+    def place(self) -> tuple[str, str]:
+        """The workload and the cell, which the rows that can be compared share."""
+        return self.workload, self.cell
+
+    @property
+    def is_builtin(self) -> bool:
+        """Whether the backend is rnncheck's, and not a user's own."""
+        return self.backend in catalog.BACKENDS
+
 
 class RowStatus(Section):
     status: Status
@@ -99,18 +98,18 @@ class WhatRan(Section):
 
 # pydantic lists the fields of the last base first.
 class Row(
-    TokenFigures,
-    DeployedFigures,
-    LinearFigures,
-    Throughput,
-    PolicyFigures,
-    CheckFigures,
-    ArithmeticFigures,
-    LongEpisodeFigures,
-    RepeatFigures,
-    ExpectedFigures,
-    GradientFigures,
-    DriftFigures,
+    figures.TokenFigures,
+    figures.DeployedFigures,
+    figures.LinearFigures,
+    figures.Throughput,
+    figures.PolicyFigures,
+    figures.CheckFigures,
+    figures.ArithmeticFigures,
+    figures.LongEpisodeFigures,
+    figures.RepeatFigures,
+    figures.ExpectedFigures,
+    figures.GradientFigures,
+    figures.DriftFigures,
     WhatRan,
     RowStatus,
     RowSpec,
@@ -132,9 +131,23 @@ class Row(
         fields["not_finite"] = list(dict.fromkeys([*fields.get("not_finite", ()), *not_finite]))
         return cls.model_validate(_finite(fields))
 
-    def product_figures(self, figure: str) -> dict[str, Any]:
-        """One figure of every product, under names such as `products.hh.bits`."""
-        return {f"products.{name}.{figure}": getattr(read, figure) for name, read in self.products.items()}
+    def curve(self, name: str, figure: str = "rel_error") -> dict[int, float | None]:
+        """A figure by the step at which its window ends. `name` is `age` or `long_curve`."""
+        return dict(zip(getattr(self, f"{name}_steps"), getattr(self, f"{name}_{figure}"), strict=True))
+
+    def overflows_rightly(self, figure: str) -> bool:
+        """Whether a plain, right implementation in the row's arithmetic is not finite in that figure."""
+        return figure in self.expected and self.expected[figure] is None
+
+    def step_time(self, which: Pass) -> float | None:
+        """Milliseconds per step of that pass, if the row is `ok` and was measured."""
+        ms = getattr(self, f"{which}_ms")
+        return ms / (self.timed_steps or 1) if ms and self.status == "ok" and not self.emulated else None
+
+    def speed(self, over: "Row | None", which: Pass) -> float | None:
+        """How many times as fast as `over` the row is in that pass."""
+        own, theirs = self.step_time(which), over and over.step_time(which)
+        return theirs / own if own and theirs else None
 
     def flat(self) -> dict[str, Any]:
         """The fields, with one entry such as `checks.resets` for each item of a map."""

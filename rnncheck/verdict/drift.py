@@ -11,8 +11,8 @@ from rnncheck.schema.explanation import HELPS
 from rnncheck.schema.figures import ObservedRounding, Trend
 from rnncheck.schema.labels import product_name
 from rnncheck.schema.row import Row
-from rnncheck.text import listing
-from rnncheck.verdict.rows import Claim, Rows, curve_of, grouped, has_weights, place_of
+from rnncheck.text import grouped, listing
+from rnncheck.verdict.rows import Claim, Rows
 from rnncheck.verdict.snippets import class_name
 
 LARGE_ERROR = 2e-2
@@ -50,7 +50,7 @@ def _rollout_is_biased(row: Row) -> bool:
 
 def is_biased(rows: Rows, row: Row) -> bool:
     """Whether a product truncates, or the outputs are too small or too large beyond chance."""
-    share = _BIASED_SHARE_OF_ONE_DRAW if has_weights(rows.report.workload_of(row)) else _BIASED_SHARE
+    share = _BIASED_SHARE_OF_ONE_DRAW if rows.report.workload_of(row).has_weights else _BIASED_SHARE
     is_late = rows.long_episode_counts(row) and _stands_out(row.long_gain, 0, row.long_rel_error, share)
     return bool(products_that(row, "truncate")) or _rollout_is_biased(row) or is_late
 
@@ -60,7 +60,7 @@ def _error_with_rounding(rows: Rows, row: Row) -> float | None:
 
     def widths(of: Row) -> object:
         bits = {name: read.bits for name, read in of.products.items()}
-        return place_of(of), of.execution, of.state_dtype, of.output_dtype, bits
+        return of.place, of.execution, of.state_dtype, of.output_dtype, bits
 
     alike = (peer for peer in rows.stable if peer.rel_error and widths(peer) == widths(row))
     peers = [peer for peer in alike if products_that(peer, "nearest") and not products_that(peer, "truncate")]
@@ -199,14 +199,16 @@ def _course(curve: dict[int, float | None], trend: Trend | None, levels_off_at: 
 
 def course(row: Row) -> Course | None:
     """The course within the workload's own episodes. None if the row has no such curve."""
-    return _course(curve_of(row, "age"), row.trend, row.levels_off_at)
+    return _course(row.curve("age"), row.trend, row.levels_off_at)
 
 
 def long_course(row: Row) -> Course | None:
-    return _course(curve_of(row, "long_curve"), row.long_trend, row.long_levels_off_at)
+    return _course(row.curve("long_curve"), row.long_trend, row.long_levels_off_at)
 
 
 class _Episode(NamedTuple):
+    """A row's error and its course, in the rollout or in the long episode."""
+
     row: Row
     error: float
     course: Course | None

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 from rnncheck.schema.figures import LayerPlan
 from rnncheck.schema.report import Report
 from rnncheck.schema.row import Row
-from rnncheck.text import MISSING, decimal, listing, number
+from rnncheck.text import listing, number, size
 from rnncheck.verdict.rows import Claim, Rows
 
 _UNDER_THE_FLOOR = 0.1
@@ -16,14 +16,6 @@ _MOST = 0.75
 _NEGLIGIBLE = 1e-10
 """A KL that the rounding of fp32 can cause."""
 _SERVER_DTYPES = {"fp16": "float16", "bf16": "bfloat16"}
-
-
-def size(n: int | None) -> str:
-    """A number of bytes, as `13.5 KiB`."""
-    if n is None:
-        return MISSING
-    power = min(max(n.bit_length() - 1, 0) // 10, 3)
-    return f"{decimal(n / 1024**power)} {'KMG'[power - 1]}iB" if power else f"{n} B"
 
 
 def _limit(report: Report) -> float | None:
@@ -138,9 +130,8 @@ def _layers(layers: list[str]) -> str:
 def underflow(rows: Rows) -> Iterator[Claim]:
     for row in rows.sound:
         if (row.state_underflow or 0) > _MOST and (row.logit_kl or 0) > _NEGLIGIBLE:
-            text = (
-                "Underflow causes {share:percent} of the KL of {dtype}: values are too small for its range."
-            )
+            text = "Underflow causes {share:percent} of the KL of {dtype}: "
+            text += "values are too small for its range."
             yield Claim("underflow", row, text, share=row.state_underflow, dtype=row.state_dtype)
 
 

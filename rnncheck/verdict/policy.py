@@ -2,16 +2,16 @@
 
 from collections.abc import Iterator
 
-from rnncheck.gate.judge import dynamics
 from rnncheck.metrics import FP32_GRADE
 from rnncheck.policy.yardstick import HARM_BEGAN, HARMLESS_NOISE, band_of, place_of
 from rnncheck.schema.figures import PolicyPart
 from rnncheck.schema.labels import setting
 from rnncheck.schema.report import Program, Setting
-from rnncheck.schema.row import Row
+from rnncheck.schema.row import Pass, Row
+from rnncheck.text import grouped
 from rnncheck.verdict import snippets
 from rnncheck.verdict.recommend import caveat, fit_for_use
-from rnncheck.verdict.rows import PASS_WORDS, Claim, Pass, Rows, grouped, speed
+from rnncheck.verdict.rows import PASS_WORDS, Claim, Rows
 
 _PARTS: dict[PolicyPart, str] = {
     "rnn": "the RNN alone, not the layers around it",
@@ -35,7 +35,7 @@ _CURES = " Two cures for {worst}: {arithmetic}; or {collection}."
 def _acting(rows: Rows) -> list[Row]:
     """The rows with figures of a policy or a value head. A copy counts, since it may collect otherwise."""
     ran = [row for row in rows.report.rows if row.status == "ok" and not row.wrong]
-    stable = [row for row in ran if dynamics(rows.report, row) != "chaotic"]
+    stable = [row for row in ran if rows.report.dynamics_of(row) != "chaotic"]
     return [row for row in stable if (row.policy_kl, row.value_error) != (None, None)]
 
 
@@ -73,6 +73,13 @@ def place_in_study(row: Row) -> str | None:
     return "noisy" if place == "below" and is_noisy else place
 
 
+def _study(row: Row) -> dict[str, object]:
+    """The values that place a row in the study of reward."""
+    place = place_in_study(row)
+    band = band_of(row.bias_spread or 0)._asdict() if place == "harmful" else {}
+    return {"place": place, "harm_began": HARM_BEGAN, **band}
+
+
 def reward(rows: Rows) -> Iterator[Claim]:
     """Where each row's bias against collection stands. The cures are given once, for the worst row."""
     acting = [row for row in _acting(rows) if row.ratio_spread is not None]
@@ -88,14 +95,12 @@ def reward(rows: Rows) -> Iterator[Claim]:
             group,
             _PLACES[place] + _CURES * (is_at_risk and worst is acting[0]),
             (),
-            place=place,
             bias_spread=[row.bias_spread for row in group],
-            harm_began=HARM_BEGAN,
             harmless_noise=HARMLESS_NOISE,
             worst=setting(worst),
             arithmetic=_better_arithmetic(worst),
             collection=_matched_collection(worst),
-            **(band_of(worst.bias_spread or 0)._asdict() if place == "harmful" else {}),
+            **_study(worst),
         )
 
 
@@ -133,12 +138,9 @@ _STUDY = {
 
 def _words(used: Setting) -> str:
     """`tf32 (cudnn)`, or `fp16 (cudnn, under bfloat16 autocast)`."""
-    details = [
-        used.backend,
-        used.autocast and f"under {used.autocast} autocast",
-        used.compiled and "compiled",
-    ]
-    return f"{used.mode.replace('ieee', 'fp32')} ({', '.join(filter(None, details))})"  # type: ignore[arg-type]
+    autocast = used.autocast and f"under {used.autocast} autocast"
+    details = filter(None, [used.backend, autocast, "compiled" if used.compiled else None])
+    return f"{used.mode.replace('ieee', 'fp32')} ({', '.join(details)})"
 
 
 def _as_audited(rows: Rows, row: Row, program: Program) -> Program:
@@ -212,11 +214,8 @@ def own_setting(rows: Rows) -> Iterator[Claim]:
             "bias_spread": row.bias_spread,
             "error": row.rel_error if row.stepping_error is None else row.stepping_error,
             "no_head": program.no_head,
-            "place": place_in_study(row),
-            "harm_began": HARM_BEGAN,
-            **(band_of(row.bias_spread or 0)._asdict() if place_in_study(row) == "harmful" else {}),
         }
-        yield Claim("own_setting", row, text, (), **values)
+        yield Claim("own_setting", row, text, (), **values | _study(row))
 
 
 def replay(rows: Rows) -> Iterator[Claim]:
@@ -224,7 +223,7 @@ def replay(rows: Rows) -> Iterator[Claim]:
     for workload in rows.report.workloads:
         if not (workload.program and (found := workload.program.replay)):
             continue
-        own = [row for row in rows.report.rows if row.own and rows.report.workload_of(row) is workload]
+        own = [row for row in rows.report.rows_of(workload) if row.own]
         text = {
             "same": "Before any update, training reproduces the RNN's outputs to the bit",
             "rounding": "Before any update, training reproduces the RNN's outputs up to rounding, of {gap}",
@@ -233,8 +232,8 @@ def replay(rows: Rows) -> Iterator[Claim]:
         is_one_of_several = sum(bool(other.replay) for other in rows.report.workloads) > 1
         text += " in {rnn}" * (is_one_of_several and found.is_fault) + "." + " {details}." * bool(found.text)
         values = {"result": found.result, "cause": found.cause, "gap": found.gap, "details": found.text}
-        kind, rnn = ("wrong", workload.module) if found.is_fault else ("replay", None)
-        yield Claim(kind, own, text, (), rnn=rnn, **values)  # type: ignore[arg-type]
+        rnn = workload.module if found.is_fault else None
+        yield Claim("wrong" if found.is_fault else "replay", own, text, (), rnn=rnn, **values)
 
 
 def _lines(rows: Rows, row: Row, program: Program) -> list[str]:
@@ -245,11 +244,8 @@ def _lines(rows: Rows, row: Row, program: Program) -> list[str]:
     if program.own and program.own.autocast and row.execution == "eager" and row.mode not in ("fp16", "bf16"):
         device = program.own.device.partition(":")[0]
         flags = [line for line in lines if not line.startswith("rnn = ") and device == "cuda"]
-        return [
-            *flags,
-            f'with torch.autocast("{device}", enabled=False):',
-            "    y, state = rnn(x.float(), state)",
-        ]
+        unset = f'with torch.autocast("{device}", enabled=False):'
+        return [*flags, unset, "    y, state = rnn(x.float(), state)"]
     return lines
 
 
@@ -276,14 +272,13 @@ def change(rows: Rows) -> Iterator[Claim]:
         yield Claim("recommendation", mine, text)
         return
     which: Pass = "train" if program.training and mine.train_ms else "forward"
-    peers = [row for row in fit_for_use(rows) if row.key[:2] == mine.key[:2] and not row.own]
+    peers = [row for row in fit_for_use(rows) if row.place == mine.place and not row.own]
     peers = [row for row in peers if place_in_study(row) in ("below", None)]
-    best = max(peers, key=lambda row: (speed(row, mine, which) or 0, -(row.rel_error or 0)), default=None)
-    gain = best and speed(best, mine, which)
+    best = max(peers, key=lambda row: (row.speed(mine, which) or 0, -(row.rel_error or 0)), default=None)
+    gain = best and best.speed(mine, which)
     if is_safe and (gain or 0) < _WORTH_IT:
-        text = "Change nothing in the RNN" + (
-            ": no other setting here is both safe and much faster." if gain else "."
-        )
+        text = "Change nothing in the RNN"
+        text += ": no other setting here is both safe and much faster." if gain else "."
         yield Claim("recommendation", mine, text, setting=setting(mine))
     elif best is not None:
         text = "For speed, switch to {rows}" if is_safe else "Switch to {rows}"

@@ -4,27 +4,14 @@ from collections.abc import Iterator
 
 from rnncheck import catalog
 from rnncheck.config.model import Gate
-from rnncheck.gate.thresholds import step_time
 from rnncheck.metrics import FP32_GRADE
 from rnncheck.policy.yardstick import LIMIT
 from rnncheck.schema.labels import setting
-from rnncheck.schema.row import Row
+from rnncheck.schema.row import Pass, Row
+from rnncheck.text import grouped
 from rnncheck.verdict import snippets
 from rnncheck.verdict.drift import LARGE_ERROR, is_biased
-from rnncheck.verdict.rows import (
-    PASS_WORDS,
-    Claim,
-    Kind,
-    Pass,
-    Rows,
-    grouped,
-    has_weights,
-    is_incumbent,
-    place_of,
-    speed,
-    timed,
-    yardstick,
-)
+from rnncheck.verdict.rows import PASS_WORDS, Claim, Kind, Rows, by_place, is_incumbent, timed, yardstick
 from rnncheck.verdict.soundness import exceeds
 
 # Rounded weights alone make the long episode's error grow by up to 5 times. A 16-bit state does far more.
@@ -62,27 +49,27 @@ def _trusted(rows: Rows) -> list[Row]:
 
 def _fastest(fit: list[Row], which: Pass) -> list[Row]:
     """The fastest of `fit` in that pass, for each workload and cell that has one."""
-    by_place = grouped((row for row in timed(fit) if step_time(row, which)), place_of)
-    return [min(peers, key=lambda row: step_time(row, which) or 0) for peers in by_place.values()]
+    places = by_place(row for row in timed(fit) if row.step_time(which)).values()
+    return [min(peers, key=lambda row: row.step_time(which) or 0) for peers in places]
 
 
 def _picks(fit: list[Row]) -> list[Row]:
     """The fastest in training, or in the forward pass where nothing trains."""
-    return list({place_of(row): row for row in (*_fastest(fit, "forward"), *_fastest(fit, "train"))}.values())
+    return list({row.place: row for row in (*_fastest(fit, "forward"), *_fastest(fit, "train"))}.values())
 
 
 def _advice(
     rows: Rows, kind: Kind, picks: list[Row], words: str, when: str = "", **values: object
 ) -> Iterator[Claim]:
     """A claim for each setting among `picks`: `when`, "use it", `words`, and the lines that select it."""
-    by_place = grouped(rows.named, place_of)
+    peers = by_place(rows.named)
     for name, group in grouped(picks, setting).items():
-        which: Pass = "train" if all(step_time(row, "train") for row in group) else "forward"
-        overs = [yardstick(by_place[place_of(row)]) or row for row in group]
-        speeds = [speed(row, over, which) for row, over in zip(group, overs, strict=True)]
+        which: Pass = "train" if all(row.step_time("train") for row in group) else "forward"
+        overs = [yardstick(peers[row.place]) or row for row in group]
+        speeds = [row.speed(over, which) for row, over in zip(group, overs, strict=True)]
         is_compared = overs != group and None not in speeds
         pace = "{speed:factor} times as fast as {over}" if is_compared else "{ms:decimal} ms"
-        text = when + ("use {setting}" if len(group) == len(by_place) else "for {places}, use {setting}")
+        text = when + ("use {setting}" if len(group) == len(peers) else "for {places}, use {setting}")
         text += " (emulated)" * group[0].emulated + words.replace("{pace}", f"{pace} ({PASS_WORDS[which]})")
         yield Claim(
             kind,
@@ -103,7 +90,7 @@ def _fastest_of(rows: Rows, fit: list[Row], quality: str, **values: object) -> I
     picks = _picks(fit)
     words = f", the fastest {'measured ' * any(row.emulated for row in rows.stable)}{quality}{_FIGURES}"
     yield from _advice(rows, "recommendation", picks, words, "", **values)
-    faster = [row for row in _fastest(fit, "forward") if not step_time(row, "train") and row not in picks]
+    faster = [row for row in _fastest(fit, "forward") if not row.step_time("train") and row not in picks]
     yield from _advice(rows, "alternative", faster, _FIGURES, "if you need no gradients, ")
 
 
@@ -124,8 +111,8 @@ def _in_torchrl(rows: Rows, picks: list[Row], fit: list[Row]) -> Iterator[Claim]
 
 def _left_out(rows: Rows, picks: list[Row], why: str, **values: object) -> Iterator[Claim]:
     """The claim that some workloads or cells have no pick. Chaos has a claim of its own."""
-    picked = set(map(place_of, picks))
-    if others := [row for row in rows.stable if place_of(row) not in picked]:
+    picked = {row.place for row in picks}
+    if others := [row for row in rows.stable if row.place not in picked]:
         text = f"No recommendation{' for {places}' * bool(picks)}: {why}."
         yield Claim("no_recommendation", others, text, (), places=rows.places(others), **values)
 
@@ -170,21 +157,21 @@ def _most_accurate(rows: Rows, fit: list[Row]) -> list[Row]:
         is_preferred = not is_incumbent(row) if row.emulated else is_incumbent(row)
         return max(row.rel_error or 0, FP32_GRADE), row.emulated, not is_preferred
 
-    return [min(peers, key=rank) for peers in grouped(fit, place_of).values()]
+    return [min(peers, key=rank) for peers in by_place(fit).values()]
 
 
 def without_bias(rows: Rows) -> Iterator[Claim]:
     """The recommendation that needs no budget, where there is a choice."""
-    by_place = grouped(rows.named, place_of).values()
-    has_choice = any(sum(row.status != "unsupported" for row in peers) > 1 for peers in by_place)
+    places = by_place(rows.named).values()
+    has_choice = any(sum(row.status != "unsupported" for row in peers) > 1 for peers in places)
     if error_budget(rows.report.config.gate) is not None or not has_choice:
         return
     fit = fit_for_use(rows)
     picks = _picks(fit)
-    if picks and any(len(timed(rows.distinct(peers))) > 1 for peers in by_place):
+    if picks and any(len(timed(rows.distinct(peers))) > 1 for peers in places):
         yield from _fastest_of(rows, fit, "with no bias")
-        coarse = {place_of(row) for row in picks if (row.rel_error or 0) > FP32_GRADE}
-        exact = [row for row in fit if place_of(row) in coarse and (row.rel_error or 0) <= FP32_GRADE]
+        coarse = {row.place for row in picks if (row.rel_error or 0) > FP32_GRADE}
+        exact = [row for row in fit if row.place in coarse and (row.rel_error or 0) <= FP32_GRADE]
         yield from _advice(rows, "alternative", _picks(exact), _FIGURES, "if you need fp32's accuracy, ")
     else:
         picks = _most_accurate(rows, fit)
@@ -205,10 +192,10 @@ def next_step(rows: Rows) -> Iterator[Claim]:
     workloads, text = rows.report.workloads, ""
     if rows.stable and all(workload.regime for workload in workloads):
         text = "These gates and keys are random: give --inputs to audit yours. "
-        if any(map(has_weights, workloads)):
+        if any(workload.has_weights for workload in workloads):
             text = "These weights are random: give --weights to audit yours. "
 
-    explainable = [row for row in rows.stable if row.backend in catalog.BACKENDS and row.execution == "eager"]
+    explainable = [row for row in rows.stable if row.is_builtin and row.execution == "eager"]
     if any(row.state_dtype for row in rows.named):  # The question is about narrow states.
         explainable = [row for row in explainable if row.state_dtype not in (None, "fp32")]
     candidates = [row for row in explainable if rows.worst_error(row) > FP32_GRADE]

@@ -1,15 +1,13 @@
 """What a rule reads, `Rows`, and what it gives, a `Claim`."""
 
-from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterable, Sequence
-from typing import Literal, TypeVar
+from collections.abc import Iterable, Sequence
+from typing import Literal
 
 from rnncheck import catalog
-from rnncheck.gate.judge import dynamics
-from rnncheck.gate.thresholds import step_time
 from rnncheck.schema.labels import Labels, setting
-from rnncheck.schema.report import Report, Workload
+from rnncheck.schema.report import Report
 from rnncheck.schema.row import Key, Row
+from rnncheck.text import grouped
 
 # The gravest first, which is the verdict's order. Within a kind, the order is that of the rules.
 Kind = Literal[
@@ -71,30 +69,9 @@ class Claim:
         self.rows = [about] if isinstance(about, Row) else list(about)
 
 
-Shared = TypeVar("Shared", bound=Hashable)
-
-
-def grouped(rows: Iterable[Row], by: Callable[[Row], Shared | None]) -> dict[Shared, list[Row]]:
-    """Rows by what they share. Those for which `by` gives nothing are left out."""
-    groups = defaultdict(list)
-    for row in rows:
-        if shared := by(row):
-            groups[shared].append(row)
-    return dict(groups)
-
-
-def place_of(row: Row) -> tuple[str, str]:
-    return row.workload, row.cell
-
-
-def curve_of(row: Row, curve: str, figure: str = "rel_error") -> dict[int, float | None]:
-    """A figure by the step at which its window ends. `curve` is `age` or `long_curve`."""
-    return dict(zip(getattr(row, f"{curve}_steps"), getattr(row, f"{curve}_{figure}"), strict=True))
-
-
-def has_weights(workload: Workload) -> bool:
-    """Whether the cell has weights. One with heads has none: its gates and keys are inputs."""
-    return "heads" not in workload.sizes
+def by_place(rows: Iterable[Row]) -> dict[tuple[str, str], list[Row]]:
+    """Rows by their workload and cell."""
+    return grouped(rows, lambda row: row.place)
 
 
 def _is_copy(row: Row, earlier: Row) -> bool:
@@ -107,7 +84,7 @@ def _is_copy(row: Row, earlier: Row) -> bool:
 def _originals(rows: Iterable[Row]) -> dict[Key, Row]:
     """The first row that is the same computation, by each row's key. For most, that is the row itself."""
     originals: dict[Key, Row] = {}
-    for peers in grouped(rows, place_of).values():
+    for peers in by_place(rows).values():
         for n, row in enumerate(peers):
             copied = (originals[earlier.key] for earlier in peers[:n] if _is_copy(row, earlier))
             originals[row.key] = next(copied, row)
@@ -125,7 +102,7 @@ class Rows:
         """The rows but for those that are another row under a second mode's name."""
         self.sound = [row for row in self.named if self._is_sound(row)]
         """The rows that ran and are not wrong, so that their one-step figures mean something."""
-        self.stable = [row for row in self.sound if dynamics(report, row) != "chaotic"]
+        self.stable = [row for row in self.sound if report.dynamics_of(row) != "chaotic"]
         """The sound rows that are not chaotic, so that their rollout's figures do too."""
         findings = report.gate.findings if report.gate else ()
         self.failed = {finding.key for finding in findings if finding.status == "fail"}
@@ -134,7 +111,7 @@ class Rows:
         self._aliases = grouped(self.named, lambda row: self.originals[row.key].key)
 
     def _is_sound(self, row: Row) -> bool:
-        overflowed_in_chaos = (row.status, dynamics(self.report, row)) == ("nonfinite", "chaotic")
+        overflowed_in_chaos = (row.status, self.report.dynamics_of(row)) == ("nonfinite", "chaotic")
         return not row.wrong and (row.status == "ok" or overflowed_in_chaos)
 
     def long_episode_counts(self, row: Row) -> bool:
@@ -147,7 +124,7 @@ class Rows:
 
     def places(self, rows: Iterable[Row]) -> list[str]:
         """The names of their workloads and cells."""
-        return [self.labels.place(*place_of(row)) for row in rows]
+        return [self.labels.place(*row.place) for row in rows]
 
     def distinct(self, rows: Iterable[Row]) -> list[Row]:
         """One row for each computation."""
@@ -160,7 +137,6 @@ class Rows:
 
 # Speeds are given against what people run today. The saved speed-ups are over the first timed row instead.
 
-Pass = Literal["forward", "train"]
 PASS_WORDS = {"forward": "forward", "train": "forward with backward"}
 
 _AS_SHIPPED = "tf32"
@@ -168,11 +144,11 @@ _AS_SHIPPED = "tf32"
 
 
 def timed(rows: Iterable[Row]) -> list[Row]:
-    return [row for row in rows if step_time(row, "forward")]
+    return [row for row in rows if row.step_time("forward")]
 
 
 def is_incumbent(row: Row) -> bool:
-    return row.backend in catalog.BACKENDS and catalog.BACKENDS[row.backend].is_incumbent
+    return row.is_builtin and catalog.BACKENDS[row.backend].is_incumbent
 
 
 def yardstick(peers: Iterable[Row]) -> Row | None:
@@ -182,9 +158,3 @@ def yardstick(peers: Iterable[Row]) -> Row | None:
         return (False, row.execution != "eager", row.mode != _AS_SHIPPED) if is_incumbent(row) else (True,)
 
     return min((row for row in timed(peers) if not row.wrong), key=unlikeness, default=None)
-
-
-def speed(row: Row, over: Row | None, which: Pass) -> float | None:
-    """How many times as fast as `over` the row is."""
-    own, theirs = step_time(row, which), over and step_time(over, which)
-    return theirs / own if own and theirs else None

@@ -4,15 +4,14 @@ A rule is a function from `Rows` to `Claim`s, and one line here. It reads the ro
 a backend by its name.
 """
 
-from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from string import Formatter
 from typing import Any, get_args
 
 from rnncheck.schema.labels import Labels
 from rnncheck.schema.report import Conclusion, Report
 from rnncheck.schema.row import Row
-from rnncheck.text import decimal, factor, listing, number, percent, span
+from rnncheck.text import decimal, factor, grouped, listing, number, percent, span
 from rnncheck.verdict import drift, language_model, policy, recommend, serving, soundness
 from rnncheck.verdict.rows import Claim, Kind, Rows
 
@@ -108,11 +107,10 @@ _SHOW: dict[str, Callable[[float], str]] = {
     "steps": "{:,.0f}".format,
 }
 
-_Value = str | int | list[float]
-"""Words, which tell claims apart, or figures, which are pooled."""
-
 
 class _Template(Formatter):
+    """Fills in a claim's text."""
+
     def __init__(self, is_plural: bool) -> None:
         self.is_plural = is_plural
 
@@ -124,7 +122,8 @@ class _Template(Formatter):
         return span(value, _SHOW[format_spec]) if isinstance(value, list) else str(value)
 
 
-def _resolved(value: object, labels: Labels) -> _Value:
+def _resolved(value: object, labels: Labels) -> Any:
+    """A claim's value as words or an integer, which tell claims apart, or as a list of figures to pool."""
     if isinstance(value, int):
         return value
     items: list[Any] = list(value) if isinstance(value, list | tuple) else [value]
@@ -135,35 +134,31 @@ def _resolved(value: object, labels: Labels) -> _Value:
     return listing((str(item).rstrip(".") for item in items), most=4)
 
 
-def worded(claims: Iterable[Claim], labels: Labels) -> list[Conclusion]:
-    """The claims as conclusions. Of a range of figures, `values` keeps the one that is largest in size."""
-    alike: dict[object, list[tuple[Claim, dict[str, _Value]]]] = defaultdict(list)
-    for claim in claims:
-        values = {name: _resolved(value, labels) for name, value in claim.values.items()}
-        words = tuple(None if isinstance(value, list) else value for value in values.values())
-        alike[claim.kind, claim.text, claim.code, tuple(values), words].append((claim, values))
+def _likeness(claim: Claim, labels: Labels) -> Hashable:
+    """All of a claim but its rows and its figures."""
+    values = ((name, _resolved(value, labels)) for name, value in claim.values.items())
+    words = tuple((name, None if isinstance(value, list) else value) for name, value in values)
+    return claim.kind, claim.text, claim.code, words
 
-    conclusions = []
-    for (first, values), *others in alike.values():
-        keys = [row.key for row in first.rows]
-        for claim, more in others:
-            keys += [row.key for row in claim.rows]
-            for pooled, figures in zip(values.values(), more.values(), strict=True):
-                if isinstance(pooled, list) and isinstance(figures, list):
-                    pooled.extend(figures)
-        name = labels.rows(keys)
-        if first.text.startswith("{rows}") and name.startswith("all "):
-            name = "A" + name[1:]
-        conclusions.append(
-            Conclusion(
-                kind=first.kind,
-                rows=list(dict.fromkeys(keys)),
-                text=_Template(len(labels.names(keys)) > 1).format(first.text, rows=name, **values),
-                code=list(first.code) or None,
-                values={
-                    field: max(value, key=abs, default=None) if isinstance(value, list) else value
-                    for field, value in values.items()
-                },
-            )
-        )
-    return conclusions
+
+def _conclusion(alike: list[Claim], labels: Labels) -> Conclusion:
+    """Claims of one likeness, as one. Of a range of figures, `values` keeps the one largest in size."""
+    first, keys = alike[0], [row.key for claim in alike for row in claim.rows]
+    shown, saved = {}, {}
+    for name, value in first.values.items():
+        shown[name] = saved[name] = _resolved(value, labels)
+        if isinstance(shown[name], list):
+            shown[name] = [figure for claim in alike for figure in _resolved(claim.values[name], labels)]
+            saved[name] = max(shown[name], key=abs, default=None)
+    rows = labels.rows(keys)
+    if first.text.startswith("{rows}") and rows.startswith("all "):
+        rows = "A" + rows[1:]
+    text = _Template(len(labels.names(keys)) > 1).format(first.text, rows=rows, **shown)
+    code = list(first.code) or None
+    return Conclusion(kind=first.kind, rows=list(dict.fromkeys(keys)), text=text, code=code, values=saved)
+
+
+def worded(claims: Iterable[Claim], labels: Labels) -> list[Conclusion]:
+    """The claims as conclusions."""
+    groups = grouped(claims, lambda claim: _likeness(claim, labels))
+    return [_conclusion(alike, labels) for alike in groups.values()]

@@ -10,10 +10,10 @@ from rnncheck.formats.codecs import codec_of
 from rnncheck.metrics import FP32_GRADE
 from rnncheck.schema.labels import setting
 from rnncheck.schema.row import Row
-from rnncheck.text import count, listing, number, span
+from rnncheck.text import count, grouped, listing, number, span
 from rnncheck.verdict.drift import products_that
 from rnncheck.verdict.recommend import error_budget
-from rnncheck.verdict.rows import Claim, Rows, curve_of, grouped, place_of
+from rnncheck.verdict.rows import Claim, Rows
 
 # The state's dtype
 
@@ -31,7 +31,7 @@ def added_errors(row: Row, base: Row | None) -> list[tuple[int, float]]:
     """
     added = []
     for curve in ("age", "long_curve"):
-        own, others = curve_of(row, curve), curve_of(base, curve) if base else {}
+        own, others = row.curve(curve), base.curve(curve) if base else {}
         # The first windows are empty where a recorded prompt is not judged.
         for end, error in dropwhile(lambda window: window[1] is None, own.items()):
             rest = others.get(end) or 0.0
@@ -59,6 +59,7 @@ class _States(NamedTuple):
     """The row whose error is not the state's: the one with an fp32 state, or else prefill in that mode."""
 
     def added(self, row: Row) -> float:
+        """The most that the row's state adds to the error, at any age."""
         return max((error for _, error in added_errors(row, self.base)), default=0.0)
 
 
@@ -68,7 +69,7 @@ def _states(rows: Rows) -> Iterator[_States]:
     stored = [row for row in steady if row.state_dtype]
     for key, group in grouped(stored, lambda row: row.key._replace(state_dtype=None)).items():
         by_dtype = {str(row.state_dtype): row for row in group}
-        peers = (row for row in steady if place_of(row) == key[:2] and row.mode == key.mode)
+        peers = (row for row in steady if row.place == group[0].place and row.mode == key.mode)
         prefills = (row for row in peers if row.state_dtype is None)
         yield _States(by_dtype, by_dtype.get("fp32") or min(prefills, key=rows.worst_error, default=None))
 

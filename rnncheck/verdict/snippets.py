@@ -9,7 +9,7 @@ from rnncheck.config.model import DRAWN, SIZES
 from rnncheck.formats.modes import EXACT, EXECUTIONS, MODES, TORCHRL_MODES, Mode
 from rnncheck.schema.report import Report, Workload
 from rnncheck.schema.row import Row
-from rnncheck.verdict.rows import has_weights
+from rnncheck.text import flag
 
 _ONE_THREAD = (
     "import onnxruntime",
@@ -49,7 +49,7 @@ def class_name(workload: Workload) -> str | None:
 
 
 def _is_known(row: Row) -> bool:
-    return row.mode in MODES and row.backend in catalog.BACKENDS and row.execution in EXECUTIONS
+    return row.mode in MODES and row.is_builtin and row.execution in EXECUTIONS
 
 
 def is_torchrls(row: Row) -> bool:
@@ -90,7 +90,11 @@ def for_torch(report: Report, rows: Sequence[Row]) -> list[str]:
         remarks = "; ".join(filter(None, [*(f"likewise {other}" for other in others), entry.remark]))
         lines.append(f"rnn = {made}" + (f"  # {remarks}" if remarks else ""))
     elif is_cast:
-        operands = "the weights and the inputs" if any(map(has_weights, workloads)) else "q, k and v"
+        operands = (
+            "the weights and the inputs"
+            if any(workload.has_weights for workload in workloads)
+            else "q, k and v"
+        )
         lines.append(f"# Cast {operands} to {dtype}.")
     if execution.compiled:
         casts = ', options={"emulate_precision_casts": True}' if execution.keeps_casts else ""
@@ -165,5 +169,5 @@ def explain_command(report: Report, row: Row) -> str | None:
     words = ["rnncheck", "explain"]
     for name, value in options.items():
         if value is not None:
-            words += [f"--{name.replace('_', '-')}", *([] if value is True else [str(value)])]
+            words += [flag(name), *([] if value is True else [str(value)])]
     return shlex.join(words)

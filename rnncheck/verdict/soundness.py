@@ -11,8 +11,8 @@ from rnncheck.metrics import DEFAULT_MAX_EXCESS, metric_of
 from rnncheck.schema.figures import CheckStatus
 from rnncheck.schema.labels import check_name
 from rnncheck.schema.row import Row
-from rnncheck.text import count, listing
-from rnncheck.verdict.rows import Claim, Kind, Rows, grouped, place_of
+from rnncheck.text import count, grouped, listing
+from rnncheck.verdict.rows import Claim, Kind, Rows
 
 _DETACHED = 0.5
 """The error above which a gradient counts as absent. An absent one is off by 1."""
@@ -74,7 +74,7 @@ def wrong(rows: Rows) -> Iterator[Claim]:
             text += _where_to_look(first)
         text += " Checks violated: {checks}." * bool(violated)
         workload = rows.report.workload_of(first)
-        if "resets" in violated and workload.resets and first.backend not in catalog.BACKENDS:
+        if "resets" in violated and workload.resets and not first.is_builtin:
             remedy = "inputs that have none" if workload.inputs else "--reset-prob 0"
             text += f" If it is not meant to take resets, give {remedy}."
         checks = listing(map(check_name, violated))
@@ -88,14 +88,9 @@ def did_not_run(rows: Rows) -> Iterator[Claim]:
             yield Claim(kind, row, words + ": {rows}" + (" ({why})." if row.reason else "."), why=row.reason)
         elif doubt := row.reasons.get("wrong"):
             text = "It is not known whether {rows} compute{s/} the right thing: {why}."
-            if row.backend not in catalog.BACKENDS and row.output_floor is not None:
+            if not row.is_builtin and row.output_floor is not None:
                 text += " If it takes only some lengths, give as_backend its multiple_of."
             yield Claim("crashed", row, text, why=doubt)
-
-
-def _overflows_too(row: Row, figure: str) -> bool:
-    """Whether a plain, right implementation in the row's arithmetic is not finite there either."""
-    return figure in row.expected and row.expected[figure] is None
 
 
 def not_finite(rows: Rows) -> Iterator[Claim]:
@@ -105,7 +100,7 @@ def not_finite(rows: Rows) -> Iterator[Claim]:
         for figure in row.not_finite:
             metric = metric_of(figure)
             if metric and not metric.signed and not thresholds.is_chaotic(metric, row, workload):
-                found[_overflows_too(row, figure)].append(f"the {figure_name(figure)}")
+                found[row.overflows_rightly(figure)].append(f"the {figure_name(figure)}")
         for overflows_too, figures in found.items():
             text = "Not finite in {rows}: {figures}."
             text += " A plain implementation overflows there too: use a wider format." * overflows_too
@@ -145,9 +140,9 @@ def excess(rows: Rows) -> Iterator[Claim]:
             cause=cause,
         )
     for row in measured:
-        has_overflowed = not all(_overflows_too(row, figure) for figure in row.not_finite)
+        has_overflowed = not all(map(row.overflows_rightly, row.not_finite))
         has_flaw = exceeds(rows, row) or has_overflowed or row.corner_mistakes
-        if row.backend not in catalog.BACKENDS and not has_flaw:
+        if not row.is_builtin and not has_flaw:
             text = (
                 "{rows} {is/are} as accurate as {its/their} arithmetic allows: the worst error is "
                 "{excess:factor} times a plain implementation's."
@@ -156,7 +151,6 @@ def excess(rows: Rows) -> Iterator[Claim]:
 
 
 def chaos(rows: Rows) -> Iterator[Claim]:
-    by_place = grouped(rows.report.rows, place_of)
     workloads = rows.report.workloads
     chaotic = [w for w in workloads if w.dynamics == "chaotic"]
     late = [w for w in workloads if w.long_dynamics == "chaotic" and w.dynamics != "chaotic"]
@@ -171,7 +165,7 @@ def chaos(rows: Rows) -> Iterator[Claim]:
         if any(w.regime is None and w.inputs is None for w in group):
             text += " Trained weights can be chaotic on random inputs alone: give real ones with --inputs."
         if group:
-            about = [row for w in group for row in by_place.get((w.name, w.cell), ())]
+            about = [row for w in group for row in rows.report.rows_of(w)]
             places = [rows.labels.place(w.name, w.cell) for w in group]
             yield Claim("chaos", about, text, places=places, horizon=horizons)
 
@@ -234,7 +228,7 @@ def declined_sizes(rows: Rows) -> Iterator[Claim]:
 
 def later_inputs(rows: Rows) -> Iterator[Claim]:
     for row in rows.sound:
-        if row.prefix_invariant is False and row.backend not in catalog.BACKENDS and not row.repeat_noise:
+        if row.prefix_invariant is False and not row.is_builtin and not row.repeat_noise:
             text = (
                 "In {rows}, later inputs change the last bits of earlier outputs. That is rounding, no leak."
             )
