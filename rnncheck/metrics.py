@@ -5,6 +5,7 @@ The config's limits, the command's flags, the gate, `diff`, the columns and the 
 """
 
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, Literal
 
 FP32_GRADE = 1e-5
@@ -32,6 +33,8 @@ class BaselineRule:
 
 @dataclass(frozen=True)
 class Metric:
+    """A figure of a row, with how it is named, shown and judged."""
+
     field: str
     """A field of a row. In `products.*.shrink`, the star stands for every key of that map."""
     label: str
@@ -77,9 +80,17 @@ _PART = BaselineRule("rel_error", 0.25)
 NEEDS_HEAD = "it needs --head, with a policy that has such a figure"
 _GRADIENTS = "it needs gradients, which --no-grad turns off"
 _LONG = "it needs the long episode, which --inputs and --no-long-episode skip"
-_LM = "only `rnncheck lm` measures it"
 _KL_IS_HELD = "it is a part of `logit_kl`, which is held"
+_NEAR_TIES = "it counts near ties, which fall either way by chance"
 _SPEED = "`max_slowdown` holds its ratio to another row's, which a slower host does not change"
+
+# What the metrics of a group share.
+_long = partial(Metric, group="The long episode", measured_on="long episode", headline=True)
+_serving = partial(Metric, group="Serving", baseline=_PART)
+_served_error = partial(_serving, limit="max_rel_error", shares_limit=True)
+_policy = partial(Metric, group="The policy", headline=True)
+_tokens = partial(Metric, group="The tokens")
+_time = partial(Metric, group="Time, in ms", no_baseline=_SPEED, unit="ms", headline=True)
 
 _ALL = (
     Metric(
@@ -178,194 +189,139 @@ _ALL = (
         baseline=_PART,
         measured_on="short calls",
     ),
-    Metric(
+    _long(
         "long_rel_error",
         "long error",
         "`rel_error` over the last half of the long episode",
-        "The long episode",
         limit="max_long_error",
         baseline=BaselineRule(None, 0.25, ("batch", "hidden")),
-        measured_on="long episode",
         needs=_LONG,
-        headline=True,
     ),
-    Metric(
+    _long(
         "long_gain",
         "long bias",
         "`gain` over the last half of the long episode",
-        "The long episode",
         baseline=BaselineRule("long_rel_error", 0.25, ("batch", "hidden")),
-        measured_on="long episode",
         signed=True,
-        headline=True,
     ),
-    Metric(
+    _served_error(
         "decode_error",
         "decode error",
         "The relative error of a linear cell when it is called for one step at a time",
-        "Serving",
-        limit="max_rel_error",
-        shares_limit=True,
-        baseline=_PART,
     ),
-    Metric(
+    _served_error(
         "handover_error",
         "prefill, then decode",
         "The relative error of decode, from the state that prefill left after half of the steps",
-        "Serving",
-        limit="max_rel_error",
-        shares_limit=True,
-        baseline=_PART,
     ),
-    Metric(
+    _served_error(
         "second_prefill_error",
         "prefill, then prefill",
         "The relative error of a second prefill, from the state that the first left after half of the steps",
-        "Serving",
-        limit="max_rel_error",
-        shares_limit=True,
-        baseline=_PART,
     ),
-    Metric(
+    _serving(
         "prefill_decode_gap",
         "prefill against decode",
         "How far decode's outputs are from prefill's, relative to the true outputs",
-        "Serving",
-        baseline=_PART,
     ),
-    Metric(
+    _serving(
         "stream_rel_error",
         "frame by frame",
         "The relative error of an int8 row when it is fed one step in each call",
-        "Serving",
-        baseline=_PART,
     ),
-    Metric(
+    _policy(
         "stepping_error",
         "against stepping",
         "The relative error against the path on which RL collects",
-        "The policy",
         limit="max_stepping_error",
         baseline=_PART,
+        headline=False,
     ),
-    Metric(
+    _policy(
         "policy_kl",
         "KL divergence",
         "The mean KL divergence between the policy that collects and the one that trains",
-        "The policy",
         limit="max_policy_kl",
         no_baseline="it is about half the square of `ratio_spread`, which is held",
         needs=NEEDS_HEAD,
-        headline=True,
     ),
-    Metric(
+    _policy(
         "ratio_spread",
         "PPO ratio spread",
         "The root mean square distance of the PPO ratio from 1",
-        "The policy",
         limit="max_ratio_spread",
         baseline=_PART,
         needs=NEEDS_HEAD,
-        headline=True,
     ),
-    Metric(
+    _policy(
         "bias_spread",
         "of which bias",
         "The part of `ratio_spread` that bias causes",
-        "The policy",
         limit="max_bias_spread",
         baseline=BaselineRule("ratio_spread"),
         needs=NEEDS_HEAD,
-        headline=True,
     ),
-    Metric(
+    _policy(
         "ratio_worst",
         "worst ratio - 1",
         "The PPO ratio's largest distance from 1, over the actions that collection drew",
-        "The policy",
         no_baseline="it rests on one step, and `ratio_spread` is held",
-        headline=True,
     ),
-    Metric(
+    _policy(
         "changed_actions",
         "changed actions",
         "The share of steps whose most likely action differs, from 0 to 1",
-        "The policy",
         limit="max_changed_actions",
         unit="share",
-        no_baseline="it counts near ties, which fall either way by chance",
+        no_baseline=_NEAR_TIES,
         needs=NEEDS_HEAD,
-        headline=True,
     ),
-    Metric(
+    _policy(
         "value_error",
         "value error",
         "The relative error of a value head's outputs against collection",
-        "The policy",
         baseline=_PART,
-        headline=True,
     ),
-    Metric(
+    _tokens(
         "logit_kl",
         "KL",
         "The mean KL divergence of the next-token distribution from that of an fp32 state, in nats",
-        "The tokens",
         limit="max_kl",
         baseline=BaselineRule(squared=True),
-        needs=_LM,
+        needs="only `rnncheck lm` measures it",
         headline=True,
     ),
-    Metric(
+    _tokens(
         "p99_kl",
         "99th percentile",
         "The KL that one decoded step in a hundred exceeds",
-        "The tokens",
         no_baseline=_KL_IS_HELD,
     ),
-    Metric("worst_kl", "worst step", "The largest KL of one step", "The tokens", no_baseline=_KL_IS_HELD),
-    Metric(
+    _tokens("worst_kl", "worst step", "The largest KL of one step", no_baseline=_KL_IS_HELD),
+    _tokens(
         "layer_kl.*",
         "KL of layer",
         "By recurrent layer, `logit_kl` with only that layer's state narrowed",
-        "The tokens",
         no_baseline=_KL_IS_HELD,
     ),
-    Metric(
+    _tokens(
         "changed_tokens",
         "changed tokens",
         "The share of decoded steps whose most likely token differs, from 0 to 1",
-        "The tokens",
-        no_baseline="it counts near ties, which fall either way by chance",
+        no_baseline=_NEAR_TIES,
         unit="share",
         headline=True,
     ),
-    Metric(
+    _tokens(
         "perplexity_change",
         "perplexity change",
         "The text's perplexity over that with an fp32 state, less 1",
-        "The tokens",
         no_baseline="its sign and size are mostly chance, and `logit_kl` is held",
         signed=True,
         headline=True,
     ),
-    Metric(
-        "forward_ms",
-        "forward",
-        "The median time of forward",
-        "Time, in ms",
-        no_baseline=_SPEED,
-        unit="ms",
-        headline=True,
-    ),
-    Metric(
-        "train_ms",
-        "train",
-        "The median time of forward with backward",
-        "Time, in ms",
-        no_baseline=_SPEED,
-        unit="ms",
-        headline=True,
-    ),
+    _time("forward_ms", "forward", "The median time of forward"),
+    _time("train_ms", "train", "The median time of forward with backward"),
 )
 
 METRICS = {metric.name: metric for metric in _ALL}

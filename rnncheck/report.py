@@ -32,9 +32,9 @@ class Report(report.Report):
 
     def save(self, path: str | Path) -> None:
         """Write atomically: CSV, Markdown, HTML or JUnit for .csv, .md, .html or .xml, and otherwise JSON."""
-        from rnncheck.render.formats import format_of, save
+        from rnncheck.render.formats import format_of, render, write
 
-        save(self, format_of(path), path)
+        write(path, render(self, format_of(path)))
 
     def to_frame(self) -> "pd.DataFrame":
         """One line per row, and one column per row field or per entry of a map, such as `checks.resets`."""

@@ -5,38 +5,18 @@ import gc
 import io
 import signal
 import sys
-from collections.abc import Callable
 from typing import Annotated, Any
 
 import typer
 
 import rnncheck
+from rnncheck.cli import output
 from rnncheck.cli.audits import compare, explain, lm, run
-from rnncheck.cli.output import (
-    BROKEN_PIPE,
-    drop_what_cannot_be_written,
-    guarded,
-    leave,
-    open_closed_streams,
-    set_aside_outputs,
-)
 from rnncheck.cli.reports import diff, gate, report
 from rnncheck.cli.setup import device_info, init, inspect
 
-COMMANDS: dict[str, Callable[..., None]] = {
-    "run": run,
-    "compare": compare,
-    "explain": explain,
-    "lm": lm,
-    "gate": gate,
-    "report": report,
-    "diff": diff,
-    "inspect": inspect,
-    "device-info": device_info,
-    "init": init,
-}
-
-
+_IN_ORDER = (run, compare, explain, lm, gate, report, diff, inspect, device_info, init)
+COMMANDS: dict[str, Any] = {command.__name__.replace("_", "-"): command for command in _IN_ORDER}
 _JUDGING = ("compare", "lm", "gate")
 
 
@@ -72,7 +52,8 @@ def _root(
 
 for _name, _command in COMMANDS.items():
     # What follows the name of the script to run is the script's, even with no `--` before it.
-    app.command(_name, context_settings={"allow_interspersed_args": _command is not run})(guarded(_command))
+    _settings = {"allow_interspersed_args": _command is not run}
+    app.command(_name, context_settings=_settings)(output.guarded(_command))
 
 
 def _run() -> None:
@@ -86,7 +67,7 @@ def _run() -> None:
             was_refused = hasattr(leaving.__context__, "format_message")
             # With no `--`, there is no telling which options are those of the script to run.
             if was_refused and (name in _JUDGING or (name == "run" and "--" in sys.argv)):
-                set_aside_outputs(sys.argv[2:])
+                output.set_aside_outputs(sys.argv[2:])
             raise
     else:
         root(prog_name="rnncheck")
@@ -97,17 +78,17 @@ def main() -> None:
     atexit.register(gc.freeze)
     gc.set_threshold(100_000)  # And a second more in collections that find nothing, while they are imported.
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # CI's time-out is as Ctrl-C.
-    open_closed_streams()
+    output.open_closed_streams()
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     # typer writes help and usage errors itself, outside any command. On a closed pipe it exits with 1.
     try:
         _run()
     except (OSError, KeyboardInterrupt) as error:
-        sys.exit(leave(error))
+        sys.exit(output.leave(error))
     except SystemExit as leaving:
         if isinstance(leaving.__context__, BrokenPipeError):
-            sys.exit(BROKEN_PIPE)
+            sys.exit(output.BROKEN_PIPE)
         raise
     finally:
-        drop_what_cannot_be_written()
+        output.drop_what_cannot_be_written()

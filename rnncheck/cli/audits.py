@@ -11,6 +11,7 @@ import typer
 from rnncheck.cli import options as o
 from rnncheck.cli import output
 from rnncheck.errors import InputError
+from rnncheck.render.formats import STDOUT, OutputFiles, check_outputs
 from rnncheck.text import printable
 
 if TYPE_CHECKING:
@@ -30,13 +31,13 @@ def run_and_exit(options: dict[str, Any], measure: Measure, *reads: str | None) 
     from rnncheck.config.load import build_config
     from rnncheck.render import terminal
 
-    with output.take_outputs(options, *reads) as outputs, ExitStack() as bar:
+    with OutputFiles.taken_from(options, *reads) as outputs, ExitStack() as bar:
         outputs.check()
         details = options.pop("details")
         settings = build_config(options.pop("config"), **options)
         outputs.check(*files_read(settings))
         outputs.set_aside()
-        if output.STDOUT in outputs.targets.values():
+        if STDOUT in outputs.targets.values():
             output.reserve_stdout()
 
         def deliver(report: "Report") -> None:
@@ -48,18 +49,11 @@ def run_and_exit(options: dict[str, Any], measure: Measure, *reads: str | None) 
     raise typer.Exit(report.gate.exit_code)
 
 
-@o.with_options(
-    o.MATRIX,
-    o.DRAWN_WORKLOAD,
-    o.OWN_WORKLOAD,
-    o.POLICY,
-    o.RUN,
-    o.EFFORT,
-    o.CONFIG,
-    o.GATE,
-    o.DETAILS,
-    o.OUTPUTS,
-)
+_AUDITED = o.MATRIX | o.DRAWN_WORKLOAD | o.OWN_WORKLOAD
+_JUDGED = o.RUN | o.EFFORT | o.CONFIG | o.GATE | o.DETAILS | o.OUTPUTS
+
+
+@o.with_options(_AUDITED, o.POLICY, _JUDGED)
 def compare(**options: Any) -> None:
     """Measure each backend's drift from float64, and gate on it.
 
@@ -71,7 +65,7 @@ def compare(**options: Any) -> None:
     run_and_exit(options, lambda config, deliver, progress: audit(config, deliver, None, progress, workers))
 
 
-@o.with_options(o.MATRIX, o.DRAWN_WORKLOAD, o.OWN_WORKLOAD, o.RUN, o.CONFIG)
+@o.with_options(_AUDITED, o.RUN, o.CONFIG)
 def explain(**options: Any) -> None:
     """Say which rounding causes each row's error, and what would help.
 
@@ -116,7 +110,7 @@ def _for_recording(config: "Config", recording: "Recording", path: str | None) -
     )
 
 
-@o.with_options(_RECORDING, o.POLICY, o.MATRIX, o.RUN, o.EFFORT, o.CONFIG, o.GATE, o.DETAILS, o.OUTPUTS)
+@o.with_options(_RECORDING, o.POLICY, o.MATRIX, _JUDGED)
 def run(script: _Script = None, **options: Any) -> None:
     """Audit your training script, in the setting that it uses.
 
@@ -126,13 +120,12 @@ def run(script: _Script = None, **options: Any) -> None:
     from rnncheck.api import audit
     from rnncheck.gate.judge import load_baseline
     from rnncheck.program.launch import python_arguments, record
-    from rnncheck.render.formats import check_outputs
 
     arguments = python_arguments(script or [])
     after, keep_running, save = options.pop("after") or 0, options.pop("keep_running"), options.pop("save")
     workers = options.pop("workers")
-    if after < 0 or (workers is not None and workers < 1):
-        raise InputError("--after must be 0 or more." if after < 0 else "--workers must be 1 or more.")
+    if after < 0:
+        raise InputError("--after must be 0 or more.")
     reads = [path for word in arguments for path in (word, word.partition("=")[2]) if os.path.isfile(path)]
 
     def measure(config: "Config", deliver: Callable[["Report"], None], progress: Progress) -> "Report":

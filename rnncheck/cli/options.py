@@ -8,6 +8,7 @@ import typer
 
 from rnncheck import catalog
 from rnncheck.metrics import LIMITS
+from rnncheck.text import flag
 
 Option = tuple[type, str | None, str]
 """The type of its value, what `--help` calls that value, and its help. A list that is given twice adds up."""
@@ -107,10 +108,6 @@ OUTPUTS: dict[str, Option] = {
 }
 
 ReportFile = Annotated[str, typer.Argument(metavar="REPORT", help="A report saved with --json.")]
-
-
-def flag(name: str) -> str:
-    return "--" + name.replace("_", "-")
 
 
 def _parameter(name: str, option: Option) -> inspect.Parameter:

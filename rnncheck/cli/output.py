@@ -14,7 +14,7 @@ import typer
 
 from rnncheck.errors import InputError
 from rnncheck.render import formats
-from rnncheck.render.formats import STDOUT, OutputFiles, check_outputs
+from rnncheck.render.formats import STDOUT, OutputFiles
 from rnncheck.text import printable
 
 if TYPE_CHECKING:
@@ -27,6 +27,9 @@ CRASH = 4
 INTERRUPTED = 130
 BROKEN_PIPE = 141
 
+WIDTH = 100
+"""Of the output, where it goes to no terminal."""
+
 _CANNOT_WRITE = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EIO, errno.EROFS, errno.EBADF)
 
 
@@ -37,12 +40,14 @@ def _is_out_of_memory(error: BaseException) -> bool:
 
 
 def _lines(text: str) -> str:
-    return "\n".join(map(printable, text.splitlines()))
+    """`printable` for each line of a text."""
+    return "\n".join(map(printable, text.split("\n")))
 
 
 def _way_out(error: BaseException) -> tuple[int, str]:
+    """The exit code and the message for an error."""
     if isinstance(error, InputError):
-        return BAD_INPUT, "Error: " + "\n".join(map(printable, str(error).split("\n")))
+        return BAD_INPUT, _lines(f"Error: {error}")
     if isinstance(error, KeyboardInterrupt):
         return INTERRUPTED, "Interrupted."
     if isinstance(error, BrokenPipeError):
@@ -50,11 +55,10 @@ def _way_out(error: BaseException) -> tuple[int, str]:
     if _is_out_of_memory(error):
         return BAD_INPUT, "Error: out of memory. Free some, or lower --batch or --steps, or give --no-grad."
     if isinstance(error, OSError) and error.errno in _CANNOT_WRITE:
-        return BAD_INPUT, printable(
-            f"Error: cannot write {error.filename or 'the output'}: {error.strerror}."
-        )
+        target = printable(error.filename or "the output")
+        return BAD_INPUT, f"Error: cannot write {target}: {error.strerror}."
     trace = _lines("".join(traceback.format_exception(error)))
-    return CRASH, f"{trace}\nInternal error: this is a bug in rnncheck, not a finding."
+    return CRASH, f"{trace}Internal error: this is a bug in rnncheck, not a finding."
 
 
 def leave(error: BaseException) -> int:
@@ -67,6 +71,8 @@ def leave(error: BaseException) -> int:
 
 
 def guarded(command: Callable[..., None]) -> Callable[..., None]:
+    """The command, with every error turned into its message and its exit code."""
+
     @functools.wraps(command)
     def run(**options: Any) -> None:
         try:
@@ -97,19 +103,6 @@ def drop_what_cannot_be_written() -> None:
             os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
 
 
-__all__ = [
-    "check_outputs",
-    "console",
-    "progress",
-    "reserve_stdout",
-    "take_outputs",
-    "write_json",
-    "write_outputs",
-]
-
-WIDTH = 100
-
-
 def console(stderr: bool = False) -> "Console":
     """A console that takes text as it is: no markup, emoji codes or highlighting."""
     from rich.console import Console
@@ -126,7 +119,7 @@ def console(stderr: bool = False) -> "Console":
     return out
 
 
-def write_json(target: str, text: str) -> None:
+def write(target: str, text: str) -> None:
     """Write a finished document to a file, atomically, or for `-` to standard output."""
     text = text if text.endswith("\n") else text + "\n"
     if target == STDOUT:
@@ -135,12 +128,6 @@ def write_json(target: str, text: str) -> None:
         sys.stdout.buffer.flush()
     else:
         formats.write(target, text)
-
-
-def take_outputs(options: dict[str, Any], *reads: str | None) -> OutputFiles:
-    """Remove the output options from `options`. They may name no file in `reads`, or in another option."""
-    targets = {name: target for name in formats.FORMATS if (target := options.pop(name)) is not None}
-    return OutputFiles(targets, *reads, options=options)
 
 
 def set_aside_outputs(arguments: list[str]) -> None:
@@ -160,7 +147,7 @@ def write_outputs(report: "Report", outputs: OutputFiles) -> "Console":
     outputs.save(report)
     to_stdout = [name for name, target in outputs.targets.items() if target == STDOUT]
     for name in to_stdout:
-        write_json(STDOUT, formats.render(report, name))
+        write(STDOUT, formats.render(report, name))
     return console(stderr=bool(to_stdout))
 
 

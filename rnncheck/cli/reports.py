@@ -7,6 +7,7 @@ import typer
 from rnncheck.cli import options as o
 from rnncheck.cli import output
 from rnncheck.errors import InputError
+from rnncheck.render.formats import OutputFiles
 
 
 @o.with_options(o.CONFIG, o.GATE, o.OUTPUTS)
@@ -22,7 +23,7 @@ def gate(file: o.ReportFile, **options: Any) -> None:
     from rnncheck.render import terminal
     from rnncheck.report import Report
 
-    with output.take_outputs(options, file) as outputs:
+    with OutputFiles.taken_from(options, file) as outputs:
         outputs.check()
         report, config = Report.load(file), options.pop("config")
         given = report.config if config is None else read_config(config)
@@ -42,7 +43,7 @@ def report(file: o.ReportFile, **options: Any) -> None:
 
     It keeps the gate's outcome that it was saved with, and exits with 0 whatever that was.
     """
-    outputs = output.take_outputs(options, file)
+    outputs = OutputFiles.taken_from(options, file)
     details = bool(options.pop("details"))
 
     from rnncheck.config.load import override

@@ -10,9 +10,9 @@ import typer
 
 from rnncheck.cli import options as o
 from rnncheck.cli import output
-from rnncheck.cli.output import check_outputs, console, write_json
 from rnncheck.errors import InputError
-from rnncheck.text import printable
+from rnncheck.render.formats import STDOUT, check_outputs
+from rnncheck.text import MISSING, Table, printable
 
 if TYPE_CHECKING:
     from rich.console import Console
@@ -29,18 +29,18 @@ def init(
     """Write a commented starter config."""
     from rnncheck.config.starter import starter, starter_for
 
-    output.check_outputs(file)
-    if file != output.STDOUT and os.path.lexists(file) and not force:
+    check_outputs(file)
+    if file != STDOUT and os.path.lexists(file) and not force:
         raise InputError(f"{file} exists. Give another name, or --force to replace it.")
     if source is None:
-        output.write_json(file, starter())
+        output.write(file, starter())
     else:
         found = _inventory(source, file)
-        output.write_json(file, starter_for(found, Path(file).parent))
+        output.write(file, starter_for(found, Path(file).parent))
         for rnn in found["rnns"]:
             if rnn["refused"]:
                 typer.echo(printable(f"Left out {rnn['name']}: {rnn['refused']}."), err=True)
-    if file != output.STDOUT:
+    if file != STDOUT:
         typer.echo(printable(f"Wrote {file}. Next: rnncheck compare --config {shlex.quote(file)}"))
 
 
@@ -55,8 +55,8 @@ def inspect(
     """List the RNNs in a file, and the layers that could be their heads."""
     found = _inventory(file, json_file)
     if json_file is not None:
-        write_json(json_file, json.dumps(found, indent=2))
-    _show(console(stderr=json_file == "-"), found)
+        output.write(json_file, json.dumps(found, indent=2))
+    _show(output.console(stderr=json_file == STDOUT), found)
 
 
 def _inventory(source: str, target: str | None) -> dict[str, Any]:
@@ -81,11 +81,8 @@ def _show(out: "Console", found: dict[str, Any]) -> None:
     if found["recording"]:
         _table(out, {"Recorded": "name", "batch": "batch", "steps": "steps", "resets": "resets"}, usable)
     inputs = [{**each, "shape": f"[{', '.join(map(str, each['shape']))}]"} for each in found["graph_inputs"]]
-    _table(
-        out,
-        {"Graph input": "name", "shape": "shape", "dtype": "dtype", "carried from": "carried_from"},
-        inputs,
-    )
+    carried = {"Graph input": "name", "shape": "shape", "dtype": "dtype", "carried from": "carried_from"}
+    _table(out, carried, inputs)
     heads = [head for head in found["heads"] if not head["refused"]]
     _table(out, {"Head": "name", "input": "inputs", "outputs": "outputs", "read as": "distribution"}, heads)
     out.print()
@@ -102,27 +99,19 @@ def _show(out: "Console", found: dict[str, Any]) -> None:
         out.print(printable(f"Next: {shlex.join(words)}"), soft_wrap=True)
 
 
-def _table(out: "Console", columns: dict[str, str], rows: list[dict[str, Any]]) -> None:
-    from rich import box
-    from rich.table import Table
-
+def _table(out: "Console", columns: dict[str, str], entries: list[dict[str, Any]]) -> None:
+    """Draw the entries, if there are any. `columns` has their keys by title, and the first names them."""
     from rnncheck.loaders.contents import label
+    from rnncheck.render.terminal import draw
 
     def cell(value: object) -> str:
         if isinstance(value, bool):
             return "yes" if value else "no"
-        return "-" if value is None else printable(label(str(value)))
+        return MISSING if value is None else label(str(value))
 
-    if not rows:
-        return
-    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
-    for title, key in columns.items():
-        number = any(type(row[key]) is int for row in rows)
-        table.add_column(title, justify="right" if number else "left", overflow="fold", no_wrap=key != "name")
-    for row in rows:
-        table.add_row(*(cell(row[key]) for key in columns.values()))
-    out.print()
-    out.print(table)
+    names, *values = ((title, [cell(entry[key]) for entry in entries]) for title, key in columns.items())
+    if entries:  # A name is kept whole, to be copied.
+        draw(Table("", dict([names]), dict(values)), out, widest=out.width)
 
 
 @o.with_options(o.DEVICE, o.DETAILS, o.JSON)
@@ -133,18 +122,17 @@ def device_info(
     **options: Any,
 ) -> None:
     """Show the GPU, what can run on it, and the settings that decide its precision."""
-    device, json, details = options["device"], options["json"], bool(options["details"])
-    output.check_outputs(json)
-    if json == output.STDOUT:
+    device = (options["device"] or "auto").strip().lower()
+    json, details = options["json"], bool(options["details"])
+    check_outputs(json)
+    if json == STDOUT:
         output.reserve_stdout()
 
     from rnncheck.audit.survey import survey
     from rnncheck.render.terminal_machine import show
 
     with output.progress() as progress:
-        machine = survey(
-            (device or "auto").strip().lower(), probe, progress, whole=details or json is not None
-        )
+        machine = survey(device, probe, progress, whole=details or json is not None)
     if json is not None:
-        output.write_json(json, machine.model_dump_json(indent=2))
-    show(machine, output.console(stderr=json == output.STDOUT), details)
+        output.write(json, machine.model_dump_json(indent=2))
+    show(machine, output.console(stderr=json == STDOUT), details)

@@ -15,6 +15,7 @@ from rnncheck.config.model import SAVED, Config, Gate, Matrix, Run, Threshold, U
 from rnncheck.errors import InputError, unknown_name
 from rnncheck.formats.codecs import STATE_DTYPES
 from rnncheck.metrics import LIMITS
+from rnncheck.text import flag
 
 
 def read_limited(path: str | Path, kind: str) -> bytes:
@@ -44,15 +45,15 @@ def complaint(error: ValidationError) -> tuple[tuple[int | str, ...], str]:
     return first["loc"], f"{wanted.removeprefix('Input ')} (got {reprlib.repr(first['input'])})."
 
 
-_GATE_OPTIONS = tuple(name for name in Gate.model_fields if name != "thresholds")
-OPTIONS = (
-    *Matrix.model_fields,
-    *WorkloadConfig.model_fields,
-    *Run.model_fields,
-    *LIMITS,
-    *_GATE_OPTIONS,
-    *("thresholds", "no_grad", "no_timing", "no_long_episode", "no_baseline", "time_major"),
-)
+_SHORT_FORMS = {
+    "no_grad": ("grad", False),
+    "no_timing": ("timing", False),
+    "no_long_episode": ("long_episode", False),
+    "time_major": ("layout", "time-major"),
+}
+"""By flag, the setting that it stands for and the value that it gives."""
+_SETTINGS = [name for table in (Matrix, WorkloadConfig, Run, Gate) for name in table.model_fields]
+OPTIONS = (*_SETTINGS, *LIMITS, *_SHORT_FORMS, "no_baseline")
 
 _TABLES: dict[tuple[str, ...], tuple[str, type[BaseModel]]] = {
     (): ("the top level", Config),
@@ -100,28 +101,31 @@ def read_config(file: str | Path) -> Config:
         location, problem = _problem(error)
         raise InputError(f"{file}: {place(location) + ': ' if location else ''}{problem}") from error
 
-    for axis, (kind, known, _) in _OPEN_AXES.items():
-        for name in getattr(config.matrix, axis) or ():
-            if ":" in name:
-                raise InputError(
-                    f"{file}: matrix.{axis} names code ({name!r}), which a config file may not run. "
-                    f"Pass it with {_flag(axis)}."
-                )
-            if name not in known:
-                raise InputError(f"{file}: matrix.{axis}: {unknown_name(kind, name.lower(), known)}")
-
-    for head in (workload.head for workload in config.workloads):
-        if head and catalog.names_code(head):
-            raise InputError(
-                f"{file}: head names code ({head!r}), which a config file may not run. Pass it with --head."
-            )
-
+    _check_names(config, file)
     settings = config.model_dump()
     paths = [(workload, key) for workload in settings["workloads"] for key in ("weights", "inputs")]
     for table, key in [*paths, (settings["gate"], "baseline")]:
         if table[key] is not None:
             table[key] = str(Path(file).parent / os.path.expanduser(table[key]))
     return Config.model_validate(settings)
+
+
+def _check_names(config: Config, file: str | Path) -> None:
+    """Refuse a file that names code, or a cell or a backend that is not built in."""
+
+    def refusal(key: str, name: str, option: str) -> InputError:
+        why = f"{key} names code ({name!r}), which a config file may not run"
+        return InputError(f"{file}: {why}. Pass it with {flag(option)}.")
+
+    for axis, (kind, known, _) in _OPEN_AXES.items():
+        for name in getattr(config.matrix, axis) or ():
+            if ":" in name:
+                raise refusal(f"matrix.{axis}", name, axis)
+            if name not in known:
+                raise InputError(f"{file}: matrix.{axis}: {unknown_name(kind, name.lower(), known)}")
+    for workload in config.workloads:
+        if workload.head and catalog.names_code(workload.head):
+            raise refusal("head", workload.head, "head")
 
 
 def override(config: Config, **options: Any) -> Config:
@@ -163,20 +167,10 @@ def _spelled_out(options: Mapping[str, Any]) -> dict[str, Any]:
         for name, value in options.items()
         if value is not None
     }
-    short_forms = (
-        ("no_grad", "grad", False),
-        ("no_timing", "timing", False),
-        ("no_long_episode", "long_episode", False),
-        ("time_major", "layout", "time-major"),
-    )
-    for short, name, value in short_forms:
+    for short, (name, value) in _SHORT_FORMS.items():
         if given.pop(short, False) and str(given.setdefault(name, value)).lower() != str(value).lower():
-            raise InputError(f"{_flag(short)} contradicts {name} {given[name]!r}. Give one.")
+            raise InputError(f"{flag(short)} contradicts {name} {given[name]!r}. Give one.")
     return given
-
-
-def _flag(name: int | str) -> str:
-    return "--" + str(name).replace("_", "-")
 
 
 def _validated(settings: dict[str, Any], context: str | None) -> Config:
@@ -184,7 +178,7 @@ def _validated(settings: dict[str, Any], context: str | None) -> Config:
         return Config.model_validate(settings, context=context)
     except ValidationError as error:
         location, problem = _problem(error)
-        where = _flag(location[-1]) if location[-1] in OPTIONS else place(location)
+        where = flag(str(location[-1])) if location[-1] in OPTIONS else place(location)
         raise InputError(f"{where}: {problem}") from error
 
 

@@ -27,8 +27,6 @@ SIZES = {
 }
 """By the type of the device."""
 DRAWN = {"input_size": 32, "layers": 1, "reset_prob": 0.01, "regime": "long-memory"}
-
-
 LAYOUTS = ("batch-first", "time-major")
 _SHORTHANDS = {"func-grad": ("func-grad-inside", "func-grad-outside")}
 
@@ -37,7 +35,7 @@ SAVED = "saved"
 
 
 class UnknownKey(InputError):
-    pass
+    """A key that its table does not have. The key is the message."""
 
 
 def _one_of(kind: str, known: Collection[str]) -> Callable[[str], str]:
@@ -56,19 +54,14 @@ def backend_name(text: str) -> str:
     return name.lower() if name.lower() in catalog.BACKENDS else name
 
 
-def _cell_name(text: str) -> str:
-    name = text.strip()
-    return name if catalog.names_code(name) else name.lower()
-
-
-def state_dtype_name(text: str) -> str:
-    """Built-in names ignore case, and a function's does not."""
+def name_or_code(text: str) -> str:
+    """A cell's or a state dtype's name, which ignores case, or `package.module:name`, which does not."""
     name = text.strip()
     return name if catalog.names_code(name) else name.lower()
 
 
 def _state_dtype(text: str) -> str:
-    name = state_dtype_name(text)
+    name = name_or_code(text)
     if name not in STATE_DTYPES and not catalog.names_code(name):
         raise unknown_name("state dtype", name, (*STATE_DTYPES, "package.module:function"))
     return name
@@ -133,7 +126,7 @@ def _listed(value: object) -> object:
 
 
 Backends = Annotated[list[str] | None, _names(backend_name)]
-Cells = Annotated[list[str] | None, _names(_cell_name)]
+Cells = Annotated[list[str] | None, _names(name_or_code)]
 StateDtypes = Annotated[list[str] | None, _names(_state_dtype)]
 Executions = Annotated[list[str] | None, _names(_execution)]
 Text = Annotated[str, Field(min_length=1)]
@@ -141,6 +134,8 @@ Limit = Annotated[float, Field(ge=0)]
 
 
 class _Settings(BaseModel):
+    """A table of the config. Only that of a saved report may have unknown keys."""
+
     model_config = ConfigDict(extra="allow", allow_inf_nan=False, frozen=True)
 
     @model_validator(mode="before")
@@ -220,7 +215,6 @@ class Run(_Settings):
 
 
 SELECTORS = ("workload", "cell", "backend", "mode", "execution", "state_dtype")
-
 
 _Limits: Any = create_model(
     "_Limits",

@@ -56,20 +56,18 @@ def compare_lm(
     """
     for name in options.keys() - {*_OPTIONS, *formats.FORMATS}:
         raise unknown_name("option", name, (*_OPTIONS, *formats.FORMATS))
-    targets = {name: path for name in formats.FORMATS if (path := options.pop(name, None)) is not None}
-    if formats.STDOUT in targets.values():
+    outputs = formats.OutputFiles.taken_from(options, *files_of(model), text)
+    if formats.STDOUT in outputs.targets.values():
         raise InputError("compare_lm() prints nothing, so an output cannot be '-'. Give a file name.")
-    read = (*files_of(model), text, options.get("config"), options.get("baseline"))
-    with formats.OutputFiles(targets, *read) as outputs:
+    with outputs:
         names, functions = _split_functions(state_dtypes)
         file = options.pop("config", None)
         config = build_config(file, state_dtypes=names, modes=mode_of(dtype), **options)
         outputs.check(config.gate.baseline)
         outputs.set_aside()
         path = None if text is None else os.fspath(text)
-        return audit(
-            config, Subject(model, tokens, path, prompt_tokens, trust_remote_code, functions), outputs.save
-        )
+        subject = Subject(model, tokens, path, prompt_tokens, trust_remote_code, functions)
+        return audit(config, subject, outputs.save)
 
 
 def files_of(model: Any) -> list[str]:

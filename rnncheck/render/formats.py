@@ -8,7 +8,7 @@ from importlib import import_module
 from importlib.machinery import all_suffixes
 from itertools import count
 from pathlib import Path
-from typing import TYPE_CHECKING, Self
+from typing import TYPE_CHECKING, Any, Self
 
 from rnncheck.atomic import replacing
 from rnncheck.errors import InputError
@@ -41,10 +41,6 @@ def render(report: "Report", name: str) -> str:
 def write(path: str | Path, text: str) -> None:
     with replacing(path) as file:
         file.write(text.encode())
-
-
-def save(report: "Report", name: str, path: str | Path) -> None:
-    write(path, render(report, name))
 
 
 def _why_it_is_read(target: str | Path, inputs: Iterable[str | Path | None]) -> str | None:
@@ -98,6 +94,12 @@ class OutputFiles:
         self._files = {name: target for name, target in targets.items() if target != STDOUT}
         self._stale: dict[str, Path] = {}
         self._has_begun = False
+
+    @classmethod
+    def taken_from(cls, options: dict[str, Any], *reads: str | Path | None) -> Self:
+        """The outputs that `options` name, which are removed from it."""
+        targets = {name: target for name in FORMATS if (target := options.pop(name, None)) is not None}
+        return cls(targets, *reads, options=options)
 
     def check(self, *inputs: str | Path | None) -> None:
         """Refuse outputs that cannot be written, or that are among the inputs known so far."""

@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal, NamedTuple, Self, get_origin
 from pydantic import AfterValidator, ConfigDict
 
 from rnncheck import catalog
-from rnncheck.config.model import backend_name, state_dtype_name
+from rnncheck.config.model import backend_name, name_or_code
 from rnncheck.metrics import metric_of
 from rnncheck.schema import figures
 from rnncheck.schema.figures import Section
@@ -45,7 +45,7 @@ class RowSpec(Section):
     execution: Name = "eager"
     projection: str | None = None
     """The mode of the products around the kernel, if it was set apart."""
-    state_dtype: Annotated[str, AfterValidator(state_dtype_name)] | None = None
+    state_dtype: Annotated[str, AfterValidator(name_or_code)] | None = None
     state_every: int | None = None
     own: bool = False
     """Whether the recorded program trained in this setting, or ran in it if it never trained."""
