@@ -14,11 +14,10 @@ from rnncheck.render.formats import OutputFiles
 def gate(file: o.ReportFile, **options: Any) -> None:
     """Judge a saved report, without running anything.
 
-    The gate is that of --config if it has one, or else the one that the report was saved with. Flags
+    The limits are those of --config if it sets any, or else those that the report was saved with. Flags
     override either.
     """
     from rnncheck.config.load import override, read_config
-    from rnncheck.config.model import Gate
     from rnncheck.gate import judge
     from rnncheck.render import terminal
     from rnncheck.report import Report
@@ -27,8 +26,10 @@ def gate(file: o.ReportFile, **options: Any) -> None:
         outputs.check()
         report, config = Report.load(file), options.pop("config")
         given = report.config if config is None else read_config(config)
-        # A config that says nothing of the gate must not switch off the one that the report was saved with.
-        rules = override(report.config if given.gate == Gate() else given, **options).gate
+        if config is not None and not given.gate.thresholds and given.gate.baseline is None:
+            # A config with no limit must not switch off those that the report was saved with.
+            given = override(report.config, **given.gate.model_dump(exclude_defaults=True))
+        rules = override(given, **options).gate
         outputs.check(rules.baseline)
         report.config = report.config.model_copy(update={"gate": rules})
         report = report.judged(judge.load_baseline(rules))

@@ -6,6 +6,7 @@ import os
 import signal
 import subprocess
 import sys
+import tomllib
 from pathlib import Path
 
 import pytest
@@ -173,6 +174,14 @@ def test_a_config_with_no_gate_does_not_switch_the_saved_one_off(cli):
     Path("none.toml").write_text("[run]\ntiming = false")
     Path("loose.toml").write_text("[[gate.thresholds]]\nmax_rel_error = 1")
     assert [cli(f"gate r.json --config {name}.toml").exit_code for name in ("none", "loose")] == [1, 0]
+
+
+@pytest.mark.parametrize("key", ["error_budget = 1e-3", "baseline_ratio = 2", "require_gpu = true"])
+def test_nor_does_a_config_whose_gate_has_no_limit(cli, key):
+    judge(report(row()), max_rel_error=1e-12).save("r.json")
+    Path("c.toml").write_text(f"[gate]\n{key}")
+    assert cli("gate r.json --config c.toml --json new.json").exit_code == 1
+    assert tomllib.loads(key).items() <= Report.load("new.json").config.gate.model_dump().items()
 
 
 def test_the_cause_of_an_error_is_kept_where_it_is_on_the_next_line():
