@@ -58,14 +58,17 @@ def _language_model(workload: Workload, model: LanguageModel) -> str:
 
 def workloads(report: Report) -> dict[str, str]:
     """A description of each workload, by its name. Cells that are alike in all else share their part."""
-    projection = report.config.matrix.projection
+    matrix, settings = report.config.matrix, []
+    if matrix.projection:
+        settings.append(f"projection in {matrix.projection}")
+    if (matrix.state_every or 1) > 1:
+        settings.append(f"state stored every {matrix.state_every} steps")
     described = {}
     for name, cells in grouped(report.workloads, lambda workload: workload.name).items():
         alike = grouped(cells, _description).items()
         parts = [f"{listing(cell_name(each.cell) for each in group)}, {text}" for text, group in alike]
-        parts += [f"projection in {projection}"] * bool(projection)
         model = cells[0].language_model
-        described[name] = _language_model(cells[0], model) if model else "; ".join(parts)
+        described[name] = _language_model(cells[0], model) if model else "; ".join(parts + settings)
     return described
 
 

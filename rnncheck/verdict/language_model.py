@@ -7,7 +7,7 @@ from rnncheck.schema.figures import LayerPlan
 from rnncheck.schema.report import Report
 from rnncheck.schema.row import Row
 from rnncheck.text import listing, number, size
-from rnncheck.verdict.rows import Claim, Rows
+from rnncheck.verdict.rows import Claim, Rows, how_often
 
 _UNDER_THE_FLOOR = 0.1
 """The share of `floor_kl` that a state may cost where no limit is given."""
@@ -52,16 +52,11 @@ def _shown_for(steps: int, is_growing: bool) -> str:
     return f" That is shown for {steps:,} decoded step{'s' * (steps > 1)}{caveat}."
 
 
-def _how_often(report: Report) -> str:
-    every = report.config.matrix.state_every or 1
-    return f", every {every} steps" * (every > 1)
-
-
 def _plan(report: Report, plan: LayerPlan, within: str) -> Claim:
     dtypes = list(plan.state_dtypes.values())
     rare, usual = sorted(dict.fromkeys(dtypes), key=dtypes.count)
     layers = [layer for layer, dtype in plan.state_dtypes.items() if dtype == rare]
-    text = "Store the state of {layers} in {rare}, and the others in {usual}" + _how_often(report)
+    text = "Store the state of {layers} in {rare}, and the others in {usual}" + how_often(report)
     text += ": {size} for each sequence. A run of that plan has a KL of {kl}, {within}."
     return Claim(
         "recommendation",
@@ -79,7 +74,7 @@ def _plan(report: Report, plan: LayerPlan, within: str) -> Claim:
 
 def _one_format(report: Report, row: Row, budget: float, within: str, is_second: bool) -> Claim:
     text = "With one format for all layers, use" if is_second else "Store the state in"
-    text += " {state_dtype}" + _how_often(report) + ": {size} for each sequence" * bool(row.state_bytes)
+    text += " {state_dtype}" + how_often(report) + ": {size} for each sequence" * bool(row.state_bytes)
     text += ". Its KL is {kl}, {within}."
     if not is_second:
         text += _shown_for(report.workloads[0].steps, row.trend == "growing")

@@ -74,6 +74,12 @@ def by_place(rows: Iterable[Row]) -> dict[tuple[str, str], list[Row]]:
     return grouped(rows, lambda row: row.place)
 
 
+def how_often(report: Report) -> str:
+    """Words such as `, every 16 steps`, which advice on a state needs unless it was stored at every step."""
+    every = report.config.matrix.state_every or 1
+    return f", every {every} steps" if every > 1 else ""
+
+
 def _is_copy(row: Row, earlier: Row) -> bool:
     """Whether `row` needs no line of its own. The user's own setting always has one."""
     if row.own or (row.execution, row.state_dtype) != (earlier.execution, earlier.state_dtype):

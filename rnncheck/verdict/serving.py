@@ -13,7 +13,7 @@ from rnncheck.schema.row import Row
 from rnncheck.text import count, grouped, listing, number, span
 from rnncheck.verdict.drift import products_that
 from rnncheck.verdict.recommend import error_budget
-from rnncheck.verdict.rows import Claim, Rows
+from rnncheck.verdict.rows import Claim, Rows, how_often
 
 # The state's dtype
 
@@ -104,9 +104,10 @@ def narrowest_state(rows: Rows) -> Iterator[Claim]:
 
     for n, dtype in enumerate(filter(None, answers)):
         chosen = [(states.by_dtype[dtype], states) for states in answers[dtype]]
-        text = "Store the state in {dtype}" + " (emulated)" * all(row.emulated for row, _ in chosen) + "."
+        stored = "the state in {dtype}" + (how_often(rows.report) if dtype != "fp32" else "")
+        text = f"Store {stored}" + " (emulated)" * all(row.emulated for row, _ in chosen) + "."
         if len(answers) > 1:
-            text = "In {where}, store the state in {dtype}."
+            text = f"In {{where}}, store {stored}."
         if n == 0:
             text += " It is the smallest that" + " passes the gate and" * bool(rows.failed)
             text += " adds an error of at most {budget} in all {steps:steps} steps that were run"

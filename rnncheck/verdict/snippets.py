@@ -10,6 +10,7 @@ from rnncheck.formats.modes import EXACT, EXECUTIONS, MODES, TORCHRL_MODES, Mode
 from rnncheck.schema.report import Report, Workload
 from rnncheck.schema.row import Row
 from rnncheck.text import flag
+from rnncheck.verdict.rows import how_often
 
 _ONE_THREAD = (
     "import onnxruntime",
@@ -104,7 +105,7 @@ def for_torch(report: Report, rows: Sequence[Row]) -> list[str]:
         cache = "" if execution.weight_cache else ", cache_enabled=False"
         lines.append(f'with torch.autocast("{device}", {dtype}{cache}): ...  # call it here')
     if row.state_dtype is not None:
-        lines.append(f"# Store the state in {row.state_dtype} between steps.")
+        lines.append(f"# Store the state in {row.state_dtype}{how_often(report) or ' between steps'}.")
     if lines and row.projection:
         lines.append(f"# It ran with the projection in {row.projection}, which this does not select.")
     return lines
@@ -161,6 +162,7 @@ def explain_command(report: Report, row: Row) -> str | None:
         "backends": row.backend,
         "modes": row.mode,
         "state_dtypes": row.state_dtype,
+        "state_every": row.state_every,
         "projection": row.projection,
         **{name: value for name, value in workload.items() if value != usual.get(name)},
         "device": None if report.config.run.device == "auto" else report.config.run.device,

@@ -36,6 +36,14 @@ def test_a_question_about_states_gets_its_answer_and_not_the_fastest_row():
     assert "--state-dtypes bf16" in made.verdict[-1].code[0]
 
 
+def test_advice_on_a_state_that_was_seldom_stored_says_how_often():
+    rows = stored("fp32", 1e-7, state_every=16), stored("bf16", 3e-3, state_every=16)
+    made = report(*rows, workload=HEADS, matrix={"state_every": 16})
+    assert made.verdict[0].text.startswith("Store the state in bf16, every 16 steps.")
+    assert "--state-dtypes bf16 --state-every 16" in made.verdict[-1].code[0]
+    assert "state stored every 16 steps" in " ".join(str(made).partition("Verdict")[0].split())
+
+
 def test_a_state_is_judged_by_what_it_adds():
     """Each row is over the budget in its first windows, whatever its state."""
     noisy = {"mode": "bf16"}
