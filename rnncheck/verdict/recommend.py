@@ -16,7 +16,7 @@ from rnncheck.verdict.soundness import exceeds
 
 # Rounded weights alone make the long episode's error grow by up to 5 times. A 16-bit state does far more.
 _DRIFTS, _HARMLESS = 5, 1e-3
-_FIGURES = ": {pace}, with an error of {error}."
+_FIGURES = "{pace}, with an error of {error}."
 _CUDNN_DRIFTS = (
     " On a GPU, cuDNN's LSTM drifts in long episodes, since its sigmoid is biased. Emulation leaves that "
     "out, so audit it on a GPU first."
@@ -58,10 +58,11 @@ def _picks(fit: list[Row]) -> list[Row]:
     return list({row.place: row for row in (*_fastest(fit, "forward"), *_fastest(fit, "train"))}.values())
 
 
-def _advice(
-    rows: Rows, kind: Kind, picks: list[Row], words: str, when: str = "", **values: object
-) -> Iterator[Claim]:
-    """A claim for each setting among `picks`: `when`, "use it", `words`, and the lines that select it."""
+def _advice(rows: Rows, kind: Kind, picks: list[Row], words: str, **values: object) -> Iterator[Claim]:
+    """A claim for each setting among `picks`, with the lines that select it.
+
+    In `words`, `{use}` stands for the advice to use it, and `{pace}` for its speed.
+    """
     peers = by_place(rows.named)
     for name, group in grouped(picks, setting).items():
         which: Pass = "train" if all(row.step_time("train") for row in group) else "forward"
@@ -69,8 +70,9 @@ def _advice(
         speeds = [row.speed(over, which) for row, over in zip(group, overs, strict=True)]
         is_compared = overs != group and None not in speeds
         pace = "{speed:factor} times as fast as {over}" if is_compared else "{ms:decimal} ms"
-        text = when + ("use {setting}" if len(group) == len(peers) else "for {places}, use {setting}")
-        text += " (emulated)" * group[0].emulated + words.replace("{pace}", f"{pace} ({PASS_WORDS[which]})")
+        use = "use {setting}" if len(group) == len(peers) else "for {places}, use {setting}"
+        use += " (emulated)" * group[0].emulated
+        text = words.replace("{use}", use).replace("{pace}", f"{pace} ({PASS_WORDS[which]})")
         yield Claim(
             kind,
             group,
@@ -88,10 +90,11 @@ def _advice(
 
 def _fastest_of(rows: Rows, fit: list[Row], quality: str, **values: object) -> Iterator[Claim]:
     picks = _picks(fit)
-    words = f", the fastest {'measured ' * any(row.emulated for row in rows.stable)}{quality}{_FIGURES}"
-    yield from _advice(rows, "recommendation", picks, words, "", **values)
+    measured = "measured " * any(row.emulated for row in rows.stable)
+    words = f"{{use}}, the fastest {measured}{quality}: {_FIGURES}"
+    yield from _advice(rows, "recommendation", picks, words, **values)
     faster = [row for row in _fastest(fit, "forward") if not row.step_time("train") and row not in picks]
-    yield from _advice(rows, "alternative", faster, _FIGURES, "if you need no gradients, ")
+    yield from _advice(rows, "alternative", faster, "if you need no gradients, {use}: " + _FIGURES)
 
 
 def _in_torchrl(rows: Rows, picks: list[Row], fit: list[Row]) -> Iterator[Claim]:
@@ -172,11 +175,11 @@ def without_bias(rows: Rows) -> Iterator[Claim]:
         yield from _fastest_of(rows, fit, "with no bias")
         coarse = {row.place for row in picks if (row.rel_error or 0) > FP32_GRADE}
         exact = [row for row in fit if row.place in coarse and (row.rel_error or 0) <= FP32_GRADE]
-        yield from _advice(rows, "alternative", _picks(exact), _FIGURES, "if you need fp32's accuracy, ")
+        words = "if you need fp32's accuracy, {use}: " + _FIGURES
+        yield from _advice(rows, "alternative", _picks(exact), words)
     else:
         picks = _most_accurate(rows, fit)
-        words = ", which has no bias and an error of {error}."
-        yield from _advice(rows, "recommendation", picks, words)
+        yield from _advice(rows, "recommendation", picks, "{use}, which has no bias and an error of {error}.")
         if any(row.emulated for row in fit):
             text = (
                 "If you train on a GPU, choose there: emulated rows are not timed, so speed played no part."
@@ -199,12 +202,11 @@ def next_step(rows: Rows) -> Iterator[Claim]:
     if any(row.state_dtype for row in rows.named):  # The question is about narrow states.
         explainable = [row for row in explainable if row.state_dtype not in (None, "fp32")]
     candidates = [row for row in explainable if rows.worst_error(row) > FP32_GRADE]
-    if not candidates:
+    row = max(candidates, key=lambda row: (is_biased(rows, row), rows.worst_error(row)), default=None)
+    if row is None:
         if text:
             yield Claim("next_step", (), text.strip())
-        return
-    row = max(candidates, key=lambda row: (is_biased(rows, row), rows.worst_error(row)))
-    if command := snippets.explain_command(rows.report, row):
+    elif command := snippets.explain_command(rows.report, row):
         yield Claim("next_step", row, text + "To see which rounding is to blame:", [command])
     elif (program := rows.report.workload_of(row).program) and program.from_run:
         text += "To see which rounding causes the error of {rows}, give --save FILE, and explain that file."
