@@ -10,7 +10,7 @@ import re
 import warnings
 import zipfile
 from collections import Counter, OrderedDict, defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from typing import IO, Any
@@ -57,40 +57,28 @@ _CLASS = "__class__"
 """The entry that is added to such a module, for the name of its class."""
 
 
-class _Inert(Mapping[str, object]):
-    """A stand-in for an object. It keeps what that would be built from, and maps names to its attributes."""
+class _StandIn:
+    """What takes an object's place. It keeps the arguments and the state that the object would get."""
 
     arguments: tuple[Any, ...] = ()
     state: Any = None
+    attributes: dict[str, object] | None = None
 
-    def __new__(cls, *arguments: object) -> "_Inert":
+    def __new__(cls, *arguments: object) -> "_StandIn":
         self = super().__new__(cls)
         self.arguments = arguments
         return self
 
     def __setstate__(self, state: object) -> None:
         self.state = state
-
-    def attributes(self) -> dict[str, object]:
-        return self.state if isinstance(self.state, dict) else {}
-
-    def __getitem__(self, key: str) -> object:
-        return self.attributes()[key]
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self.attributes())
-
-    def __len__(self) -> int:
-        return len(self.attributes())
+        self.attributes = state if isinstance(state, dict) else None
 
 
-class _Array(_Inert):
+class _Array(_StandIn):
     """A stand-in for a numpy array."""
 
-    def attributes(self) -> dict[str, object]:
-        return {}
-
     def array(self) -> np.ndarray | None:
+        """The array, if it holds numbers."""
         _, shape, kind, fortran, data = self.state
         if not isinstance(data, bytes):
             return None
@@ -100,44 +88,62 @@ class _Array(_Inert):
         return np.frombuffer(data, dtype).reshape(shape, order="F" if fortran else "C")
 
 
-class _Packed(_Inert):
+class _Packed(_StandIn):
     """A stand-in for one of torch's objects in C++."""
 
     def __getstate__(self) -> object:
         return self.state
 
-    def attributes(self) -> dict[str, object]:
-        return unpacked(self)
+    def __setstate__(self, state: object) -> None:
+        self.state = state
+        self.attributes = unpacked(self)
 
 
-def _stand_in(name: str) -> type:
+def _stand_in(origin: str, name: str) -> type:
+    """The class that the unpickler is given for the class or function of this name."""
+
+    def giving(result: Callable[..., object]) -> type:
+        return type(name, (), {"__new__": lambda _, *arguments: result(*arguments)})
+
+    def refuse(*_: object) -> None:
+        raise _refusal(origin, "a pickled module")
+
+    if name.startswith("torch.nn.modules.rnn."):  # A config may name the class, and make no instance.
+        return giving(refuse)
     if name == "torch.ScriptObject" or name.startswith("__torch__.torch.classes."):
         return type(name, (_Packed,), {})
     if name.startswith("torch.jit._pickle."):  # These only say what type a list or a dict has.
-        return type(name, (), {"__new__": lambda _, value, *tag: value})
+        return giving(lambda value, *tag: value)
     if name in _NUMPY_ARRAYS:
         return type("ndarray", (_Array,), {})
     if name == "tensordict._reductions._make_td":
-        return type(name, (), {"__new__": lambda _, kind, state: state["_tensordict"]})
+        return giving(lambda kind, state: state["_tensordict"])
     # The unpickler fills only plain dicts and lists, so their subclasses become those.
     if name.lower().endswith("dict") and not name.startswith(("tensordict.", "__torch__.")):
-        return type(name, (), {"__new__": lambda *_: OrderedDict()})
+        return giving(lambda *_: OrderedDict())
     if name == "collections.deque":
-        return type(name, (), {"__new__": lambda *_: []})
-    return type(name, (_Inert,), {})
+        return giving(lambda *_: [])
+    return type(name, (_StandIn,), {})
 
 
 def _decoded(node: object, done: dict[int, object]) -> object:
-    """A copy of `node` with numpy's arrays in place of their stand-ins."""
+    """A copy of `node` in which a stand-in has become an array, or a dict of its attributes.
+
+    `done` goes by id, so the tree must keep each of its nodes alive.
+    """
     if id(node) in done:
         return done[id(node)]
+    entries = node.attributes if isinstance(node, _StandIn) else node
     if isinstance(node, _Array):
         array = node.array()
         done[id(node)] = node if array is None else array
-    elif isinstance(node, dict | _Inert) and node:
+    elif isinstance(entries, dict) and entries:
         mapping: dict[object, object] = {}
         done[id(node)] = mapping
-        mapping.update((key, _decoded(value, done)) for key, value in node.items())
+        for place, (key, value) in enumerate(entries.items()):
+            if isinstance(key, _StandIn):  # Such as a member of an enum, whose own name is not known.
+                key = f"{type(key).__name__.rpartition('.')[2]}#{place}"
+            mapping[key] = _decoded(value, done)
         if _SCRIPTED_ELMAN.fullmatch(type(node).__name__):
             mapping[_CLASS] = type(node).__name__
     elif isinstance(node, list | tuple):
@@ -176,16 +182,15 @@ def read_pickle(origin: str, file: IO[bytes], *, zipped: bool) -> object:
         warnings.simplefilter("ignore")
         try:
             names = set(torch.serialization.get_unsafe_globals_in_checkpoint(file)) if zipped else set()
-            if any(name.startswith("torch.nn.modules.rnn.") for name in names):
-                raise _refusal(origin, "a pickled module")
             if calls := sorted(filter(_CODE.match, names)):
                 raise _refusal(origin, f"a call to {calls[0]}")
             file.seek(0)
-            with torch.serialization.safe_globals([(_stand_in(name), name) for name in names | _USUAL]):
+            stand_ins = [(_stand_in(origin, name), name) for name in names | _USUAL]
+            with torch.serialization.safe_globals(stand_ins):
                 tree = torch.load(file, map_location="cpu", weights_only=True, mmap=False)
         except pickle.UnpicklingError as error:
             raise _explained(origin, str(error)) from error
-    if isinstance(tree, _Inert) and "_modules" in tree:
+    if isinstance(tree, _StandIn) and "_modules" in (tree.attributes or ()):
         raise _refusal(origin, "a pickled module")
     return _decoded(tree, {})
 

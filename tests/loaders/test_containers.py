@@ -1,4 +1,5 @@
 import contextlib
+import enum
 import io
 import itertools
 import os
@@ -6,6 +7,7 @@ import pickle
 import random
 import re
 import zipfile
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -16,7 +18,7 @@ from torch.testing import assert_close
 
 from rnncheck import limits
 from rnncheck.errors import InputError
-from rnncheck.loaders.checkpoint import load_network
+from rnncheck.loaders.checkpoint import load_network, module_names
 from rnncheck.loaders.inputs import input_width, is_recording
 
 
@@ -46,6 +48,29 @@ def test_an_unknown_function_beside_the_weights_is_not_called(tmp_path):
     torch.save({**nn.GRU(1, 2).state_dict(), "extra": Calls(np.save, str(marker), 1)}, tmp_path / "w.pt")
     assert load_network(tmp_path / "w.pt", None).recurrence.hidden == 2
     assert not marker.exists()
+
+
+class Role(enum.Enum):
+    ACTOR = 1
+    CRITIC = 2
+
+
+@pytest.mark.parametrize(
+    "extra",
+    [{Role.ACTOR: 0.1}, set(np.arange(3)), {np.int64(3): "cat"}, {Path("best.pt"): 0.3}, {"cell": nn.GRU}],
+)
+def test_objects_as_keys_and_an_rnns_class_may_lie_beside_the_weights(tmp_path, extra):
+    state = nn.GRU(1, 2).state_dict()
+    torch.save({"model": state, "config": extra}, tmp_path / "w.pt")
+    assert_close(load_network(tmp_path / "w.pt").weights(), list(state.values()), rtol=0, atol=0)
+
+
+def test_rnns_under_an_enums_members_are_told_apart(tmp_path):
+    states = {role: nn.GRU(1, 2).state_dict() for role in Role}
+    torch.save(states, tmp_path / "w.pt")
+    assert module_names(tmp_path / "w.pt") == ["Role#0", "Role#1"]
+    critic = load_network(tmp_path / "w.pt", "Role#1")
+    assert_close(critic.weights(), list(states[Role.CRITIC].values()), rtol=0, atol=0)
 
 
 def test_a_numpy_object_array_is_not_unpickled(tmp_path):

@@ -148,6 +148,13 @@ def test_a_quantised_rnn_runs_as_torch_runs_it(tmp_path, module, form):
     assert network.backends == ("torch-cpu",) and "stored in int8" in network.notes[0]
 
 
+@pytest.mark.parametrize("form", ["file", "torchscript"])
+def test_each_of_many_quantised_layers_of_one_shape_keeps_its_own_weights(tmp_path, form):
+    small = quantised(nn.LSTM(4, 4, 16))
+    found, expected = (load_network(source).weights() for source in (given_as(form, small, tmp_path), small))
+    torch.testing.assert_close(found, expected, rtol=0, atol=0)
+
+
 def test_a_scale_for_each_row_is_kept():
     per_channel = pytest.importorskip("torch.ao.quantization").per_channel_dynamic_qconfig
     small = quantised(MODULES["stack"](), qconfig_spec={nn.LSTM: per_channel})
