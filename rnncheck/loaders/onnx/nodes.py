@@ -165,30 +165,14 @@ def _refuse_other_equations(scope: Scope, cell: Gates, attributes: dict[str, Any
         raise Unusable("it has peepholes (the input P), which are not modelled")
 
 
-def integers_of(values: Constant, scale: Tensor, zero_point: Tensor) -> Integers:
-    """The integers of a matrix as ONNX Runtime keeps it: transposed, and signed or not."""
-    if values.values.ndim != 2 or scale.numel() not in (1, values.values.shape[1]):
+def integers_of(matrix: Constant, scale: Constant, zero_point: Constant, operator: Operator) -> Integers:
+    """The integers of a matrix that ONNX Runtime keeps transposed, signed or not, in `operator`'s order."""
+    if matrix.values.ndim != 2 or scale.values.numel() not in (1, matrix.values.shape[1]):
         raise Unusable("its int8 weights and their scales do not fit each other")
-    offset = 128 if values.dtype == "uint8" else 0
-    scale, zero_point = torch.broadcast_tensors(scale.flatten(), zero_point.flatten())
-    return Integers((values.values.T - offset).to(torch.int8), scale, (zero_point - offset).to(torch.int8))
-
-
-def _by_direction(scope: Scope, operands: dict[str, str], name: str, directions: int) -> list[Constant]:
-    whole = scope.constant(operands[name], name)
-    if whole.values.shape[:1] != (directions,):
-        raise Unusable(f"its {name} has shape {list(whole.values.shape)}, for {directions} direction(s)")
-    return [Constant(values, whole.dtype) for values in whole.values]
-
-
-def _quantised(
-    scope: Scope, operands: dict[str, str], name: str, operator: Operator, count: int
-) -> list[Integers]:
-    parts = (_by_direction(scope, operands, name + suffix, count) for suffix in ("", "_scale", "_zero_point"))
-    each = [
-        integers_of(values, scale.values, zero.values) for values, scale, zero in zip(*parts, strict=True)
-    ]
-    return [Integers(*map(operator.from_onnx, (one.values, one.scale, one.zero_point))) for one in each]
+    offset = 128 if matrix.dtype == "uint8" else 0
+    scales, zero_points = torch.broadcast_tensors(scale.values.flatten(), zero_point.values.flatten())
+    parts = (matrix.values.T - offset).to(torch.int8), scales, (zero_points - offset).to(torch.int8)
+    return Integers(*map(operator.from_onnx, parts))
 
 
 def _site(scope: Scope, node: NodeProto, operands: dict[str, str], parts: int, batch_first: bool) -> Site:
@@ -201,7 +185,37 @@ def _site(scope: Scope, node: NodeProto, operands: dict[str, str], parts: int, b
     return Site(scope.place, operands["X"], start, final, operands["sequence_lens"], batch_first=batch_first)
 
 
+def _weights(
+    scope: Scope, operands: dict[str, str], operator: Operator, directions: int, is_quantised: bool
+) -> tuple[list[list[Tensor]], str, list[Integers]]:
+    """A node's parameters in torch's order, each by direction; their dtype; and any int8 matrices."""
+
+    def by_direction(name: str) -> list[Constant]:
+        whole = scope.constant(operands[name], name)
+        if whole.values.shape[:1] != (directions,):
+            raise Unusable(f"its {name} has shape {list(whole.values.shape)}, for {directions} direction(s)")
+        return [Constant(values, whole.dtype) for values in whole.values]
+
+    weights, integers = [], []
+    for name in ("W", "R"):
+        matrices = by_direction(name)
+        if is_quantised:
+            parts = zip(
+                matrices, by_direction(f"{name}_scale"), by_direction(f"{name}_zero_point"), strict=True
+            )
+            stored = [integers_of(*each, operator) for each in parts]
+            weights.append([each.real() for each in stored])
+            integers += stored
+        else:
+            weights.append([operator.from_onnx(matrix.values) for matrix in matrices])
+    if operands["B"]:
+        halves = [bias.values.flatten().tensor_split(2) for bias in by_direction("B")]
+        weights += [[operator.from_onnx(half[side]) for half in halves] for side in range(2)]
+    return weights, "int8" if is_quantised else matrices[0].dtype, integers
+
+
 def read_node(scope: Scope, node: NodeProto, name: str) -> DiscoveredRNN:
+    """The RNN of an LSTM, GRU or RNN node."""
     attributes, operands = attributes_of(node), defaultdict(str, zip(_OPERANDS, node.input, strict=False))
     direction = attributes.get("direction", b"forward")
     if direction not in _DIRECTIONS:
@@ -211,20 +225,7 @@ def read_node(scope: Scope, node: NodeProto, name: str) -> DiscoveredRNN:
     _refuse_other_equations(scope, operator.cell, attributes, operands["P"])
     check_sizes(hidden=attributes.get("hidden_size", 0))
 
-    integers: list[Integers] = []
-    if node.op_type == QUANTISED_LSTM:
-        by_matrix = [_quantised(scope, operands, matrix, operator, count) for matrix in "WR"]
-        integers, dtype = [*by_matrix[0], *by_matrix[1]], "int8"
-        weights = [[one.real() for one in each] for each in by_matrix]
-    else:
-        matrices = [_by_direction(scope, operands, matrix, count) for matrix in "WR"]
-        weights = [[operator.from_onnx(one.values) for one in each] for each in matrices]
-        dtype = matrices[1][0].dtype
-    if operands["B"]:
-        halves = [
-            bias.values.flatten().tensor_split(2) for bias in _by_direction(scope, operands, "B", count)
-        ]
-        weights += [[operator.from_onnx(half[side]) for half in halves] for side in range(2)]
+    weights, dtype, integers = _weights(scope, operands, operator, count, node.op_type == QUANTISED_LSTM)
     layers = tuple(checked_layer(operator.cell, own) for own in zip(*weights, strict=True))
     if (hidden := layers[0].recurrence.output.size) != attributes.get("hidden_size", hidden):
         raise Unusable(f"its hidden_size is {attributes['hidden_size']}, but its weights are for {hidden}")

@@ -13,7 +13,7 @@ from onnx import NodeProto, TensorProto, external_data_helper, inliner, numpy_he
 from torch import Tensor
 
 from rnncheck import limits
-from rnncheck.cells.gated import LSTM
+from rnncheck.cells.gated import LSTM, OPERATORS, Operator
 from rnncheck.errors import InputError
 from rnncheck.formats.rounding import Integers
 from rnncheck.loaders.contents import Contents, DiscoveredRNN, Unusable, checked_layer, flatten, over_limit
@@ -50,8 +50,8 @@ class WrittenOut:
 
     scope: Scope
     split: NodeProto
-    gates: tuple[int, ...]
-    """The places, among the split's outputs, of the input, forget, cell and output gates."""
+    operator: Operator
+    """ONNX's LSTM, with its gates in the order of the split's outputs."""
     products: tuple[_Product, _Product]
     old_c: str
     final: tuple[str, str]
@@ -116,8 +116,9 @@ def find_cells(scope: Scope) -> Iterator[WrittenOut]:
             products = [_product(scope, term) for term, _ in _operands(scope, split.input[0], "Add")]
             for i, f, g, old_c in _cell_updates(scope, c):
                 if sorted((i, f, g, o)) == sorted(split.output) and products and products[0] and products[1]:
-                    gates = tuple(map(list(split.output).index, (i, f, g, o)))
-                    yield WrittenOut(scope, split, gates, (products[0], products[1]), old_c, (h, c))
+                    gate_of = dict(zip((i, f, g, o), LSTM.gates, strict=True))
+                    operator = replace(OPERATORS[LSTM], gates=tuple(gate_of[value] for value in split.output))
+                    yield WrittenOut(scope, split, operator, (products[0], products[1]), old_c, (h, c))
 
 
 def name_of(cell: WrittenOut) -> str:
@@ -139,22 +140,16 @@ class _Side:
 
 
 def _side(cell: WrittenOut, product: _Product) -> _Side:
-    def in_torchs_order(rows: Tensor) -> Tensor:
-        return rows if len(rows) == 1 else torch.cat([rows.tensor_split(4)[gate] for gate in cell.gates])
-
-    scope, integers = cell.scope, None
+    scope, operator, integers = cell.scope, cell.operator, None
     stored = scope.constant(product.weight, "weight")
-    weight = in_torchs_order(stored.values.t() if product.transposed else stored.values)
+    weight = operator.from_onnx(stored.values.t() if product.transposed else stored.values)
     if product.scale:
-        scale, zero_point = (
-            scope.constant(name, "scale").values for name in (product.scale, product.zero_point)
-        )
-        found = integers_of(stored, scale, zero_point)
-        integers = Integers(*map(in_torchs_order, (found.values, found.scale, found.zero_point)))
+        scale, zero_point = (scope.constant(name, "scale") for name in (product.scale, product.zero_point))
+        integers = integers_of(stored, scale, zero_point, operator)
         weight = integers.real()
     bias = scope.constant(product.bias, "bias").values.flatten() if product.bias else torch.zeros(len(weight))
     match = _TORCH_NAME.match(product.weight)
-    return _Side(weight, in_torchs_order(bias), stored.dtype, integers, match and match["side"])
+    return _Side(weight, operator.from_onnx(bias), stored.dtype, integers, match and match["side"])
 
 
 def read_cell(applications: list[WrittenOut], name: str) -> DiscoveredRNN:
@@ -177,9 +172,8 @@ def read_cell(applications: list[WrittenOut], name: str) -> DiscoveredRNN:
         return Site(each.scope.place, each.products[ih].data, start, each.final, one_step=True)
 
     network = GraphNetwork((layer,), name=name, sites=tuple(map(site, applications)))
-    return served(
-        cell.scope, network, LSTM, sides[hh].dtype, [side.integers for side in sides if side.integers]
-    )
+    integers = [side.integers for side in sides if side.integers]
+    return served(cell.scope, network, LSTM, sides[hh].dtype, integers)
 
 
 _BY_NAMES = (
@@ -254,7 +248,7 @@ def _find(scopes: list[Scope]) -> tuple[list[DiscoveredRNN], set[str]]:
             add(node.name or node.op_type, partial(nodes.read_node, scope, node), scope, node.input[1:])
         applications = defaultdict(list)
         for cell in find_cells(scope):
-            applications[cell.parameters, cell.gates].append(cell)
+            applications[cell.parameters, cell.operator].append(cell)
         for (parameters, _), cells in applications.items():
             add(name_of(cells[0]), partial(read_cell, cells), scope, list(parameters))
     return list(found.values()), used
