@@ -15,9 +15,10 @@ from rnncheck.formats.modes import EXECUTIONS, MODES
 from rnncheck.loaders import recording
 from rnncheck.loaders.checkpoint import load_network
 from rnncheck.loaders.containers import read
-from rnncheck.loaders.contents import label
-from rnncheck.loaders.head import is_part_of, load_head
+from rnncheck.loaders.contents import Contents, label, value_of
+from rnncheck.loaders.head import choose_linear, load_head
 from rnncheck.loaders.inputs import is_recording
+from rnncheck.policy.heads import HeadGraph
 from rnncheck.schema.report import Workload
 
 RowSetting = tuple[str, str, str, str | None]
@@ -35,33 +36,38 @@ def default_modules(weights: Any, has_head: bool) -> list[str]:
     if not is_recording(weights):
         return []
     contents = read(weights)
-    names = [
-        name for name in recording.feeds(contents) if (p := recording.program(contents, name)) and p.from_run
-    ]
+    programs = {name: recording.program(contents, name) for name in recording.feeds(contents)}
+    names = [name for name, program in programs.items() if program and program.from_run]
     wanted = [name for name in names if not has_head or recording.head(contents, name)]
-    return list(map(label, wanted)) if names[1:] else []
+    return list(map(label, wanted)) if len(names) > 1 else []
 
 
-def _has_recorded_weights(network: Network, weights: Any, inputs: Any) -> bool:
-    """Whether `network`, which comes from `weights`, is the one that the recording `inputs` ran."""
-    if weights is inputs or not network.weights():
-        return True
-    recorded = load_network(inputs, label(recording.name_for(read(inputs), network.name))).weights()
-    return len(recorded) == len(network.weights()) and all(map(torch.equal, recorded, network.weights()))
+def _was_recorded_with(network: Network, recorded: Contents, name: str) -> bool:
+    """Whether `network` has the weights with which the RNN called `name` was recorded."""
+    own = network.weights()
+    others = load_network(recorded, label(name)).weights() if own else []
+    return len(own) == len(others) and all(map(torch.equal, own, others))
+
+
+def _is_part_of(graph: HeadGraph, recorded: Contents, layer: str) -> bool:
+    """Whether `layer` names a linear layer within the recorded head."""
+    weights = recording.weights(recorded)
+    try:
+        weight = value_of(weights, choose_linear(weights, layer).weight)
+    except InputError:
+        return False
+    return any(constant.equal(weight) for constant in graph.constants.values())
 
 
 def find_head(head: Any, network: Network, weights: Any, inputs: Any) -> Any:
     """`head` as `policy_of` takes it. The recorded head stands in for none, and for a layer of itself."""
     is_layer = isinstance(head, str) and not catalog.names_code(head)
-    if (
-        (head is None or is_layer)
-        and is_recording(inputs)
-        and _has_recorded_weights(network, weights, inputs)
-    ):
-        contents = read(inputs)
-        name = recording.name_for(contents, network.name)
-        graph = recording.head(contents, name)
-        if graph is not None and (head is None or is_part_of(contents, head, graph)):
+    if (head is None or is_layer) and is_recording(inputs):
+        recorded = read(inputs)
+        name = recording.name_for(recorded, network.name)
+        is_same_policy = weights is inputs or _was_recorded_with(network, recorded, name)
+        graph = recording.head(recorded, name) if is_same_policy else None
+        if graph is not None and (head is None or _is_part_of(graph, recorded, head)):
             return graph
     return load_head(weights, head, network.name) if is_layer else head
 
@@ -70,21 +76,18 @@ def with_program(case: Case, weights: Any, inputs: Any) -> Case:
     """`case` with what its recording says of the program, if its inputs are a recording."""
     if not is_recording(inputs):
         return case
-    contents, notes = read(inputs), list(case.record.notes)
-    program = recording.program(contents, recording.name_for(contents, case.network.name))
-    if not _has_recorded_weights(case.network, weights, inputs):
+    recorded, notes = read(inputs), list(case.record.notes)
+    name = recording.name_for(recorded, case.network.name)
+    if weights is not inputs and not _was_recorded_with(case.network, recorded, name):
         notes.append(_OTHER_WEIGHTS)
-    for setting in filter(None, (program and (program.collection, program.training)) or ()):
-        if (
-            setting.backend not in catalog.BACKENDS
-            or setting.mode not in MODES
-            or setting.execution not in EXECUTIONS
-        ):
-            raise contents.error(f"this rnncheck does not know the recorded setting {setting.name!r}.")
+    program = recording.program(recorded, name)
+    for setting in filter(None, (program.collection, program.training) if program else ()):
+        is_known = setting.backend in catalog.BACKENDS and setting.mode in MODES
+        if not (is_known and setting.execution in EXECUTIONS):
+            raise recorded.error(f"this rnncheck does not know the recorded setting {setting.name!r}.")
     replay = program and program.replay and program.replay.result
-    return replace(
-        case, record=case.record.model_copy(update={"program": program, "replay": replay, "notes": notes})
-    )
+    record = case.record.model_copy(update={"program": program, "replay": replay, "notes": notes})
+    return replace(case, record=record)
 
 
 def with_own_setting(

@@ -1,4 +1,4 @@
-"""Opens a source. A file's format is told by its first bytes, whatever its name ends in."""
+"""The reader of every source. A file's format is told by its first bytes, whatever its name ends in."""
 
 import io
 import json
@@ -26,7 +26,7 @@ from rnncheck.loaders.onnx.network import INSTALL
 from rnncheck.loaders.recording import Recording
 from rnncheck.loaders.torch_files import packed_entries, read_pickle, read_torchscript, with_packed_rnns
 
-Source = str | os.PathLike[str] | Mapping | torch.nn.Module | torch.Tensor | np.ndarray | Recording
+Source = str | os.PathLike[str] | Mapping | torch.nn.Module | torch.Tensor | np.ndarray | Recording | Contents
 
 _FORMATS = (
     "a file from torch.save, TorchScript, ONNX, .safetensors, .npz, .npy, JSON or a Stable-Baselines3 .zip"
@@ -76,7 +76,9 @@ _UNREAD_BY_MEMBER = {
 
 
 def read(source: Source) -> Contents:
-    """The entries of a file or an object."""
+    """The entries of a file or an object. Pass them on as the source, and the file is not read again."""
+    if isinstance(source, Contents):
+        return source
     if isinstance(source, str | os.PathLike):
         contents = _read_path(os.fspath(source))
     elif isinstance(source, Recording):

@@ -2,8 +2,8 @@
 
 import math
 import re
-from collections.abc import Iterable, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -72,6 +72,14 @@ class Contents:
 
     def error(self, cause: str) -> InputError:
         return InputError(f"{self.origin}: {cause}")
+
+    @contextmanager
+    def named_in_errors(self) -> Iterator[None]:
+        """A block whose errors, such as what a cell says of its arrays, get this source's name."""
+        try:
+            yield
+        except InputError as error:
+            raise self.error(str(error)) from None
 
     def cause_of(self, error: InputError) -> str:
         """The words of one of this source's errors, without its name."""
@@ -261,8 +269,8 @@ def check_sizes(input_size: int = 0, hidden: int = 0, layers: int = 1) -> None:
 
 def checked_layer(cell: Gates, weights: Sequence[Tensor]) -> Layer:
     """The layer of two matrices and any two biases, in torch's order, if they fit each other."""
-    shapes = [list(weight.shape) for weight in weights]
-    input_size, hidden = (shape[-1] if shape else 0 for shape in shapes[:2])
+    shapes = [shape(weight) for weight in weights]
+    input_size, hidden = (sizes[-1] if sizes else 0 for sizes in shapes[:2])
     check_sizes(input_size, hidden)
     rows = len(cell.gates) * hidden
     expected = [[rows, input_size], [rows, hidden], [rows], [rows]][: len(shapes)]

@@ -4,10 +4,7 @@ import re
 from collections import defaultdict
 from dataclasses import dataclass, field
 
-from torch import Tensor
-
 from rnncheck.cells.network import LinearHead
-from rnncheck.errors import InputError
 from rnncheck.loaders import recording
 from rnncheck.loaders.containers import Source, read
 from rnncheck.loaders.contents import (
@@ -22,7 +19,7 @@ from rnncheck.loaders.contents import (
     unwrapped,
     value_of,
 )
-from rnncheck.policy.heads import HeadGraph, is_value_head, role_of
+from rnncheck.policy.heads import is_value_head, role_of
 
 _KEY = re.compile(
     r"(?:(?P<name>.*)[./])?(?P<kind>weight|bias)(?P<suffix>_(?:g|v|u|orig|mask)|\.original\d?)?", re.DOTALL
@@ -58,24 +55,36 @@ def load_head(source: Source, name: str, rnn: str | None = None) -> LinearHead:
     """The linear layer called `name`, with any `log_std`. It must be the whole head of the RNN `rnn`."""
     whole = read(source)
     contents = recording.weights(whole)
+    layer = choose_linear(contents, name)
+    try:
+        log_std = log_std_of(contents, layer, _was_seen_alone(whole, layer, rnn))
+    except Unusable as reason:
+        raise contents.error(f"{label(layer.name)} cannot be the head: {reason}. {_GIVE_THE_WHOLE}") from None
+    weight = value_of(contents, layer.weight).flatten(1)
+    bias = value_of(contents, layer.bias) if layer.bias else None
+    spread = (
+        None if log_std is None else contents.values(log_std).flatten().expand(layer.outputs).contiguous()
+    )
+    return LinearHead(layer.name, weight, bias, spread)
+
+
+def _was_seen_alone(whole: Contents, layer: Linear, rnn: str | None) -> bool:
+    """Whether a recording shows `layer` to be all of the RNN's head. Raises `Unusable` if it shows not."""
+    seen = {other: recording.layers(whole, other).get(layer.name) for other in recording.feeds(whole)}
+    is_alone = seen.get(rnn or "")
+    if is_alone is False:
+        raise Unusable("the recorded program has other operations between the RNN and its actions")
+    if rnn in seen and is_alone is None and (reads := [other for other in seen if seen[other]]):
+        raise Unusable(f"it reads the output of {label(reads[0])}")
+    return bool(is_alone)
+
+
+def choose_linear(contents: Contents, name: str) -> Linear:
+    """The linear layer that is called `name`, or else the only one whose name contains it."""
     layers = {layer.name: layer for layer in find_linears(contents)}
     if not layers:
         raise contents.error(f"it holds no linear layer, so there is no head called {name!r}.")
-    layer = layers[contents.choose("linear layer", layers, name)]
-    seen = {other: recording.layers(whole, other).get(layer.name) for other in recording.feeds(whole)}
-    try:
-        if seen.get(rnn or "") is False:
-            raise Unusable("the recorded program has other operations between the RNN and its actions")
-        if rnn in seen and seen[rnn] is None and (reads := [other for other in seen if seen[other]]):
-            raise Unusable(f"it reads the output of {label(reads[0])}")
-        log_std = log_std_of(contents, layer, was_seen=bool(seen.get(rnn or "")))
-    except Unusable as reason:
-        raise contents.error(f"{label(layer.name)} cannot be the head: {reason}. {_GIVE_THE_WHOLE}") from None
-    spread: Tensor | None = None
-    if log_std is not None:
-        spread = contents.values(log_std).flatten().expand(layer.outputs).contiguous()
-    weight = value_of(contents, layer.weight).flatten(1)
-    return LinearHead(layer.name, weight, value_of(contents, layer.bias) if layer.bias else None, spread)
+    return layers[contents.choose("linear layer", layers, name)]
 
 
 def find_linears(contents: Contents) -> list[Linear]:
@@ -190,15 +199,3 @@ def is_hidden(layer: Linear) -> bool:
 
 def describes_noise(key: str) -> bool:
     return _NOISE.fullmatch(key) is not None
-
-
-def is_part_of(whole: Contents, name: str, graph: HeadGraph) -> bool:
-    """Whether `name` is a linear layer within the recorded head `graph`."""
-    contents = recording.weights(whole)
-    layers = {layer.name: layer for layer in find_linears(contents)}
-    try:
-        layer = layers[contents.choose("linear layer", layers, name)]
-    except InputError:
-        return False
-    weight = value_of(contents, layer.weight)
-    return any(constant.equal(weight) for constant in graph.constants.values())

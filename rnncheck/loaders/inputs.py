@@ -1,4 +1,4 @@
-"""Reads what a network is fed: inputs, episode boundaries, states and padding."""
+"""The reader of what a network is fed: inputs, episode boundaries, states and padding."""
 
 import os
 import zipfile
@@ -36,8 +36,7 @@ def is_recording(source: object) -> bool:
 def input_width(source: Source) -> int:
     """The number of features in each step of the inputs."""
     contents = read(source)
-    feeds = recording.feeds(contents) if recording.is_recorded(contents) else {"": contents}
-    widths = {_width(feed) for feed in feeds.values()}
+    widths = {_width(feed) for feed in recording.feeds(contents).values()}
     if len(widths) != 1:
         raise contents.error("its RNNs have no one input size. Give it as --weights, with --module.")
     return widths.pop()
@@ -45,7 +44,7 @@ def input_width(source: Source) -> int:
 
 def _width(contents: Contents) -> int:
     # An LSTM's state has every name that the file could rightly hold, and no part of it is needed here.
-    key = roles_of(contents, [_ANY_VECTOR], LSTM.state_names, whole=False).inputs[0]
+    key = roles_of(contents, [_ANY_VECTOR], LSTM.state_names).inputs[0]
     return input_values(contents, key, _ANY_VECTOR).shape[2]
 
 
@@ -53,10 +52,7 @@ def load_feed(source: Source, network: Network, layout: str | None = None) -> La
     """The feed for `network` from a path, an array, a mapping of arrays or a recording."""
     if layout is not None and layout not in LAYOUTS:
         raise unknown_name("layout", layout, LAYOUTS)
-    return feed_of(read(source), network, layout)
-
-
-def feed_of(contents: Contents, network: Network, layout: str | None) -> LayerInputs:
+    contents = read(source)
     if recording.is_recorded(contents):
         if layout == "time-major":
             raise contents.error("a recording is always batch-first. Leave the layout option out.")

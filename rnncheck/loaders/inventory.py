@@ -9,7 +9,7 @@ from rnncheck.loaders.checkpoint import find_rnns, nothing_found
 from rnncheck.loaders.containers import read
 from rnncheck.loaders.contents import Contents, DiscoveredRNN, Unusable
 from rnncheck.loaders.head import Linear, find_linears, is_hidden, log_std_of
-from rnncheck.loaders.inputs import feed_of
+from rnncheck.loaders.inputs import load_feed
 from rnncheck.loaders.linear_inputs import linear_feeds, network_for
 from rnncheck.loaders.onnx.network import GraphNetwork
 from rnncheck.policy.heads import is_value_head
@@ -27,9 +27,8 @@ def inventory(path: str | os.PathLike[str]) -> dict[str, Any]:
     weights = recording.weights(contents)
     rnns = find_rnns(contents)
     if recording.is_recorded(contents):
-        rnns += [
-            DiscoveredRNN(name, network_for(feed, name)) for name, feed in linear_feeds(contents).items()
-        ]
+        for name, feed in linear_feeds(contents).items():
+            rnns.append(DiscoveredRNN(name, network_for(feed, name)))
     if not rnns:
         raise nothing_found(contents)
     networks = [rnn.network for rnn in rnns if rnn.network]
@@ -63,7 +62,7 @@ def _rnn(contents: Contents, rnn: DiscoveredRNN) -> dict[str, Any]:
     if not recording.is_recorded(contents):
         return entry
     try:
-        feed = feed_of(contents, network, None)
+        feed = load_feed(contents, network)
     except InputError as error:
         return entry | {"refused": contents.cause_of(error)}
     resets = 0 if feed.resets is None else int(feed.resets.sum())

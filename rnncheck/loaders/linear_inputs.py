@@ -1,13 +1,10 @@
 """Inputs files that define a whole linear layer. Their arrays' names and shapes say which cell it is."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 
 from rnncheck import catalog
-from rnncheck.cells.inputs import Tensors
 from rnncheck.cells.network import Network
-from rnncheck.cells.protocol import CellFactory, Recurrence
-from rnncheck.errors import InputError
+from rnncheck.cells.protocol import CellFactory
 from rnncheck.loaders import recording
 from rnncheck.loaders.contents import Contents, listing
 
@@ -26,10 +23,9 @@ def _keys(contents: Contents, factory: CellFactory) -> dict[str, str]:
 
 def linear_feeds(contents: Contents) -> dict[str, Contents]:
     """Each set of such inputs in a recording or a file, by its layer. The last array may be missing."""
-    feeds = recording.feeds(contents) if recording.is_recorded(contents) else {"": contents}
     return {
         name: feed
-        for name, feed in feeds.items()
+        for name, feed in recording.feeds(contents).items()
         if any(_keys(feed, factory).keys() >= set(factory.arrays[:-1]) for factory in _factories().values())
     }
 
@@ -70,7 +66,7 @@ def network_for(contents: Contents, name: str, cells: Sequence[str] | None = Non
     arrays = {array: contents.values(key) for array, key in keys.items()}
     if "chunk_size" in contents.tensors:
         arrays["chunk_size"] = contents.values("chunk_size")
-    with _naming(contents):
+    with contents.named_in_errors():
         layer = factory.from_arrays(arrays)
     if cells and layer.recurrence.name not in cells:
         held = listing(f"{array} {list(values.shape)}" for array, values in arrays.items())
@@ -79,18 +75,3 @@ def network_for(contents: Contents, name: str, cells: Sequence[str] | None = Non
             "Leave --cells out."
         )
     return Network((layer,), name=name)
-
-
-def check_gates(contents: Contents, recurrence: Recurrence, inputs: Tensors) -> None:
-    """Refuse gates and keys that were saved before their activation, or in another form."""
-    with _naming(contents):
-        recurrence.check_inputs(inputs)
-
-
-@contextmanager
-def _naming(contents: Contents) -> Iterator[None]:
-    """Add the file's name to what a cell says of its arrays."""
-    try:
-        yield
-    except InputError as error:
-        raise contents.error(str(error)) from None

@@ -27,7 +27,7 @@ PROGRAMS = "programs/"
 LAYERS = "layers/"
 HEADS = "heads/"
 
-_Read = TypeVar("_Read")
+_Value = TypeVar("_Value")
 
 
 class Recording:
@@ -47,11 +47,8 @@ class Recording:
 
     def programs(self) -> dict[str, Program]:
         """How the program ran each RNN, by its name."""
-        return {
-            key.removeprefix(PROGRAMS): Program.model_validate_json(saved.tobytes())
-            for key, saved in self._collect().items()
-            if key.startswith(PROGRAMS)
-        }
+        saved = _under(self._collect(), PROGRAMS)
+        return {name: Program.model_validate_json(text.tobytes()) for name, text in saved.items()}
 
     def with_programs(self, programs: dict[str, Program]) -> "Recording":
         arrays = dict(self._collect())
@@ -84,24 +81,23 @@ def is_recorded(contents: Contents) -> bool:
     return True
 
 
-def _under(contents: Contents, prefix: str, keep: Callable[[str], bool] = lambda _: True) -> Contents:
-    def cut(entries: dict) -> dict:
-        below = {key.removeprefix(prefix): value for key, value in entries.items() if key.startswith(prefix)}
-        return {key: value for key, value in below.items() if keep(key)}
-
-    return Contents(contents.origin, cut(contents.tensors), cut(contents.others))
+def _under(entries: dict[str, _Value], prefix: str) -> dict[str, _Value]:
+    """The entries whose keys start with `prefix`, by the rest of their keys."""
+    return {key.removeprefix(prefix): value for key, value in entries.items() if key.startswith(prefix)}
 
 
 def weights(contents: Contents) -> Contents:
     """A recording's state dict. Anything else is a checkpoint already."""
-    return _under(contents, WEIGHTS) if is_recorded(contents) else contents
+    if not is_recorded(contents):
+        return contents
+    return Contents(contents.origin, _under(contents.tensors, WEIGHTS), _under(contents.others, WEIGHTS))
 
 
 def _as_json(value: Any) -> np.ndarray:
     return np.frombuffer(json.dumps(value, separators=(",", ":")).encode(), np.uint8)
 
 
-def _from_json(contents: Contents, key: str, build: Callable[[Any], _Read]) -> _Read | None:
+def _from_json(contents: Contents, key: str, build: Callable[[Any], _Value]) -> _Value | None:
     """What `build` makes of the JSON under `key`, if this is a recording that has it."""
     if not is_recorded(contents) or key not in contents.tensors:
         return None
@@ -142,10 +138,10 @@ def head_arrays(name: str, graph: HeadGraph | None, layers: dict[str, bool]) -> 
 
 def head(contents: Contents, name: str) -> HeadGraph | None:
     """What the program computed between the RNN called `name` and its distribution over actions."""
-    own = _under(contents, f"{HEADS}{name}/").tensors
+    own = _under(contents.tensors, f"{HEADS}{name}/")
 
     def numbered(kind: str) -> dict[int, torch.Tensor]:
-        return {int(key.removeprefix(kind)): value for key, value in own.items() if key.startswith(kind)}
+        return {int(number): value for number, value in _under(own, kind).items()}
 
     def build(saved: Any) -> HeadGraph:
         shape, nodes, actions = saved
@@ -176,6 +172,15 @@ def name_for(contents: Contents, name: str) -> str:
 
 
 def feeds(contents: Contents) -> dict[str, Contents]:
-    """The arrays of an inputs file, for each recorded RNN."""
-    names = dict.fromkeys(key.rpartition("/")[0] for key in _under(contents, FEEDS).tensors)
-    return {name: _under(contents, f"{FEEDS}{name}/", lambda key: "/" not in key) for name in names}
+    """The arrays of an inputs file for each recorded RNN, by its name. Anything else is one such file."""
+    if not is_recorded(contents):
+        return {"": contents}
+
+    def of(name: str, entries: dict[str, _Value]) -> dict[str, _Value]:
+        return {key: value for key, value in _under(entries, f"{FEEDS}{name}/").items() if "/" not in key}
+
+    names = dict.fromkeys(key.rpartition("/")[0] for key in _under(contents.tensors, FEEDS))
+    return {
+        name: Contents(contents.origin, of(name, contents.tensors), of(name, contents.others))
+        for name in names
+    }

@@ -14,7 +14,6 @@ from rnncheck.cells.network import Network
 from rnncheck.cells.protocol import Part
 from rnncheck.errors import InputError
 from rnncheck.loaders.contents import IRREGULAR_LIST, Contents, listing, shape
-from rnncheck.loaders.linear_inputs import check_gates
 
 _SOLE_INPUT = ("inputs", "input", "x")
 _MARKS = {
@@ -48,7 +47,7 @@ _Role = tuple[str, int]
 
 @dataclass(frozen=True)
 class Roles:
-    """The keys of the entries. `initial` and `stored` have one for each part of the state, or none."""
+    """The keys of the entries. `initial` and `stored` have those of the state's parts, in order."""
 
     inputs: list[str]
     initial: list[str]
@@ -67,6 +66,10 @@ def _initial_names(part: str) -> list[str]:
 
 def _stored_names(part: str) -> list[str]:
     return [f"stored_{part}", f"recurrent_state_{part}"]
+
+
+def _usual_initial(part: str) -> str:
+    return f"{part}0" if len(part) == 1 else f"initial_{part}"
 
 
 def _roles_by_name(inputs: Sequence[str], state: Sequence[str]) -> dict[str, _Role]:
@@ -90,10 +93,10 @@ def has_a_role(key: str) -> bool:
     return key.lower() in _roles_by_name(["x"], _TORCH_STATE)
 
 
-def roles_of(contents: Contents, inputs: Sequence[Part], state: Sequence[str], whole: bool = True) -> Roles:
+def roles_of(contents: Contents, inputs: Sequence[Part], state: Sequence[str]) -> Roles:
     """The entries' roles for a recurrence with these inputs and state parts.
 
-    With `whole`, a state must have all its parts. Other entries, such as rewards, are skipped if safe.
+    Other entries, such as rewards, are skipped if that is safe.
     """
     known = _roles_by_name([part.name for part in inputs], state)
     found: dict[_Role, list[str]] = defaultdict(list)
@@ -125,18 +128,10 @@ def roles_of(contents: Contents, inputs: Sequence[Part], state: Sequence[str], w
     for (kind, _), keys in found.items():
         if len(keys) > 1 and kind not in ("starts", "ends"):
             raise contents.error(f"{listing(keys)} mean the same thing. Keep one.")
-
-    def whole_state(kind: str, names: list[str]) -> list[str]:
-        keys = [key for index in range(len(state)) for key in found[kind, index]]
-        if whole and 0 < len(keys) < len(state):
-            needed = f"both {names[0]} and {names[1]}" if len(state) == 2 else f"all of {listing(names)}"
-            raise contents.error(f"it holds {listing(keys)} alone, but the cell needs {needed}.")
-        return keys
-
     return Roles(
         inputs=[found["inputs", index][0] for index in range(len(inputs))],
-        initial=whole_state("initial", [_usual_initial(part) for part in state]),
-        stored=whole_state("stored", [_stored_names(part)[0] for part in state]),
+        initial=[key for index in range(len(state)) for key in found["initial", index]],
+        stored=[key for index in range(len(state)) for key in found["stored", index]],
         skipped=unknown,
         **{kind: found[kind, 0] for kind in _MARKS},
     )
@@ -154,10 +149,6 @@ def _looks_like_flags(key: str, tensor: Tensor) -> bool:
     if _MARKS_EPISODES.search(key):
         return has_zeros_too or not is_uniform
     return has_zeros_too and is_uniform
-
-
-def _usual_initial(part: str) -> str:
-    return f"{part}0" if len(part) == 1 else f"initial_{part}"
 
 
 def _unnamed_input(contents: Contents, unknown: list[str], part: Part) -> str:
@@ -250,7 +241,10 @@ class FeedReader:
     def __init__(self, contents: Contents, network: Network, layout: str | None) -> None:
         self.contents, self.network, self.layout = contents, network, layout
         recurrence = network.recurrence
-        self.roles = roles_of(contents, recurrence.inputs, [part.name for part in recurrence.state])
+        state = [part.name for part in recurrence.state]
+        self.roles = roles_of(contents, recurrence.inputs, state)
+        self.refuse_partial_state(self.roles.initial, [_usual_initial(part) for part in state])
+        self.refuse_partial_state(self.roles.stored, [_stored_names(part)[0] for part in state])
         self.first = self.first_input(self.roles.inputs[0], recurrence.inputs[0])
         """The first input as it is in the file. Every other array must agree with it."""
         self.batch, self.steps = shape(self.first)[:2][:: -1 if layout == "time-major" else 1]
@@ -265,7 +259,8 @@ class FeedReader:
         inputs = {first.name: self.batch_first(self.first)}
         for key, part in zip(self.roles.inputs[1:], others, strict=True):
             inputs[part.name] = self.per_step(key, list(part.shape), dtype=part.dtype)
-        check_gates(self.contents, self.network.recurrence, inputs)
+        with self.contents.named_in_errors():  # Gates and keys may have been saved before their activation.
+            self.network.recurrence.check_inputs(inputs)
         feed = self.with_states(inputs)
         for key in self.roles.valid:
             valid = self.flags(key)
@@ -285,6 +280,11 @@ class FeedReader:
         if not self.roles.valid:
             self.refuse_unnamed_lengths()
         return replace(feed, lengths=implied_lengths(feed, self.network.bidirectional))
+
+    def refuse_partial_state(self, keys: list[str], names: list[str]) -> None:
+        if 0 < len(keys) < len(names):
+            needed = f"both {names[0]} and {names[1]}" if len(names) == 2 else f"all of {listing(names)}"
+            raise self.contents.error(f"it holds {listing(keys)} alone, but the cell needs {needed}.")
 
     def with_states(self, inputs: Tensors) -> LayerInputs:
         if self.is_stored_by_reset():

@@ -167,11 +167,10 @@ def _without_the_callers_numpy() -> Iterator[None]:
     def home(entry: Any) -> str:
         return entry[1] if isinstance(entry, tuple) else entry.__module__
 
+    others = [entry for entry in allowed if not home(entry).startswith("numpy")]
     torch.serialization.clear_safe_globals()
     try:
-        torch.serialization.add_safe_globals(
-            [entry for entry in allowed if not home(entry).startswith("numpy")]
-        )
+        torch.serialization.add_safe_globals(others)
         yield
     finally:
         torch.serialization.add_safe_globals(allowed)
@@ -185,7 +184,7 @@ def read_pickle(origin: str, file: IO[bytes], *, zipped: bool) -> object:
             if calls := sorted(filter(_CODE.match, names)):
                 raise _refusal(origin, f"a call to {calls[0]}")
             file.seek(0)
-            stand_ins = [(_stand_in(origin, name), name) for name in names | _USUAL]
+            stand_ins: list[Any] = [(_stand_in(origin, name), name) for name in names | _USUAL]
             with torch.serialization.safe_globals(stand_ins):
                 tree = torch.load(file, map_location="cpu", weights_only=True, mmap=False)
         except pickle.UnpicklingError as error:
@@ -246,10 +245,8 @@ def _frozen_calls(code: str) -> Iterator[tuple[Gates, tuple[str, ...], int, int]
         elif match := _CELL_CALL.search(line) or _MODULE_CALL.search(line):
             numbers = re.findall(r"CONSTANTS\.c(\d+)", lists.get(match["weights"], match["weights"]))
             options = match.groupdict()
-            depth, directions = (
-                int(options.get("depth", 1)),
-                2 if options.get("bidirectional") == "True" else 1,
-            )
+            depth = int(options.get("depth", 1))
+            directions = 2 if options.get("bidirectional") == "True" else 1
             if numbers:
                 yield BY_TORCH_MODE[match["kind"].upper()], tuple(numbers), depth, directions
 
