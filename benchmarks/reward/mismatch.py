@@ -12,7 +12,7 @@ from benchmarks.reward.cells import State
 from benchmarks.reward.layer import Weights
 from benchmarks.reward.rollouts import Batch
 from benchmarks.reward.tasks import Task
-from rnncheck.policy.bias import bias_variance, jitters, spread_of
+from rnncheck.policy.bias import bias_variance, jitters
 
 Layer = Callable[[Weights, Tensor, State, Tensor], Tensor]
 """From the weights, x, the state and `keep`, to the outputs."""
@@ -74,4 +74,5 @@ def bias_spread(task: Task, subjects: Subjects, train: Layer, collect: Layer, bi
         (policy(task, subjects, collect, *given), policy(task, subjects, train, *given))
         for given in zip(weights, inputs, strict=True)
     )
-    return spread_of(variance.view(len(subjects.x), -1)).cpu()
+    mean = variance.view(len(subjects.x), -1).mean(1)  # Noise can leave it just below zero.
+    return torch.where(mean.isfinite(), mean.clamp(min=0).sqrt(), torch.nan).cpu()

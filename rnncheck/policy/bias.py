@@ -48,12 +48,6 @@ def bias_variance(runs: Iterable[tuple[Distribution, Distribution]]) -> Tensor:
     return between_pairs.sum(-1) / (PAIRS * (PAIRS - 1))
 
 
-def spread_of(variance: Tensor) -> Tensor:
-    """The root of the mean over the last axis. Noise can leave that mean just below zero."""
-    mean = variance.mean(-1)
-    return torch.where(mean.isfinite(), mean.clamp(min=0).sqrt(), math.nan)
-
-
 def mirrored(
     values: Tensor, bits: int | Tensor, draws: torch.Generator, *, keep_exact: bool
 ) -> tuple[Tensor, Tensor]:

@@ -7,7 +7,7 @@ from torch.distributions import Categorical, Independent, Laplace, Normal
 
 from rnncheck.formats.modes import BF16, TF32
 from rnncheck.formats.rounding import round_to
-from rnncheck.policy.bias import bias_variance, jitters, mirrored, spread_of
+from rnncheck.policy.bias import bias_variance, jitters, mirrored
 
 HEADS = {
     "categorical": lambda out: Categorical(logits=out),
@@ -48,7 +48,7 @@ def bias_spread(train, collect, weights, inputs, bits=BF16.bits):
     draws = torch.Generator().manual_seed(0)
     jittered = jitters(weights, bits, draws, keep_exact=False), jitters(inputs, bits, draws, keep_exact=True)
     runs = ((collect(*given), train(*given)) for given in zip(*jittered, strict=True))
-    return float(spread_of(bias_variance(runs)))
+    return float(bias_variance(runs).mean().clamp(min=0).sqrt())
 
 
 def sampled_ratio_spread(train, collect, given):
