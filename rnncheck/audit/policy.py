@@ -141,9 +141,8 @@ def _jittered_networks(network: Network, bits: int, draws: torch.Generator) -> I
 
 def _jittered_feeds(feed: LayerInputs, bits: int, draws: torch.Generator) -> Iterator[LayerInputs]:
     groups = tuple(feed.inputs.values()), feed.state, feed.stored.states if feed.stored else ()
-    for inputs, state, stored in zip(
-        *(jitters(g, bits, draws, keep_exact=True) for g in groups), strict=True
-    ):
+    jittered = [jitters(group, bits, draws, keep_exact=True) for group in groups]
+    for inputs, state, stored in zip(*jittered, strict=True):
         yield replace(
             feed,
             inputs=dict(zip(feed.inputs, inputs, strict=True)),
@@ -173,12 +172,13 @@ def _collected(finished: RowContext, bits: int) -> Iterable[list[Distribution]]:
     """The collector's policies. They are kept for all the rows, unless the rollout is too long."""
     case = finished.case
     policies = _policies(case, partial(case.collector.run, device=finished.box.request.device), bits)
-    return (
-        policies if case.streamed else finished.check_inputs.keep((_collected, bits), lambda: list(policies))
-    )
+    if case.streamed:
+        return policies
+    return finished.check_inputs.keep((_collected, bits), lambda: list(policies))
 
 
 def bias_figures(finished: RowContext) -> PolicyFigures | None:
+    """A row's `bias_spread`, if it has a policy with actions."""
     row = finished.row
     if row.policy_kl is None:
         return None
@@ -192,8 +192,7 @@ def bias_figures(finished: RowContext) -> PolicyFigures | None:
         variance = bias_variance(zip(old, new, strict=True))
         total, steps = total + float(variance.sum()), steps + len(variance)
     if not math.isfinite(total):
-        return PolicyFigures(
-            reasons={"bias_spread": "the policy is not finite once its weights are jittered"}
-        )
+        reason = "the policy is not finite once its weights are jittered"
+        return PolicyFigures(reasons={"bias_spread": reason})
     # This is a mean over jitters. The weights at hand may happen to round better than that.
     return PolicyFigures(bias_spread=min(math.sqrt(max(total / steps, 0.0)), whole))

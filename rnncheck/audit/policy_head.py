@@ -9,14 +9,13 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.distributions import Bernoulli, Categorical, Distribution, Normal, kl_divergence
-from torch.nn.functional import pad
 
 from rnncheck import catalog
-from rnncheck.cells.custom.cell import DISCRETE, IMPOSSIBLE, CustomCell, family_of, output_values, unwrapped
+from rnncheck.cells.custom.cell import DISCRETE, CustomCell, family_of, output_values, unwrapped
 from rnncheck.cells.network import LinearHead, Network
 from rnncheck.errors import InputError, summary
 from rnncheck.formats.flags import pinned
-from rnncheck.policy.heads import HeadGraph, is_value_head
+from rnncheck.policy.heads import HeadGraph, is_value_head, joined_logits
 from rnncheck.schema.figures import PolicyPart
 
 OUTPUT = "output"
@@ -51,7 +50,7 @@ def valid_steps(y: Tensor, valid: Tensor | None) -> Tensor:
 
 
 def _in_float64(found: Tensor | Distribution) -> Distribution:
-    # The divergences are near 1e-8, and fp32 would leave only noise of them.
+    """Logits or a distribution in float64. The divergences are near 1e-8, of which fp32 leaves only noise."""
     if isinstance(found, Distribution):
         found = unwrapped(found)
     if isinstance(found, Normal):
@@ -139,10 +138,7 @@ def _joint(choices: list[_Output], y: Tensor) -> Distribution:
     """Several discrete actions as one Categorical of [N, actions, the most options that any has]."""
     each: list[Any] = [choice.distribution(y) for choice in choices]
     logits = [one.logits.reshape(len(y), -1, one.logits.shape[-1]) for one in each]
-    most = max(part.shape[-1] for part in logits)
-    return _in_float64(
-        torch.cat([pad(part, (0, most - part.shape[-1]), value=IMPOSSIBLE) for part in logits], 1)
-    )
+    return _in_float64(joined_logits(logits))
 
 
 def _leaves(output: Any) -> list[Tensor | Distribution]:

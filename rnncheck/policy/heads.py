@@ -119,6 +119,12 @@ def _decoded(argument: Any, values: dict[int, Tensor]) -> Any:
     return argument
 
 
+def joined_logits(parts: list[Tensor]) -> Tensor:
+    """Several choices' logits, each [N, choices, options], padded with impossible options and joined."""
+    most = max(part.shape[-1] for part in parts)
+    return torch.cat([pad(part, (0, most - part.shape[-1]), value=_LOWEST_LOGIT) for part in parts], 1)
+
+
 def _widened(value: Tensor, device: torch.device) -> Tensor:
     return value.to(device, torch.float64 if value.is_floating_point() else value.dtype)
 
@@ -183,9 +189,9 @@ class HeadGraph:
             return None
         rows = tops[calls, None] + torch.arange(self.batch)
         found = self.parameters(y[rows, steps[calls, None] - start], calls)
-        return self._joint(found, rows.numel())
+        return self.joint(found, rows.numel())
 
-    def _joint(self, found: Iterable[Tensor], steps: int) -> Distribution:
+    def joint(self, found: Iterable[Tensor], steps: int) -> Distribution:
         """One distribution of [steps, independent parts] for all the actions."""
         family, tensors = self.actions[0].family, iter(found)
         kind, columns = getattr(torch.distributions, family), dict[str, list[Tensor]]()
@@ -200,7 +206,6 @@ class HeadGraph:
             kind = torch.distributions.Categorical
             columns["logits"] = [pad(part[..., None], (1, 0)) for part in columns["logits"]]
         if "logits" in columns:
-            most = max(part.shape[-1] for part in columns["logits"])
-            parts = (part.clamp(_LOWEST_LOGIT, -_LOWEST_LOGIT) for part in columns["logits"])
-            columns["logits"] = [pad(part, (0, most - part.shape[-1]), value=_LOWEST_LOGIT) for part in parts]
+            finite = [part.clamp(_LOWEST_LOGIT, -_LOWEST_LOGIT) for part in columns["logits"]]
+            return kind(logits=joined_logits(finite), validate_args=False)
         return kind(**{name: torch.cat(parts, 1) for name, parts in columns.items()}, validate_args=False)

@@ -20,7 +20,7 @@ from rnncheck.loaders.live import Recurrent
 from rnncheck.loaders.recording import Recording
 from rnncheck.program import launch
 from rnncheck.recorder.calls import Call, NotRecorded, Returned
-from rnncheck.recorder.hooks import Recorder
+from rnncheck.recorder.hooks import Owner, Recorder
 from rnncheck.recorder.replay import without_recomputation
 from rnncheck.recorder.track import CHANGED, Track, call_site, program_stack
 from rnncheck.text import count
@@ -63,6 +63,8 @@ def _optimizers() -> list[Any]:
 
 
 class Watcher(Recorder):
+    """A recorder that finds its RNNs as they are called, and keeps one round of collection and training."""
+
     from_run = True
 
     def __init__(
@@ -83,9 +85,7 @@ class Watcher(Recorder):
 
     def restart(self) -> None:
         self.tracer.close()
-        self.tracks, self.linear_layers = {}, {}
-        self.owners: dict[int, tuple[str, torch.nn.Module, Recurrent]] = {}
-        """By each RNN's id, the name and the module that hold it, and the RNN, which keeps that id taken."""
+        self.tracks, self.owners, self.linear_layers = {}, {}, {}
         self.began, self.restarts = self.updates, 0
         self.is_on = self.sites is None or self.updates >= self.after
         self.is_waiting = bool(self.sites)
@@ -100,9 +100,6 @@ class Watcher(Recorder):
     def room(self) -> int:
         return MAX_BYTES
 
-    def owner(self, track: Track, rnn: Recurrent) -> tuple[str, torch.nn.Module]:
-        return self.owners[id(rnn)][:2]
-
     def track(self, rnn: Any) -> Track | None:
         if self.is_worker and self.rnn_process != os.getpid():
             self.write(launch.ELSEWHERE)
@@ -114,16 +111,13 @@ class Watcher(Recorder):
                 prefix, model, path = _find_owner(rnn)
                 while join(prefix, path).rstrip(".") in (track.name for track in self.tracks.values()):
                     prefix += "_"
-                self.owners[id(rnn)] = prefix, model, rnn
+                self.owners[rnn] = Owner(prefix, model)
                 self.tracks[id(rnn)] = Track(join(prefix, path).rstrip("."), rnn)
         return self.tracks.get(id(rnn))
 
     def keep(self, track: Track, rnn: Recurrent, call: Call, returned: Returned) -> None:
-        if (
-            self.is_waiting
-            and call_site() not in (self.sites or ())
-            and self.updates < self.after + _PATIENCE
-        ):
+        is_elsewhere = self.is_waiting and call_site() not in (self.sites or ())
+        if is_elsewhere and self.updates < self.after + _PATIENCE:
             return
         self.is_waiting = False
         is_collecting = call.x.shape[1] == 1 and not torch.is_grad_enabled()
@@ -162,10 +156,8 @@ class Watcher(Recorder):
                 elif tracks and all(track.refused for track in tracks):
                     self.finish()
                 elif not self.rnn_process and self.updates > self.after + _PATIENCE:
-                    hint = (
-                        f" If it starts to later than {count(_PATIENCE, 'optimiser step')} in, give --after."
-                    )
-                    self.refuse(launch.NO_RNN + hint)
+                    late = count(_PATIENCE, "optimiser step")
+                    self.refuse(f"{launch.NO_RNN} If it starts to later than {late} in, give --after.")
                 elif self.updates == self.after:
                     self.restart()
 
@@ -174,9 +166,9 @@ class Watcher(Recorder):
         self.was_updated = True
         waiting = {
             id(weight)
-            for key, track in self.tracks.items()
-            if track.phases.collection() and not track.phases.training()
-            for weight in self.owners[key][2].parameters()
+            for rnn in self.owners
+            if (phases := self.tracks[id(rnn)].phases).collection() and not phases.training()
+            for weight in rnn.parameters()
             if weight.requires_grad
         }
         others = (each for each in _optimizers() if each is not stepping) if waiting else ()

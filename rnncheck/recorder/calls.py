@@ -40,6 +40,11 @@ class Call:
     y: np.ndarray | None = None
     """[B, T, H]: the outputs."""
 
+    @property
+    def start(self) -> np.ndarray:
+        """One state for each row, before its first step."""
+        return self.entries[self.begins.nonzero()[1] == 0]
+
     def first(self, steps: int) -> "Call":
         """The first steps alone, of a call that runs in one direction."""
         kept = self.begins.nonzero()[1] < steps
@@ -81,7 +86,8 @@ def _rows(rnn: Recurrent, state: Any) -> np.ndarray:
     return np.concatenate(parts, -1).swapaxes(0, 1)
 
 
-def _whole_rows(x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def whole_rows(x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """A call's `begins` and `lengths`, if each row is one episode with no padding."""
     begins = np.zeros(x.shape[:2], bool)
     begins[:, 0] = True
     return begins, np.full(len(x), x.shape[1])
@@ -109,11 +115,11 @@ def module_call(rnn: Recurrent, args: tuple, kwargs: dict[str, Any], output: Any
             padded, sizes = pad_packed_sequence(sequence, batch_first=True)
             x, y = array(padded), array(pad_packed_sequence(outputs, batch_first=True)[0])
         returned = Returned(outputs.data, state)
-        begins, lengths = _whole_rows(x)[0], sizes.numpy()
+        begins, lengths = whole_rows(x)[0], sizes.numpy()
     else:
         x, y = batch_first(array(sequence)), batch_first(array(outputs))
         returned = Returned(outputs, state, time_major=not cell and not rnn.batch_first)
-        begins, lengths = _whole_rows(x)
+        begins, lengths = whole_rows(x)
     if not x.size:
         raise NotRecorded("their batch is empty")
     final = _rows(rnn, state)
@@ -148,7 +154,7 @@ def torchrl_call(module: Any, rnn: torch.nn.RNNBase, data: Any) -> Call:
     steps = data.shape[-1] if module.recurrent_mode else 1
     x = array(data.get(module.in_keys[0])).reshape(-1, steps, rnn.input_size)
     is_init = array(data.get("is_init")).reshape(-1, steps) != 0
-    begins, lengths = _whole_rows(x)
+    begins, lengths = whole_rows(x)
     begins |= is_init
 
     def stored(key: Any, width: int) -> np.ndarray:
@@ -165,16 +171,13 @@ def torchrl_call(module: Any, rnn: torch.nn.RNNBase, data: Any) -> Call:
 
 
 def torchrl_finished(module: Any, rnn: torch.nn.RNNBase, call: Call, data: Any) -> tuple[Call, Returned]:
+    """The same call once it has ended, with its outputs and its final state."""
+    # `out_keys` shrinks under `select_out_keys`, while `out_keys_source` stays whole.
+    outputs, *states = map(data.get, module.out_keys_source[: 3 if rnn.mode == "LSTM" else 2])
     shape = (*call.begins.shape, _depth(rnn), -1)
-    parts = [array(data.get(key).detach().reshape(shape)[:, -1]) for key in _state_outputs(module, rnn)]
-    outputs = data.get(module.out_keys_source[0])
+    parts = [array(part.detach().reshape(shape)[:, -1]) for part in states]
     y = array(outputs).reshape(*call.begins.shape, -1)
     return replace(call, final=np.concatenate(parts, -1), y=y), Returned(outputs, torchrl=module)
-
-
-def _state_outputs(module: Any, rnn: torch.nn.RNNBase) -> list[Any]:
-    # `out_keys` shrinks under `select_out_keys`, while `out_keys_source` stays whole.
-    return module.out_keys_source[1 : 3 if rnn.mode == "LSTM" else 2]
 
 
 _OPEN_CHAINS = 64
@@ -272,10 +275,10 @@ class CallJoiner:
 
     def _continuation(self, group: _Group, call: Call) -> tuple[int | None, np.ndarray]:
         """The open chain that the call carries on, and the rows in which it does."""
-        starts = call.entries[call.begins.nonzero()[1] == 0]
-        carried = starts.any((1, 2))
+        start = call.start
+        carried = start.any((1, 2))
         for place, (_, final) in enumerate(group.open if carried.any() else ()):
-            continued = carried & (starts == final).all((1, 2))
+            continued = carried & (start == final).all((1, 2))
             if continued.any():
                 return place, continued
         return None, np.zeros_like(carried)

@@ -1,10 +1,11 @@
-"""Records what a model's RNNs are fed, through forward hooks that only look."""
+"""`capture`, and the recorder of what a model's RNNs are fed, whose forward hooks only look."""
 
 import threading
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
+from unittest.mock import patch
 
 import numpy as np
 import torch
@@ -16,7 +17,8 @@ from rnncheck.loaders.contents import join, label
 from rnncheck.loaders.live import Recurrent
 from rnncheck.loaders.recording import WEIGHTS, Recording
 from rnncheck.recorder import calls, scans
-from rnncheck.recorder.calls import Call, CallJoiner, NotRecorded, Returned
+from rnncheck.recorder.calls import Call, NotRecorded, Returned
+from rnncheck.recorder.scans import Scan
 from rnncheck.recorder.tracing import Trace, Tracer
 from rnncheck.recorder.track import CHANGED, FULL, Track, checksum, linear_layers, rnn_weights, setting_of
 
@@ -73,6 +75,13 @@ class _Hook:
         return getattr, ((), "__init__")
 
 
+class Owner(NamedTuple):
+    """The model that holds an RNN, and the name that this model has in the recording."""
+
+    name: str
+    model: torch.nn.Module
+
+
 class Recorder:
     """The tracks of a model's RNNs, and the hooks that fill them."""
 
@@ -81,12 +90,12 @@ class Recorder:
     def __init__(self, max_bytes: int) -> None:
         self.max_bytes, self.usable = max_bytes, 1
         """`usable` RNNs share `max_bytes`."""
-        self.model: torch.nn.Module | None = None
         self.is_on = True
         self.lock = threading.RLock()
         self.tracer = Tracer()
         self.tracks: dict[int, Track] = {}
         """By the id of the module. Modules that collect and train with the same weights share a track."""
+        self.owners: dict[torch.nn.Module, Owner] = {}
         self.linear_layers: dict[str, np.ndarray] = {}
         self.wrapped: dict[tuple[int, int], Call | None] = {}
         """By thread and RNN, the TorchRL call that is under way. The RNN's own calls are then not taken."""
@@ -95,10 +104,9 @@ class Recorder:
         self.finished: dict[str, np.ndarray] = {}
 
     def attach(self, model: torch.nn.Module, hooks: ExitStack) -> None:
-        self.model = model
         for name, layer in model.named_modules():
             if isinstance(layer, Recurrent) or scans.home_of(layer):
-                self.tracks[id(layer)] = Track(name, layer)
+                self.tracks[id(layer)], self.owners[layer] = Track(name, layer), Owner("", model)
         self.usable = sum(track.refused is None for track in self.tracks.values())
         if not self.usable:
             reasons = "".join(f" {label(track.name)}: {track.refused}." for track in self.tracks.values())
@@ -120,15 +128,16 @@ class Recorder:
                 hooks.enter_context(module.register_forward_pre_hook(before, with_kwargs=True))
                 hooks.enter_context(module.register_forward_hook(_Hook(self.after_linear), always_call=True))
         for home in filter(None, set(map(scans.home_of, model.modules()))):
-            hooks.enter_context(scans.watched(home, torch.compiler.disable(self.watch_scan)))
+            for name in scans.FUNCTIONS.keys() & vars(home).keys():
+                hooks.enter_context(patch.object(home, name, self.watched(name, getattr(home, name))))
 
     def stop(self) -> None:
         with self.lock:
             self.tracer.close()
-            self.model, self.is_on = None, False
+            self.owners, self.is_on = {}, False
 
     def track(self, rnn: torch.nn.Module) -> Track | None:
-        """None for a replica that shares the hooks, and for compiled code that calls them after the end."""
+        """The RNN's track. A replica that shares the hooks has none, nor has any RNN after the end."""
         return self.tracks.get(id(rnn)) if self.is_on else None
 
     def distinct_tracks(self) -> list[Track]:
@@ -160,16 +169,27 @@ class Recorder:
     def after_linear(self, *_: Any) -> None:
         self.running.pop(threading.get_ident(), None)
 
-    def watch_scan(self, read: Callable[[scans.LayerCall], scans.Scan]) -> Callable[[Any], None]:
+    def watched(self, name: str, original: Callable[..., Any]) -> Callable[..., Any]:
+        """One of transformers' functions, with its calls shown to this recorder."""
+        before, after = torch.compiler.disable(self.before_scan), torch.compiler.disable(self.after_scan)
+
+        def function(*args: Any, **kwargs: Any) -> Any:
+            track, scan = before(name, args, kwargs)
+            result = original(*args, **kwargs)
+            after(track, scan, result)
+            return result
+
+        return function
+
+    def before_scan(self, name: str, args: tuple, kwargs: dict[str, Any]) -> tuple[Track | None, Scan | None]:
         around = self.running.get(threading.get_ident())
-        track = around and self.track(around.layer)
-        scan = self.attempt(track, lambda: read(around)) if around and track else None
+        if around is None or (track := self.track(around.layer)) is None:
+            return None, None
+        return track, self.attempt(track, lambda: Scan.starting(name, args, kwargs, around))
 
-        def finish(result: Any) -> None:
-            if track and scan:
-                self.attempt(track, lambda: self.keep_scan(track, scan, scan.finished(result)))
-
-        return torch.compiler.disable(finish)
+    def after_scan(self, track: Track | None, scan: Scan | None, result: Any) -> None:
+        if track and scan:
+            self.attempt(track, lambda: track.add_scan(scan, scan.finished(result), self.room()))
 
     def attempt(self, track: Track, work: Callable[[], _Result]) -> _Result | None:
         """`work`'s result. Whatever goes wrong costs the recording a call, and the user's run nothing."""
@@ -195,12 +215,8 @@ class Recorder:
         """The bytes that each RNN may take."""
         return (self.max_bytes - 8 - sum(w.nbytes for w in self.linear_layers.values())) // self.usable
 
-    def owner(self, track: Track, rnn: Recurrent) -> tuple[str, torch.nn.Module]:
-        """The model that holds an RNN, and the name that it has in the recording."""
-        return "", rnn if self.model is None else self.model
-
     def begin(self, track: Track, rnn: Recurrent, weights: dict[str, Tensor]) -> None:
-        prefix, model = self.owner(track, rnn)
+        prefix, model = self.owners[rnn]
         if self.from_run or not self.linear_layers:
             layers = linear_layers(model, self.max_bytes // 4)
             self.linear_layers |= {join(prefix, name): weight for name, weight in layers.items()}
@@ -235,16 +251,6 @@ class Recorder:
                 self.tracer.follow(track.heads)
                 return other
         return track
-
-    def keep_scan(self, track: Track, scan: scans.Scan, call: Call) -> None:
-        if track.joiner is None:
-            widths = {part.name: part.size for part in scan.recurrence.state}
-            track.joiner = CallJoiner(widths, False, self.room(), by_reset=True)
-            track.linear, track.weights = scan.recurrence, scan.constants
-        elif not all(np.array_equal(track.weights[name], now) for name, now in scan.constants.items()):
-            raise NotRecorded(CHANGED)
-        if not track.joiner.add(call):
-            raise NotRecorded(FULL)
 
     def notes(self) -> list[str]:
         return [note for track in self.distinct_tracks() for note in track.notes()]

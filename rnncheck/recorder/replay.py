@@ -58,7 +58,7 @@ class Logged:
     """For each episode that `begins`, a few fixed projections of its first state."""
     carried: np.ndarray
     """Bool [B]: the rows that start from the previous call's final state."""
-    site: int = 0
+    site: int
     """Which lines of the program led to the call."""
     used: Tensor | None = None
     """Bool [B, T], once a backward pass has come through: the outputs that the loss depends on."""
@@ -269,17 +269,15 @@ class _Comparison:
         other_predecessor = _distances(collected.x[comes_after], collected.x[came_after], collected.x) > _FP32
         restarts = collected.starts[match] & (came_after >= 0) & ~other_predecessor
         missed_reset = continues & (collected.from_zero[match] | restarts)
-        disordered = (
-            continues & ~missed_reset & known[trained.previous] & (other_predecessor | (came_after < 0))
-        )
+        is_misplaced = known[trained.previous] & (other_predecessor | (came_after < 0))
+        disordered = continues & ~missed_reset & is_misplaced
         other_state = differs & trained.starts & (self.state_gap > _OTHER_STATE)
         faulty = np.flatnonzero(missed_reset | disordered | other_state)
         if len(faulty) <= at_least:
             return None
         if disordered.sum() > 0.25 * (trained.used & ~trained.starts).sum():
-            moves = np.column_stack(
-                [each[match] - each[comes_after] for each in (collected.time, collected.row)]
-            )
+            places = np.column_stack([collected.time, collected.row])
+            moves = places[match] - places[comes_after]
             _, counts = np.unique(moves[disordered], axis=0, return_counts=True)
             first = int(disordered.argmax())
             came = f"row {collected.row[comes_after[first]]}, step {collected.time[comes_after[first]]}"
@@ -328,6 +326,18 @@ class _Comparison:
             )
         return self.result("different", self.trained.used, cause=cause, text=text, step=time, row=row)
 
+    def changed_inputs(self, changed: np.ndarray, were_matched: bool) -> Replay:
+        used = self.trained.used
+        size = f", by {number(float(np.median(self.input_gap[changed])))}" if were_matched else ""
+        text = (
+            f"The RNN's inputs changed in {percent(changed.sum() / used.sum())} of the steps{size}, as under "
+            "a running normaliser, dropout or augmentation."
+        )
+        if were_matched:
+            return self.result("different", used, cause="inputs", text=text)
+        text += " Steps could not be matched, so the states and the resets were not checked."
+        return self.result("different", used, cause="inputs", text=text, gap=None)
+
     def result(self, result: str, among: np.ndarray, **details: object) -> Replay:
         gap = float(np.sqrt(np.square(self.gap[among]).mean())) if among.any() else None
         return Replay.model_validate({"result": result, "steps": int(among.sum()), "gap": gap, **details})
@@ -345,9 +355,8 @@ class _Comparison:
                 index[top : top + head.batch, step] = first + np.arange(head.batch)
             first += len(call.x)
         old, new = (head.distribution(torch.from_numpy(y[index]), 0) for y in (self.collected.y, replayed))
-        count = sum(
-            is_replayed[index[top : top + head.batch, step]].sum() for top, step in head.places.tolist()
-        )
+        decided = [index[top : top + head.batch, step] for top, step in head.places.tolist()]
+        count = is_replayed[np.concatenate(decided)].sum()
         spread = float(Gap()(old, new).square().sum() / count) ** 0.5 if old and new and count else np.nan
         return spread if np.isfinite(spread) else None
 
@@ -373,8 +382,9 @@ def compare_phases(
 
 
 def _judged(found: _Comparison, is_whole: bool) -> Replay:
-    trained, collected, rounding, used = found.trained, found.collected, found.rounding, found.trained.used
-    same_input = found.input_gap <= rounding
+    """The finding: a fault of logic, or else changed inputs, dropout, rounding or no difference at all."""
+    trained, collected, used = found.trained, found.collected, found.trained.used
+    same_input = found.input_gap <= found.rounding
     inputs_agree = same_input[used].mean() > 0.4 or (not is_whole and same_input[used].any())
     if is_whole and found.overused[used].mean() > 0.25:
         same_input, inputs_agree = same_input & ~found.overused, False
@@ -385,32 +395,16 @@ def _judged(found: _Comparison, is_whole: bool) -> Replay:
     else:  # A few matches may then be wrong, so most sequences must show the fault.
         found.follow_back()
         firsts = used & (trained.previous < 0)
-        can_follow = (
-            not is_ambiguous
-            and min(found.clear[used].mean(), found.clear[firsts].sum() / max(firsts.sum(), 1)) > 0.8
-        )
+        clear_share = min(found.clear[used].mean(), found.clear[firsts].sum() / max(firsts.sum(), 1))
+        can_follow = not is_ambiguous and clear_share > 0.8
         fault = found.fault(found.clear, firsts.sum() / 2) if can_follow else None
     if fault:
         return found.different(*fault)
-    if not is_changed and len(sudden := found.sudden()):
+    if is_changed:
+        return found.changed_inputs(used & ~same_input, can_follow)
+    if len(sudden := found.sudden()):
         words = "the input and the state are the same. Look for dropout between the RNN's layers"
         return found.different("outputs", int(sudden[0]), words)
-
-    if is_changed:
-        changed = used & ~same_input
-        size = f", by {number(float(np.median(found.input_gap[changed])))}" if can_follow else ""
-        text = (
-            f"The RNN's inputs changed in {percent(changed.sum() / used.sum())} of the steps{size}, as under "
-            "a running normaliser, dropout or augmentation."
-        )
-        text += (
-            ""
-            if can_follow
-            else " Steps could not be matched, so the states and the resets were not checked."
-        )
-        return found.result(
-            "different", used, cause="inputs", text=text, **{} if can_follow else {"gap": None}
-        )
     among, blind = used & same_input, None
     if not (trained.starts & collected.state[found.match].any(1))[among].any():
         blind = "Every sequence began from zeros, so a lost start state cannot show: try --after 1."

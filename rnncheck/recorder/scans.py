@@ -6,8 +6,7 @@ is replaced there by one that looks at its arguments and passes them on.
 
 import inspect
 import sys
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from types import ModuleType
 from typing import Any
@@ -20,7 +19,7 @@ from torch.nn.functional import softplus
 from rnncheck.cells.mamba1 import Mamba1
 from rnncheck.cells.matrix import GATED_DELTA, KDA, MAMBA2, MatrixState, Rule
 from rnncheck.cells.protocol import Recurrence
-from rnncheck.recorder.calls import Call, NotRecorded, array
+from rnncheck.recorder.calls import Call, NotRecorded, array, whole_rows
 
 FAMILIES = "transformers' Mamba, Mamba-2, gated delta and Kimi delta layers"
 
@@ -43,6 +42,7 @@ def _mamba2(
 
 
 def _biased(given: _Arguments) -> Tensor:
+    """`dt` with its bias."""
     dt, bias = given["dt"], given.get("dt_bias")
     return dt if bias is None else dt + bias.to(dt.dtype)
 
@@ -55,10 +55,9 @@ def _mamba2_prefill(given: _Arguments) -> _Read:
 
 def _mamba2_decode(given: _Arguments) -> _Read:
     # dt and A come repeated along the axes of a head.
-    x, dt, k, q = (
-        a[:, None] for a in (given["hidden_states"], _biased(given)[..., 0], given["B"], given["C"])
-    )
-    return _mamba2(given, x, dt, given["A"][:, 0, 0], k, q), given["state"].mT
+    dt, rate = _biased(given)[:, None, ..., 0], given["A"][:, 0, 0]
+    x, k, q = (given[name][:, None] for name in ("hidden_states", "B", "C"))
+    return _mamba2(given, x, dt, rate, k, q), given["state"].mT
 
 
 def _mamba1_prefill(given: _Arguments) -> _Read:
@@ -100,7 +99,7 @@ def _delta_function(rule: Rule) -> _Function:
     return _Function(rule, ("query", "key", "value", "g", "beta"), _gated_delta, lambda _, result: result[1])
 
 
-_FUNCTIONS = {
+FUNCTIONS = {
     "mamba_selective_scan": _Function(
         None,
         ("hidden_states", "dt", "A", "B", "C"),
@@ -136,7 +135,7 @@ def home_of(layer: torch.nn.Module) -> ModuleType | None:
     if hasattr(layer, "n_mamba_heads"):  # Zamba's layer makes a call for each head, with weights of its own.
         return None
     homes = (sys.modules.get(kind.__module__) for kind in type(layer).__mro__)
-    return next((home for home in homes if home and _FUNCTIONS.keys() & vars(home).keys()), None)
+    return next((home for home in homes if home and FUNCTIONS.keys() & vars(home).keys()), None)
 
 
 @dataclass(frozen=True)
@@ -178,7 +177,7 @@ class Scan:
 
     @classmethod
     def starting(cls, name: str, args: tuple, kwargs: dict[str, Any], around: LayerCall) -> "Scan":
-        function = _FUNCTIONS[name]
+        function = FUNCTIONS[name]
         given = dict(zip(function.positional, args, strict=False)) | kwargs
         if given.get("cu_seqlens") is not None or given.get("seq_idx") is not None:
             raise NotRecorded("they pass packed sequences")
@@ -201,8 +200,8 @@ class Scan:
         padding = around.padding(batch, steps)
         x = np.concatenate([*values, np.stack([padding, np.full_like(padding, steps > 1)], -1)], -1)
         start = np.zeros((batch, 1, recurrence.state[0].size), np.float32) if state is None else _flat(state)
-        begins = np.broadcast_to(np.arange(steps) == 0, (batch, steps))
-        call = Call(x, begins, start, np.full(batch, steps))
+        begins, lengths = whole_rows(x)
+        call = Call(x, begins, start, lengths)
         return cls(recurrence, constants, call, lambda result: function.final(given, result))
 
     def finished(self, result: Any) -> Call:
@@ -228,26 +227,3 @@ def named_arrays(recurrence: Recurrence, joined: dict[str, np.ndarray]) -> dict[
     for name in arrays.keys() & {f"{state.name}0", f"stored_{state.name}"}:
         arrays[name] = arrays[name].reshape(-1, *state.shape)
     return arrays
-
-
-Watcher = Callable[[Callable[[LayerCall], Scan]], Callable[[Any], None]]
-"""A function that is given a way to read a call before it starts, and returns one that takes its result."""
-
-
-@contextmanager
-def watched(home: ModuleType, watcher: Watcher) -> Iterator[None]:
-    def watching(name: str, original: Callable[..., Any]) -> Callable[..., Any]:
-        def function(*args: Any, **kwargs: Any) -> Any:
-            finish = watcher(lambda around: Scan.starting(name, args, kwargs, around))
-            result = original(*args, **kwargs)
-            finish(result)
-            return result
-
-        return function
-
-    originals = {name: function for name, function in vars(home).items() if name in _FUNCTIONS}
-    vars(home).update({name: watching(name, original) for name, original in originals.items()})
-    try:
-        yield
-    finally:
-        vars(home).update(originals)

@@ -19,20 +19,8 @@ from rnncheck.errors import summary
 from rnncheck.policy.heads import FAMILIES, REARRANGING, Action, HeadGraph, Node, is_in_place, operation_of
 
 _CONSTRUCTORS = {getattr(torch.distributions, family).__init__.__code__: family for family in FAMILIES}
-_CASTS = {
-    "to",
-    "type",
-    "type_as",
-    "float",
-    "double",
-    "half",
-    "bfloat16",
-    "cpu",
-    "cuda",
-    "bool",
-    "long",
-    "int",
-}
+_DTYPES = {"float", "double", "half", "bfloat16", "bool", "long", "int"}
+_CASTS = _DTYPES | {"to", "type", "type_as", "cpu", "cuda", "data"}
 _DRAWS = {"multinomial", "normal", "bernoulli", "rand_like", "randn_like", "empty_like"}
 _TAKE_WEIGHTS = {"linear", "layer_norm", "batch_norm", "conv1d", "conv2d"}
 _HAS_OVERRIDE = torch.overrides.has_torch_function
@@ -137,7 +125,7 @@ class Trace:
         self.left_torch |= operation in ("numpy", "array", "tolist") and not (self.made or self.sampled)
         if not results or operation in _DRAWS or (args and results[-1] is args[0] and not in_place):
             return
-        if operation in _CASTS or operation == "data":
+        if operation in _CASTS:
             function, args, kwargs = "torch.Tensor.to", (args[0], results[0].dtype), {}
             if self.numbers.get(id(args[0])) in self.rearranged:
                 function, args = "torch.Tensor.clone", args[:1]
@@ -174,15 +162,13 @@ class Trace:
         """The nodes, actions, inputs and weights that `actions` need, numbered as if nothing else had run."""
         nodes, needed = self.leading_to({n for action in actions for n in action.parameters.values()})
         new = {old: n for n, old in enumerate(sorted(needed.union(*(node.results for node in nodes))))}
-        return (
-            [
-                Node(function, _renumbered(args, new), _renumbered(kwargs, new), [new[n] for n in results])
-                for function, args, kwargs, results in nodes
-            ],
-            [Action(family, {name: new[n] for name, n in given.items()}) for family, given in actions],
-            {new[n]: value for n, value in self.inputs.items() if n in needed},
-            {new[n] for n in self.weights & needed},
-        )
+        nodes = [
+            Node(function, _renumbered(args, new), _renumbered(kwargs, new), [new[n] for n in results])
+            for function, args, kwargs, results in nodes
+        ]
+        actions = [Action(family, {name: new[n] for name, n in given.items()}) for family, given in actions]
+        inputs = {new[n]: value for n, value in self.inputs.items() if n in needed}
+        return nodes, actions, inputs, {new[n] for n in self.weights & needed}
 
     def linear_layers(self) -> dict[int, bool]:
         """By the id of its weight, whether each linear layer reads the output itself and feeds no other."""
@@ -300,7 +286,7 @@ def _check(graph: HeadGraph, first: list[Tensor], tolerance: float) -> None:
     y, *expected = (value.cpu().double() for value in first)
     try:
         found = graph.parameters(y[None], torch.tensor([0]))
-        graph._joint(found, graph.batch)
+        graph.joint(found, graph.batch)
         pairs = zip(found, expected, strict=True)
         agrees = all(torch.allclose(mine[0], theirs, tolerance, tolerance) for mine, theirs in pairs)
     except Exception as error:
@@ -333,13 +319,19 @@ class Tracer(TorchFunctionMode, threading.local):
             self.open[heads] = trace, batch
         if was_on != bool(self.open):
             torch.overrides.has_torch_function = _has_other_override if self.open else _HAS_OVERRIDE
-            # The program's own modes stay above this one, since each of them pops the top when it ends.
-            modes = [_pop_mode() for _ in range(torch._C._len_torch_function_stack())][::-1]
-            modes = [mode for mode in modes if mode is not self] + [self] * bool(self.open)
-            for mode in sorted(
-                modes, key=lambda mode: (not isinstance(mode, DeviceContext), mode is not self)
-            ):
-                _push_mode(mode)
+            self._restack()
+
+    def _restack(self) -> None:
+        """Puts this mode on torch's stack, or takes it off.
+
+        The program's own modes stay above it, since each of them pops the top when it ends. Only the mode of
+        a default device stays below, where torch expects it.
+        """
+        modes = [_pop_mode() for _ in range(torch._C._len_torch_function_stack())][::-1]
+        below = [mode for mode in modes if isinstance(mode, DeviceContext)]
+        above = [mode for mode in modes if mode is not self and mode not in below]
+        for mode in (*below, self, *above) if self.open else (*below, *above):
+            _push_mode(mode)
 
     def close(self) -> None:
         with torch._C.DisableTorchFunction():

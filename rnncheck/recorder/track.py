@@ -23,7 +23,8 @@ from rnncheck.loaders.checkpoint import load_network
 from rnncheck.loaders.contents import Contents, Unusable, join, label
 from rnncheck.loaders.head import Linear, describes_noise, find_linears, log_std_of
 from rnncheck.loaders.live import Recurrent, Traits, cell_of, weight_of, weights_of
-from rnncheck.recorder import calls, replay, scans
+from rnncheck.policy.heads import HeadGraph
+from rnncheck.recorder import replay, scans
 from rnncheck.recorder.calls import Call, CallJoiner, NotRecorded, Returned, array, directions, state_widths
 from rnncheck.recorder.replay import Logged
 from rnncheck.recorder.tracing import Heads
@@ -52,15 +53,8 @@ def refusal(rnn: Recurrent) -> str | None:
 
 def rnn_weights(rnn: Recurrent) -> dict[str, Tensor]:
     """What the call that has just ended computed with, under torch's names. Nothing is copied."""
-    suffixes = [""]
-    if isinstance(rnn, torch.nn.RNNBase):
-        ways = ("", "_reverse")[: directions(rnn)]
-        suffixes = [f"_l{layer}{way}" for layer in range(rnn.num_layers) for way in ways]
-    parameters = [
-        *PARAMETERS[: 4 if rnn.bias else 2],
-        *(["weight_hr"] if getattr(rnn, "proj_size", 0) else []),
-    ]
-    names = [name + suffix for suffix in suffixes for name in parameters]
+    of_a_cell = PARAMETERS[: 4 if rnn.bias else 2]
+    names = rnn._flat_weights_names if isinstance(rnn, torch.nn.RNNBase) else of_a_cell
     return {name: weight_of(rnn, name) for name in names}
 
 
@@ -112,12 +106,9 @@ def _backend(rnn: Recurrent, returned: Returned, compiled: bool) -> tuple[str, s
     """The backend that stands for a call, and its precision if it has its own in place of torch's flags."""
     device, torchrl, home = returned.y.device, returned.torchrl, type(rnn).forward.__module__
     if home.startswith("rnncheck."):
-        on_gpu = _has_tf32(device)
-        return (
-            ("triton", str(rnn.precision))
-            if on_gpu
-            else ("torch-cpu" if returned.y.is_cpu else "loop", "ieee")
-        )
+        if _has_tf32(device):
+            return "triton", str(rnn.precision)
+        return "torch-cpu" if returned.y.is_cpu else "loop", "ieee"
     sequences = torchrl.recurrent_backend if torchrl is not None and torchrl.recurrent_mode else None
     if sequences == "triton":
         own, default = torchrl.recurrent_matmul_precision, sys.modules["torchrl.modules"]
@@ -143,11 +134,8 @@ def setting_of(rnn: Recurrent, weight: Tensor, returned: Returned) -> Setting:
     elif narrow := mode_of_dtype(str(returned.y.dtype)):  # Under autocast too, where cuDNN may take fp16.
         mode = narrow
     elif autocast:  # Only the products are narrow, and torch takes the steps one by one.
-        backend, mode, execution = (
-            backend.replace("torch-cpu", "loop"),
-            str(mode_of_dtype(autocast)),
-            "autocast",
-        )
+        backend = backend.replace("torch-cpu", "loop")
+        mode, execution = str(mode_of_dtype(autocast)), "autocast"
     else:
         mode = "tf32" if (cudnn_tf32 if backend == "cudnn" else matmul_tf32) and _has_tf32(device) else "ieee"
     return _setting(
@@ -174,7 +162,8 @@ _NOT_THE_PROGRAM = ("sitecustomize", "rnncheck.", "torch.")
 
 
 @cache
-def _directions(width: int) -> np.ndarray:
+def _projection(width: int) -> np.ndarray:
+    """The fixed matrix that takes a state to its sketch."""
     return np.random.default_rng(0).standard_normal((width, _SKETCH), np.float32)
 
 
@@ -205,16 +194,13 @@ class Phases:
     def add(self, number: int, call: Call, setting: Setting, with_grad: bool) -> Logged | None:
         if self.is_full(with_grad) or call.y is None:
             return None
-        firsts = call.entries[call.begins.nonzero()[1] == 0]
-        carried = np.zeros(len(firsts), bool)
-        if self._final is not None and self._final.shape == firsts.shape:
-            carried = (firsts == self._final).all((1, 2))
+        start, carried = call.start, np.zeros(len(call.x), bool)
+        if self._final is not None and self._final.shape == start.shape:
+            carried = (start == self._final).all((1, 2))
         states, self._final = call.entries.reshape(len(call.entries), -1), call.final
-        sketches = np.einsum("ew,ws->es", states, _directions(states.shape[1]))  # With no BLAS threads.
-        logged = Logged(
-            number, setting, with_grad, call.x, call.y, call.lengths, call.begins, sketches, carried
-        )
-        logged.site = call_site()
+        sketches = np.einsum("ew,ws->es", states, _projection(states.shape[1]))  # With no BLAS threads.
+        steps = call.x, call.y, call.lengths, call.begins
+        logged = Logged(number, setting, with_grad, *steps, sketches, carried, call_site())
         self.calls.append(logged)
         self.room[with_grad] -= call.x.nbytes + call.y.nbytes + sketches.nbytes + 1024
         return logged
@@ -270,22 +256,22 @@ class Track:
         room = max_bytes - self.traits.nbytes - _PROGRAM_BYTES - sum(4 * w.numel() for w in weights.values())
         if room <= 0:
             raise NotRecorded(FULL)
-        self.weights = {name: calls.array(weight) for name, weight in weights.items()}
-        self.joiner = CallJoiner(calls.state_widths(rnn), calls.directions(rnn) == 2, room)
+        self.weights = {name: array(weight) for name, weight in weights.items()}
+        self.joiner = CallJoiner(state_widths(rnn), directions(rnn) == 2, room)
         self.phases, self.heads = Phases(room), Heads(room // 4)
 
     def steps_without_gradients(self) -> int:
         return sum(call.is_step and not call.with_grad for call in self.phases.calls)
 
     def adopt(self, weights: dict[str, Tensor]) -> bool:
-        """Whether these are the same weights in another module, or those that were cast to give them."""
-        dtype = getattr(torch, self.phases.calls[0].setting.dtype)
-        pairs = list(zip(self.weights, weights.values(), strict=False))
-        if len(weights) != len(self.weights) or not all(
-            np.array_equal(self.weights[name], calls.array(weight.to(dtype))) for name, weight in pairs
-        ):
+        """Takes these weights, if they are its own in another module, or were cast to give its own."""
+        if len(weights) != len(self.weights):
             return False
-        self.weights = {name: calls.array(weight) for name, weight in pairs}
+        dtype = getattr(torch, self.phases.calls[0].setting.dtype)
+        offered = dict(zip(self.weights, weights.values(), strict=True))
+        if not all(np.array_equal(self.weights[name], array(w.to(dtype))) for name, w in offered.items()):
+            return False
+        self.weights = {name: array(weight) for name, weight in offered.items()}
         return True
 
     def add(self, call: Call, setting: Setting, with_grad: bool) -> Logged | None:
@@ -297,6 +283,17 @@ class Track:
             # A training pass is only compared, so it need not fit beside its collection.
             self.left_out[FULL] += not (with_grad and self.steps_without_gradients())
         return self.phases.add(number if number < joiner.calls else -1, call, setting, with_grad)
+
+    def add_scan(self, scan: scans.Scan, call: Call, max_bytes: int) -> None:
+        """Keeps a call of one of transformers' layers, which has no phases and no head."""
+        if self.joiner is None:
+            widths = {part.name: part.size for part in scan.recurrence.state}
+            self.joiner = CallJoiner(widths, False, max_bytes, by_reset=True)
+            self.linear, self.weights = scan.recurrence, scan.constants
+        elif not all(np.array_equal(self.weights[name], now) for name, now in scan.constants.items()):
+            raise NotRecorded(CHANGED)
+        if not self.joiner.add(call):
+            raise NotRecorded(FULL)
 
     def notes(self) -> list[str]:
         name, joiner = label(self.name), self.joiner
@@ -318,6 +315,7 @@ class Track:
         return notes
 
     def arrays(self, from_run: bool) -> dict[str, np.ndarray]:
+        """This RNN's part of the recording."""
         joiner, feeds = self.joiner, f"{recording.FEEDS}{self.name}/"
         if joiner is None or not joiner.steps:
             return {}
@@ -325,10 +323,22 @@ class Track:
             named = scans.named_arrays(self.linear, joiner.arrays()) | self.weights
             return {feeds + name: values for name, values in named.items()}
 
+        program, head, joiner = self._analysed(joiner)
+        program.from_run = from_run
+        seen = self.heads.linear_layers
+        layers = {name: seen[key] for key, name in self.layer_names.items() if key in seen}
+        arrays = recording.head_arrays(self.name, head, layers)
+        arrays |= {recording.WEIGHTS + join(self.name, name): w for name, w in self.weights.items()}
+        arrays |= {feeds + name: values for name, values in joiner.arrays().items()}
+        arrays[recording.TRAITS + self.name] = self.traits
+        return arrays | recording.program_arrays(self.name, program)
+
+    def _analysed(self, joiner: CallJoiner) -> tuple[Program, HeadGraph | None, CallJoiner]:
+        """How the program ran this RNN, its head, and the calls to audit, which are not training's."""
         collection, training = self.phases.collection(), self.phases.training()
         if training:
             collection = replay.without_recomputation(collection)
-        program = Program(training=usual_setting(training), from_run=from_run)
+        program = Program(training=usual_setting(training))
         program.collection = usual_setting(collection or ([] if training else self.phases.calls))
         is_replayed = bool(collection and training) and not joiner.bidirectional
         steps = collection or [call for call in self.phases.calls if call.is_step]
@@ -345,11 +355,4 @@ class Track:
         if is_replayed:
             is_whole = not self.phases.is_full(collection[-1].with_grad)
             program.replay = replay.compare_phases(collection, training, is_whole, head, places)
-
-        seen = self.heads.linear_layers
-        layers = {name: seen[key] for key, name in self.layer_names.items() if key in seen}
-        arrays = recording.head_arrays(self.name, head, layers)
-        arrays |= {recording.WEIGHTS + join(self.name, name): w for name, w in self.weights.items()}
-        arrays |= {feeds + name: values for name, values in joiner.arrays().items()}
-        arrays[recording.TRAITS + self.name] = self.traits
-        return arrays | recording.program_arrays(self.name, program)
+        return program, head, joiner
