@@ -28,6 +28,10 @@ _OTHER_WEIGHTS = (
     "These are not the weights that the recording was made with. Its inputs, states and head belong to the "
     "earlier policy: record again to audit this one as it runs."
 )
+_IN_FLOAT64 = (
+    "The program runs in float64, which has no row. The row that is marked as yours runs its weights and "
+    "inputs in fp32, so it shows what fp32 would cost."
+)
 _PLAIN_FP32 = [("torch-cpu", "ieee", "eager"), ("loop", "ieee", "eager")]
 
 
@@ -85,6 +89,8 @@ def with_program(case: Case, weights: Any, inputs: Any) -> Case:
         is_known = setting.backend in catalog.BACKENDS and setting.mode in MODES
         if not (is_known and setting.execution in EXECUTIONS):
             raise recorded.error(f"this rnncheck does not know the recorded setting {setting.name!r}.")
+    if program and program.own and program.own.dtype == "float64":
+        notes.append(_IN_FLOAT64)
     replay = program and program.replay and program.replay.result
     record = case.record.model_copy(update={"program": program, "replay": replay, "notes": notes})
     return replace(case, record=record)

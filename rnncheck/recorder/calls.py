@@ -58,6 +58,7 @@ class Returned(NamedTuple):
     y: Tensor
     state: tuple[Tensor, ...] = ()
     time_major: bool = False
+    packed: bool = False
     torchrl: Any = None
     """TorchRL's module, if that was what the program called."""
 
@@ -114,7 +115,7 @@ def module_call(rnn: Recurrent, args: tuple, kwargs: dict[str, Any], output: Any
         with torch.no_grad():
             padded, sizes = pad_packed_sequence(sequence, batch_first=True)
             x, y = array(padded), array(pad_packed_sequence(outputs, batch_first=True)[0])
-        returned = Returned(outputs.data, state)
+        returned = Returned(outputs.data, state, packed=True)
         begins, lengths = whole_rows(x)[0], sizes.numpy()
     else:
         x, y = batch_first(array(sequence)), batch_first(array(outputs))

@@ -72,7 +72,7 @@ class Logged:
         (batch, steps), time_major = self.begins.shape, returned.time_major
 
         def of_outputs(used: Tensor) -> Tensor:
-            if used.numel() != batch * steps:  # It is packed, and so has no padding.
+            if returned.packed:  # It has no padding, and an order of its own.
                 return used.any().expand(batch, steps)
             return used.reshape(steps, batch).T if time_major else used.reshape(batch, steps)
 

@@ -8,7 +8,7 @@ import pytest
 import torch
 from torch import nn
 from torch.distributions import Normal
-from torch.nn.utils.rnn import pack_sequence, pad_packed_sequence, pad_sequence
+from torch.nn.utils.rnn import pack_padded_sequence, pack_sequence, pad_packed_sequence, pad_sequence
 
 import rnncheck
 from rnncheck.loaders import recording as recorded
@@ -242,6 +242,31 @@ def test_the_same_calls_give_the_same_bits():
     replay = recorded.program(read(recording), "").replay
     assert (replay.result, replay.gap, replay.steps) == ("same", 0, 16)
     assert "began from zeros" in replay.text
+
+
+@pytest.mark.parametrize("lost", [[], [2, 3]])
+def test_every_row_of_a_packed_batch_of_equal_lengths_is_compared(lost):
+    rnn, x, start = nn.GRU(3, 8), torch.randn(8, 4, 3), torch.randn(1, 4, 8)
+    with rnncheck.capture(rnn) as recording:
+        state = start
+        with torch.no_grad():
+            for now in x:
+                _, state = rnn(now[None], state)
+        start[:, lost] = 0
+        y, _ = pad_packed_sequence(rnn(pack_padded_sequence(x, [8] * 4), start)[0])
+        y[:4].sum().backward()
+    assert recorded.program(read(recording), "").replay.cause == ("zero_state" if lost else None)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_a_program_in_float64_is_told_that_its_row_is_fp32(dtype):
+    rnn = nn.GRU(3, 4, dtype=dtype)
+    with rnncheck.capture(rnn) as recording:
+        rnn(torch.randn(8, 2, 3, dtype=dtype))
+    (workload,) = rnncheck.compare(
+        weights=recording, **QUICK | {"backends": "loop", "modes": "ieee"}
+    ).workloads
+    assert any("runs in float64" in note for note in workload.notes) == (dtype == torch.float64)
 
 
 def test_the_audit_has_the_collection_alone_and_fails_a_fault_of_logic():
