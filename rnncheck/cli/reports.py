@@ -7,27 +7,29 @@ import typer
 from rnncheck.cli import options as o
 from rnncheck.cli import output
 from rnncheck.errors import InputError
+from rnncheck.render.formats import OutputFiles
 
 
 @o.with_options(o.CONFIG, o.GATE, o.OUTPUTS)
 def gate(file: o.ReportFile, **options: Any) -> None:
     """Judge a saved report, without running anything.
 
-    The gate is that of --config if it has one, or else the one that the report was saved with. Flags
+    The limits are those of --config if it sets any, or else those that the report was saved with. Flags
     override either.
     """
     from rnncheck.config.load import override, read_config
-    from rnncheck.config.model import Gate
     from rnncheck.gate import judge
     from rnncheck.render import terminal
     from rnncheck.report import Report
 
-    with output.take_outputs(options, file) as outputs:
+    with OutputFiles.taken_from(options, file) as outputs:
         outputs.check()
         report, config = Report.load(file), options.pop("config")
         given = report.config if config is None else read_config(config)
-        # A config that says nothing of the gate must not switch off the one that the report was saved with.
-        rules = override(report.config if given.gate == Gate() else given, **options).gate
+        if config is not None and not given.gate.thresholds and given.gate.baseline is None:
+            # A config with no limit must not switch off those that the report was saved with.
+            given = override(report.config, **given.gate.model_dump(exclude_defaults=True))
+        rules = override(given, **options).gate
         outputs.check(rules.baseline)
         report.config = report.config.model_copy(update={"gate": rules})
         report = report.judged(judge.load_baseline(rules))
@@ -42,7 +44,7 @@ def report(file: o.ReportFile, **options: Any) -> None:
 
     It keeps the gate's outcome that it was saved with, and exits with 0 whatever that was.
     """
-    outputs = output.take_outputs(options, file)
+    outputs = OutputFiles.taken_from(options, file)
     details = bool(options.pop("details"))
 
     from rnncheck.config.load import override

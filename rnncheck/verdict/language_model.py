@@ -6,8 +6,8 @@ from collections.abc import Iterable, Iterator
 from rnncheck.schema.figures import LayerPlan
 from rnncheck.schema.report import Report
 from rnncheck.schema.row import Row
-from rnncheck.text import MISSING, decimal, listing, number
-from rnncheck.verdict.rows import Claim, Rows
+from rnncheck.text import listing, number, size
+from rnncheck.verdict.rows import Claim, Rows, how_often
 
 _UNDER_THE_FLOOR = 0.1
 """The share of `floor_kl` that a state may cost where no limit is given."""
@@ -16,14 +16,6 @@ _MOST = 0.75
 _NEGLIGIBLE = 1e-10
 """A KL that the rounding of fp32 can cause."""
 _SERVER_DTYPES = {"fp16": "float16", "bf16": "bfloat16"}
-
-
-def size(n: int | None) -> str:
-    """A number of bytes, as `13.5 KiB`."""
-    if n is None:
-        return MISSING
-    power = min(max(n.bit_length() - 1, 0) // 10, 3)
-    return f"{decimal(n / 1024**power)} {'KMG'[power - 1]}iB" if power else f"{n} B"
 
 
 def _limit(report: Report) -> float | None:
@@ -60,16 +52,11 @@ def _shown_for(steps: int, is_growing: bool) -> str:
     return f" That is shown for {steps:,} decoded step{'s' * (steps > 1)}{caveat}."
 
 
-def _how_often(report: Report) -> str:
-    every = report.config.matrix.state_every or 1
-    return f", every {every} steps" * (every > 1)
-
-
 def _plan(report: Report, plan: LayerPlan, within: str) -> Claim:
     dtypes = list(plan.state_dtypes.values())
     rare, usual = sorted(dict.fromkeys(dtypes), key=dtypes.count)
     layers = [layer for layer, dtype in plan.state_dtypes.items() if dtype == rare]
-    text = "Store the state of {layers} in {rare}, and the others in {usual}" + _how_often(report)
+    text = "Store the state of {layers} in {rare}, and the others in {usual}" + how_often(report)
     text += ": {size} for each sequence. A run of that plan has a KL of {kl}, {within}."
     return Claim(
         "recommendation",
@@ -87,7 +74,7 @@ def _plan(report: Report, plan: LayerPlan, within: str) -> Claim:
 
 def _one_format(report: Report, row: Row, budget: float, within: str, is_second: bool) -> Claim:
     text = "With one format for all layers, use" if is_second else "Store the state in"
-    text += " {state_dtype}" + _how_often(report) + ": {size} for each sequence" * bool(row.state_bytes)
+    text += " {state_dtype}" + how_often(report) + ": {size} for each sequence" * bool(row.state_bytes)
     text += ". Its KL is {kl}, {within}."
     if not is_second:
         text += _shown_for(report.workloads[0].steps, row.trend == "growing")
@@ -138,9 +125,8 @@ def _layers(layers: list[str]) -> str:
 def underflow(rows: Rows) -> Iterator[Claim]:
     for row in rows.sound:
         if (row.state_underflow or 0) > _MOST and (row.logit_kl or 0) > _NEGLIGIBLE:
-            text = (
-                "Underflow causes {share:percent} of the KL of {dtype}: values are too small for its range."
-            )
+            text = "Underflow causes {share:percent} of the KL of {dtype}: "
+            text += "values are too small for its range."
             yield Claim("underflow", row, text, share=row.state_underflow, dtype=row.state_dtype)
 
 

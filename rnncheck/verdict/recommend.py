@@ -4,32 +4,23 @@ from collections.abc import Iterator
 
 from rnncheck import catalog
 from rnncheck.config.model import Gate
-from rnncheck.gate.thresholds import step_time
 from rnncheck.metrics import FP32_GRADE
 from rnncheck.policy.yardstick import LIMIT
 from rnncheck.schema.labels import setting
-from rnncheck.schema.row import Row
+from rnncheck.schema.row import Pass, Row
+from rnncheck.text import grouped
 from rnncheck.verdict import snippets
 from rnncheck.verdict.drift import LARGE_ERROR, is_biased
-from rnncheck.verdict.rows import (
-    PASS_WORDS,
-    Claim,
-    Kind,
-    Pass,
-    Rows,
-    grouped,
-    has_weights,
-    is_incumbent,
-    place_of,
-    speed,
-    timed,
-    yardstick,
-)
+from rnncheck.verdict.rows import PASS_WORDS, Claim, Kind, Rows, by_place, is_incumbent, timed, yardstick
 from rnncheck.verdict.soundness import exceeds
 
 # Rounded weights alone make the long episode's error grow by up to 5 times. A 16-bit state does far more.
 _DRIFTS, _HARMLESS = 5, 1e-3
-_FIGURES = ": {pace}, with an error of {error}."
+_FIGURES = "{pace}, with an error of {error}."
+_CUDNN_DRIFTS = (
+    " On a GPU, cuDNN's LSTM drifts in long episodes, since its sigmoid is biased. Emulation leaves that "
+    "out, so audit it on a GPU first."
+)
 
 
 def error_budget(gate: Gate) -> float | None:
@@ -40,38 +31,52 @@ def error_budget(gate: Gate) -> float | None:
     return min(limits, default=None)
 
 
+def _is_flattered(row: Row) -> bool:
+    """Whether the row is known to be worse on a GPU than emulated: a cuDNN LSTM with fp32's accuracy."""
+    entry = catalog.BACKENDS.get(row.backend)
+    is_cudnns_lstm = entry is not None and entry.flags == "cudnn" and row.cell == "lstm"
+    return row.emulated and is_cudnns_lstm and (row.rel_error or 0) <= FP32_GRADE
+
+
+def caveat(picks: list[Row]) -> str:
+    """The warning that must follow advice to use these rows, if there is one."""
+    return _CUDNN_DRIFTS if any(map(_is_flattered, picks)) else ""
+
+
 def _trusted(rows: Rows) -> list[Row]:
     return [row for row in rows.stable if row.rel_error is not None and row.key not in rows.failed]
 
 
 def _fastest(fit: list[Row], which: Pass) -> list[Row]:
     """The fastest of `fit` in that pass, for each workload and cell that has one."""
-    by_place = grouped((row for row in timed(fit) if step_time(row, which)), place_of)
-    return [min(peers, key=lambda row: step_time(row, which) or 0) for peers in by_place.values()]
+    places = by_place(row for row in timed(fit) if row.step_time(which)).values()
+    return [min(peers, key=lambda row: row.step_time(which) or 0) for peers in places]
 
 
 def _picks(fit: list[Row]) -> list[Row]:
     """The fastest in training, or in the forward pass where nothing trains."""
-    return list({place_of(row): row for row in (*_fastest(fit, "forward"), *_fastest(fit, "train"))}.values())
+    return list({row.place: row for row in (*_fastest(fit, "forward"), *_fastest(fit, "train"))}.values())
 
 
-def _advice(
-    rows: Rows, kind: Kind, picks: list[Row], words: str, when: str = "", **values: object
-) -> Iterator[Claim]:
-    """A claim for each setting among `picks`: `when`, "use it", `words`, and the lines that select it."""
-    by_place = grouped(rows.named, place_of)
+def _advice(rows: Rows, kind: Kind, picks: list[Row], words: str, **values: object) -> Iterator[Claim]:
+    """A claim for each setting among `picks`, with the lines that select it.
+
+    In `words`, `{use}` stands for the advice to use it, and `{pace}` for its speed.
+    """
+    peers = by_place(rows.named)
     for name, group in grouped(picks, setting).items():
-        which: Pass = "train" if all(step_time(row, "train") for row in group) else "forward"
-        overs = [yardstick(by_place[place_of(row)]) or row for row in group]
-        speeds = [speed(row, over, which) for row, over in zip(group, overs, strict=True)]
+        which: Pass = "train" if all(row.step_time("train") for row in group) else "forward"
+        overs = [yardstick(peers[row.place]) or row for row in group]
+        speeds = [row.speed(over, which) for row, over in zip(group, overs, strict=True)]
         is_compared = overs != group and None not in speeds
         pace = "{speed:factor} times as fast as {over}" if is_compared else "{ms:decimal} ms"
-        text = when + ("use {setting}" if len(group) == len(by_place) else "for {places}, use {setting}")
-        text += " (emulated)" * group[0].emulated + words.replace("{pace}", f"{pace} ({PASS_WORDS[which]})")
+        use = "use {setting}" if len(group) == len(peers) else "for {places}, use {setting}"
+        use += " (emulated)" * group[0].emulated
+        text = words.replace("{use}", use).replace("{pace}", f"{pace} ({PASS_WORDS[which]})")
         yield Claim(
             kind,
             group,
-            text[0].upper() + text[1:],
+            text[0].upper() + text[1:] + caveat(group),
             snippets.for_torch(rows.report, group),
             setting=name,
             places=rows.places(group),
@@ -85,10 +90,11 @@ def _advice(
 
 def _fastest_of(rows: Rows, fit: list[Row], quality: str, **values: object) -> Iterator[Claim]:
     picks = _picks(fit)
-    words = f", the fastest {'measured ' * any(row.emulated for row in rows.stable)}{quality}{_FIGURES}"
-    yield from _advice(rows, "recommendation", picks, words, "", **values)
-    faster = [row for row in _fastest(fit, "forward") if not step_time(row, "train") and row not in picks]
-    yield from _advice(rows, "alternative", faster, _FIGURES, "if you need no gradients, ")
+    measured = "measured " * any(row.emulated for row in rows.stable)
+    words = f"{{use}}, the fastest {measured}{quality}: {_FIGURES}"
+    yield from _advice(rows, "recommendation", picks, words, **values)
+    faster = [row for row in _fastest(fit, "forward") if not row.step_time("train") and row not in picks]
+    yield from _advice(rows, "alternative", faster, "if you need no gradients, {use}: " + _FIGURES)
 
 
 def _in_torchrl(rows: Rows, picks: list[Row], fit: list[Row]) -> Iterator[Claim]:
@@ -108,8 +114,8 @@ def _in_torchrl(rows: Rows, picks: list[Row], fit: list[Row]) -> Iterator[Claim]
 
 def _left_out(rows: Rows, picks: list[Row], why: str, **values: object) -> Iterator[Claim]:
     """The claim that some workloads or cells have no pick. Chaos has a claim of its own."""
-    picked = set(map(place_of, picks))
-    if others := [row for row in rows.stable if place_of(row) not in picked]:
+    picked = {row.place for row in picks}
+    if others := [row for row in rows.stable if row.place not in picked]:
         text = f"No recommendation{' for {places}' * bool(picks)}: {why}."
         yield Claim("no_recommendation", others, text, (), places=rows.places(others), **values)
 
@@ -146,33 +152,39 @@ def fit_for_use(rows: Rows) -> list[Row]:
 
 
 def _most_accurate(rows: Rows, fit: list[Row]) -> list[Row]:
-    """The pick where there are no times. Of rows with fp32's accuracy, it is what people already run."""
+    """The pick where there are no times to compare."""
 
-    def rank(row: Row) -> tuple[float, bool]:
-        return max(row.rel_error or 0, FP32_GRADE), not is_incumbent(row)
+    def rank(row: Row) -> tuple[float, bool, bool]:
+        # Of rows with fp32's accuracy, a measured one comes first, and of those, what people already run.
+        # Emulation knows the incumbents least, since their kernels are not ours.
+        is_preferred = not is_incumbent(row) if row.emulated else is_incumbent(row)
+        return max(row.rel_error or 0, FP32_GRADE), row.emulated, not is_preferred
 
-    return [min(peers, key=rank) for peers in grouped(fit, place_of).values()]
+    return [min(peers, key=rank) for peers in by_place(fit).values()]
 
 
 def without_bias(rows: Rows) -> Iterator[Claim]:
     """The recommendation that needs no budget, where there is a choice."""
-    by_place = grouped(rows.named, place_of).values()
-    has_choice = any(sum(row.status != "unsupported" for row in peers) > 1 for peers in by_place)
+    places = by_place(rows.named).values()
+    has_choice = any(sum(row.status != "unsupported" for row in peers) > 1 for peers in places)
     if error_budget(rows.report.config.gate) is not None or not has_choice:
         return
     fit = fit_for_use(rows)
     picks = _picks(fit)
-    if picks and any(len(timed(rows.distinct(peers))) > 1 for peers in by_place):
+    if picks and any(len(timed(rows.distinct(peers))) > 1 for peers in places):
         yield from _fastest_of(rows, fit, "with no bias")
-        coarse = {place_of(row) for row in picks if (row.rel_error or 0) > FP32_GRADE}
-        exact = [row for row in fit if place_of(row) in coarse and (row.rel_error or 0) <= FP32_GRADE]
-        yield from _advice(rows, "alternative", _picks(exact), _FIGURES, "if you need fp32's accuracy, ")
+        coarse = {row.place for row in picks if (row.rel_error or 0) > FP32_GRADE}
+        exact = [row for row in fit if row.place in coarse and (row.rel_error or 0) <= FP32_GRADE]
+        words = "if you need fp32's accuracy, {use}: " + _FIGURES
+        yield from _advice(rows, "alternative", _picks(exact), words)
     else:
         picks = _most_accurate(rows, fit)
-        words = ", which has no bias and an error of {error}."
-        yield from _advice(rows, "recommendation", picks, words)
+        yield from _advice(rows, "recommendation", picks, "{use}, which has no bias and an error of {error}.")
         if any(row.emulated for row in fit):
-            yield Claim("next_step", (), "Emulated rows are not timed: a run on a GPU finds the fastest.")
+            text = (
+                "If you train on a GPU, choose there: emulated rows are not timed, so speed played no part."
+            )
+            yield Claim("alternative", (), text)
     yield from _in_torchrl(rows, picks, fit)
     if any(row.rel_error is not None for row in rows.stable):
         yield from _left_out(rows, picks, "each row is biased, errs too much or fails the gate")
@@ -183,19 +195,18 @@ def next_step(rows: Rows) -> Iterator[Claim]:
     workloads, text = rows.report.workloads, ""
     if rows.stable and all(workload.regime for workload in workloads):
         text = "These gates and keys are random: give --inputs to audit yours. "
-        if any(map(has_weights, workloads)):
+        if any(workload.has_weights for workload in workloads):
             text = "These weights are random: give --weights to audit yours. "
 
-    explainable = [row for row in rows.stable if row.backend in catalog.BACKENDS and row.execution == "eager"]
+    explainable = [row for row in rows.stable if row.is_builtin and row.execution == "eager"]
     if any(row.state_dtype for row in rows.named):  # The question is about narrow states.
         explainable = [row for row in explainable if row.state_dtype not in (None, "fp32")]
     candidates = [row for row in explainable if rows.worst_error(row) > FP32_GRADE]
-    if not candidates:
+    row = max(candidates, key=lambda row: (is_biased(rows, row), rows.worst_error(row)), default=None)
+    if row is None:
         if text:
             yield Claim("next_step", (), text.strip())
-        return
-    row = max(candidates, key=lambda row: (is_biased(rows, row), rows.worst_error(row)))
-    if command := snippets.explain_command(rows.report, row):
+    elif command := snippets.explain_command(rows.report, row):
         yield Claim("next_step", row, text + "To see which rounding is to blame:", [command])
     elif (program := rows.report.workload_of(row).program) and program.from_run:
         text += "To see which rounding causes the error of {rows}, give --save FILE, and explain that file."

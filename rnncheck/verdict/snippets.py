@@ -9,7 +9,8 @@ from rnncheck.config.model import DRAWN, SIZES
 from rnncheck.formats.modes import EXACT, EXECUTIONS, MODES, TORCHRL_MODES, Mode
 from rnncheck.schema.report import Report, Workload
 from rnncheck.schema.row import Row
-from rnncheck.verdict.rows import has_weights
+from rnncheck.text import flag
+from rnncheck.verdict.rows import how_often
 
 _ONE_THREAD = (
     "import onnxruntime",
@@ -49,7 +50,7 @@ def class_name(workload: Workload) -> str | None:
 
 
 def _is_known(row: Row) -> bool:
-    return row.mode in MODES and row.backend in catalog.BACKENDS and row.execution in EXECUTIONS
+    return row.mode in MODES and row.is_builtin and row.execution in EXECUTIONS
 
 
 def is_torchrls(row: Row) -> bool:
@@ -90,7 +91,11 @@ def for_torch(report: Report, rows: Sequence[Row]) -> list[str]:
         remarks = "; ".join(filter(None, [*(f"likewise {other}" for other in others), entry.remark]))
         lines.append(f"rnn = {made}" + (f"  # {remarks}" if remarks else ""))
     elif is_cast:
-        operands = "the weights and the inputs" if any(map(has_weights, workloads)) else "q, k and v"
+        operands = (
+            "the weights and the inputs"
+            if any(workload.has_weights for workload in workloads)
+            else "q, k and v"
+        )
         lines.append(f"# Cast {operands} to {dtype}.")
     if execution.compiled:
         casts = ', options={"emulate_precision_casts": True}' if execution.keeps_casts else ""
@@ -100,7 +105,7 @@ def for_torch(report: Report, rows: Sequence[Row]) -> list[str]:
         cache = "" if execution.weight_cache else ", cache_enabled=False"
         lines.append(f'with torch.autocast("{device}", {dtype}{cache}): ...  # call it here')
     if row.state_dtype is not None:
-        lines.append(f"# Store the state in {row.state_dtype} between steps.")
+        lines.append(f"# Store the state in {row.state_dtype}{how_often(report) or ' between steps'}.")
     if lines and row.projection:
         lines.append(f"# It ran with the projection in {row.projection}, which this does not select.")
     return lines
@@ -157,6 +162,7 @@ def explain_command(report: Report, row: Row) -> str | None:
         "backends": row.backend,
         "modes": row.mode,
         "state_dtypes": row.state_dtype,
+        "state_every": row.state_every,
         "projection": row.projection,
         **{name: value for name, value in workload.items() if value != usual.get(name)},
         "device": None if report.config.run.device == "auto" else report.config.run.device,
@@ -165,5 +171,5 @@ def explain_command(report: Report, row: Row) -> str | None:
     words = ["rnncheck", "explain"]
     for name, value in options.items():
         if value is not None:
-            words += [f"--{name.replace('_', '-')}", *([] if value is True else [str(value)])]
+            words += [flag(name), *([] if value is True else [str(value)])]
     return shlex.join(words)
