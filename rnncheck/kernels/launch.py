@@ -164,7 +164,17 @@ def _step(work: Pass, plan: Plan, source: Source) -> None:
             operands = _rounded(operands, layer, problem, plan, projection)
         constants = (*tile, *of_input, plan.rounds_ahead, plan.joins_input, plan.units // plan.pieces)
         scalars = (layer, *work.scalars)
-        _start(single.forward, grid, plan, work.io, (operands,), scalars, constants, maxnreg=plan.registers)
+        _start(
+            single.forward,
+            grid,
+            plan,
+            work.io,
+            (operands,),
+            scalars,
+            constants,
+            maxnreg=plan.registers,
+            launch_pdl=plan.rounds_ahead,
+        )
 
 
 def _rounded(
@@ -319,7 +329,7 @@ def _streamed(work: Pass, plan: Plan, alone: bool = False) -> None:
         relay = like.new_empty((2, problem.batch, depth), dtype=_operand_dtype(problem.arithmetic))
     if plan.splits > 1:
         shares = like.new_empty((plan.splits, problem.batch, problem.hidden))
-    constants = (plan.warps, plan.held, plan.left)
+    constants = (plan.warps, plan.held, plan.weights_left)
     for direction, w_hh in enumerate(work.io.w_hh):
         packed = _pack(w_hh, problem, plan)
         _in_teams(

@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from functools import cache, lru_cache
+from functools import cache, lru_cache, partial
 from typing import Any, Literal, NamedTuple
 
 import torch
@@ -47,9 +47,13 @@ class Plan:
     pinned: int = 0
     """In the resident plan, how many gates' weights lie in registers. The rest lie in shared memory."""
     held: int = 0
-    pieces: int = 1
-    left: bool = False
+    """In the streamed plan, how many chunks of its weights a program keeps in shared memory."""
+    weights_left: bool = False
+    """Whether the streamed plan's weights are the left operand, of which Hopper's fast products take 64 rows."""
     joins_input: bool = False
+    """Whether the input product goes on in the recurrent product's sums, which changes their bits."""
+    pieces: int = 1
+    """In the single plan, the parts in which a tile is finished, since all at once may overflow the registers."""
     transposes: bool = False
     """Whether the input product copies its weight into the other order first."""
 
@@ -87,6 +91,7 @@ class Problem(NamedTuple):
     """Whether the input product has another format than the recurrent one."""
     directions: int = 1
     inputs: int = 0
+    """The input's features, in the forward pass."""
 
 
 def ceil_div(a: int, b: int) -> int:
@@ -182,13 +187,14 @@ def _steps_at_any_size(problem: Problem, limits: Limits) -> bool:
     return not problem.backward and not problem.mixed and _can_round_ahead(problem, limits)
 
 
-# From small to large, each with the most programs per SM at which it is the fastest.
-_STEP_TILES = (
-    (Plan("single", 16, 16, 64, 4, 4), 1),
-    (Plan("single", 32, 16, 64, 4, 4), 1),
-    (Plan("single", 32, 32, 32, 4, 4), 2),
-    (Plan("single", 64, 16, 32, 4, 4, rounds_ahead=True), 3),
-    (Plan("single", 64, 32, 32, 4, 4, rounds_ahead=True), 2),
+def _may_join_input(problem: Problem, limits: Limits) -> bool:
+    return _steps_at_any_size(problem, limits) and not problem.invariant
+
+
+_SMALL_STEPS = (
+    Plan("single", 16, 16, 64, 4, 4),
+    Plan("single", 32, 16, 64, 4, 4),
+    Plan("single", 32, 32, 32, 4, 4),
 )
 
 
@@ -200,37 +206,54 @@ def _single(problem: Problem, limits: Limits) -> Plan | None:
     if problem.arithmetic.format == FP32:
         return Plan("single", 16, 16, FP32_CHUNK, 4, 4)
     if not _steps_at_any_size(problem, limits):
-        return _STEP_TILES[0][0]
-    for plan, most in _STEP_TILES:
-        # In 16 bits, rounding ahead also halves what is read, and so pays sooner.
-        most = most if plan.rounds_ahead or problem.arithmetic.format == TF32 else 1
-        if problem.batch <= plan.rows or _programs(plan, problem) <= most * limits.processors:
-            return _by_bytes(plan, problem) if plan.rounds_ahead else plan
-    # Only a GRU's sums in TF32 leave four warps enough registers.
-    warps = 4 if problem.gates == 3 and problem.arithmetic.format == TF32 else 8
-    return _by_bytes(Plan("single", 128, 32, 32, warps, 3), problem)
+        return _SMALL_STEPS[0]
+    for plan in _SMALL_STEPS:
+        if problem.batch <= plan.rows or _programs(plan, problem) <= limits.processors:
+            return plan
+    is_tf32, is_gru = problem.arithmetic.format == TF32, problem.gates == 3
+    # Rounding many weights ahead for few rows pays only in 16 bits, where it also halves what is read.
+    if is_tf32 and problem.hidden >= 2 * problem.batch and _programs(plan, problem) <= 2 * limits.processors:
+        return plan
+    middle = Plan("single", 64, 32, 32, 4, 4, pieces=2) if is_gru else Plan("single", 128, 16, 32, 8, 4)
+    large = Plan("single", 128, 32, 32, 4 if is_gru and is_tf32 else 8, 3, pieces=2 if is_gru else 4)
+    tiles = (Plan("single", 64, 16, 32, 4, 4), middle)
+    plan = next(
+        (
+            plan
+            for plan in tiles
+            if problem.batch <= plan.rows or _programs(plan, problem) <= limits.processors
+        ),
+        large,
+    )
+    # Joined sums take half the registers, so that one program can multiply while another finishes.
+    joins = _may_join_input(problem, limits)
+    return replace(_by_bytes(plan, problem), joins_input=joins, per_sm=2 if joins else 1)
 
 
 def _resident(problem: Problem, limits: Limits) -> Plan | None:
     width, arithmetic = tile_width(problem.hidden), problem.arithmetic
     if width > _WIDEST_ROW or not _has_one_sum(problem):
         return None
+    features = tile_width(problem.inputs)
+    joins = _may_join_input(problem, limits) and max(width, features) * _operand_bytes(arithmetic) <= 256
     heights: tuple[int, ...]
     if arithmetic.format == TF32:
         # An LSTM's widest weights fit only with half of them in registers, which leaves room for 8 rows.
         heights, pinned = ((4, 8), 2) if _overflows_a_row(problem) else ((4, 8, 16), 0)
     else:
         heights, pinned = (2, 4, 8, 16), problem.gates
-    rows = next(
-        (rows for rows in heights if problem.batch * problem.directions <= rows * limits.processors),
-        heights[-1],
-    )
+    if joins and min(width, features) < _WIDEST_ROW:
+        heights = heights[:-1]
+    batch = problem.batch * problem.directions
+    rows = next((rows for rows in heights if batch <= rows * limits.processors), heights[-1])
     if limits.tensor_memory or (rows == 16 and _overflows_a_row(problem)):
-        pinned = 0
+        pinned = 2 if joins else 0
     # Pinned weights pass through shared memory too, one gate at a time.
     held = max(problem.gates - pinned, 1) * width * width * _operand_bytes(arithmetic)
     fits = held + problem.gates * width * 4 * rows + _SCRATCH <= limits.shared_bytes
-    return Plan("resident", rows, width, width, width // 16, pinned=pinned) if fits else None
+    return (
+        Plan("resident", rows, width, width, width // 16, pinned=pinned, joins_input=joins) if fits else None
+    )
 
 
 def _launches(plan: Plan, problem: Problem, limits: Limits) -> float:
@@ -250,7 +273,7 @@ def _stationary(problem: Problem, limits: Limits) -> Plan | None:
         return None
     # Backward messages grow as H squared, and the splits' unrolled products take long to compile.
     may_be_wider = not problem.backward and _has_one_sum(problem) and _launches(plan, problem, limits) == 1
-    return plan if problem.hidden <= (640 if may_be_wider else 512) else None
+    return plan if problem.hidden <= (1024 if may_be_wider else 512) else None
 
 
 # Measured on an H100. By how many values of h an SM has to produce per step: the least such number, the
@@ -276,32 +299,70 @@ _NO_TENSOR_CORES = (
 )
 
 
-# For wide layers, from small to large. The first to give no SM a second program wins.
+# Tiles that round ahead, from small to large. The first to give no SM a second program wins.
+_LEFT = partial(Plan, "streamed", weights_left=True)
+_HELD_FORWARD = (_LEFT(16, 16, 64, 4), _LEFT(16, 32, 64, 8), _LEFT(32, 16, 64, 4), _LEFT(32, 32, 64, 8))
+_HELD_BACKWARD = (
+    _LEFT(16, 16, 64, 4, splits=4),
+    _LEFT(32, 16, 64, 4, splits=4),
+    _LEFT(32, 32, 64, 8, splits=4),
+)
 _FEW_ROWS_FORWARD = (Plan("streamed", 16, 8, 128, 4, 4), Plan("streamed", 16, 16, 128, 4, 3))
-_WIDE_FORWARD = (
+_TF32_FORWARD = (
     Plan("streamed", 64, 8, 64, 4, 6),
     Plan("streamed", 32, 16, 128, 4, 3),
-    Plan("streamed", 64, 16, 64, 4, 6),
-    Plan("streamed", 32, 32, 64, 8, 4),
+    Plan("streamed", 64, 16, 32, 4, 6),
+    Plan("streamed", 128, 16, 32, 8, 8),
+)
+_16_BIT_FORWARD = (
+    _LEFT(32, 16, 64, 4, 5),
+    Plan("streamed", 64, 16, 32, 4, 6),
+    _LEFT(32, 32, 32, 8, 3, held=10),
     Plan("streamed", 128, 16, 32, 8, 8),
 )
 _WIDE_BACKWARD = (
     Plan("streamed", 16, 16, 64, 4, 6, splits=4),
-    Plan("streamed", 32, 16, 64, 4, 6, splits=4),
-    Plan("streamed", 64, 16, 64, 4, 6, splits=4),
-    Plan("streamed", 128, 16, 32, 8, 6, splits=8),
+    _LEFT(32, 16, 64, 4, 5, splits=4),
+    Plan("streamed", 64, 16, 32, 4, 6, splits=4),
+    _LEFT(32, 32, 64, 4, 5, splits=2),
+    Plan("streamed", 64, 32, 32, 8, 6, splits=2),
 )
+_LARGE_FORWARD, _LARGE_BACKWARD = Plan("streamed", 128, 32, 32, 8, 4), Plan("streamed", 64, 64, 32, 8, 5)
+
+
+def _chunks(plan: Plan, problem: Problem) -> int:
+    """How many chunks make up one program's sums in the streamed plan."""
+    return ceil_div(problem.hidden * (problem.gates if problem.backward else 1), plan.chunk * plan.splits)
+
+
+def _all_held(problem: Problem, limits: Limits) -> Plan | None:
+    """A plan whose weights all stay on chip. Each step's vectors then arrive at once, through registers."""
+    for tile in _HELD_BACKWARD if problem.backward else _HELD_FORWARD:
+        plan = _by_bytes(tile, problem)
+        chunks, lines = _chunks(plan, problem), plan.product_units * (1 if problem.backward else 4)
+        line_bytes = chunks * plan.chunk * _operand_bytes(problem.arithmetic)
+        registers = plan.rows * line_bytes // (4 * 32 * plan.warps)
+        fits = (lines + plan.rows) * line_bytes + _SCRATCH <= limits.shared_bytes and registers <= 96
+        if fits and _programs(plan, problem) <= limits.processors and problem.hidden > _WIDEST_ROW:
+            return replace(plan, held=chunks)
+    return None
 
 
 def _wide(problem: Problem, limits: Limits, share: float) -> Plan | None:
-    if problem.hidden <= 512 or not _can_round_ahead(problem, limits):
-        return None
-    forward = _WIDE_FORWARD if share >= 200 else _FEW_ROWS_FORWARD + _WIDE_FORWARD
-    for plan in _WIDE_BACKWARD if problem.backward else forward:
-        is_slow = plan.units == 32 and problem.arithmetic.format == TF32
-        if _programs(plan, problem) <= limits.processors and not is_slow:
-            return _by_bytes(plan, problem)
-    return None
+    """A plan that rounds ahead and streams its weights, for wide layers, and in 16 bits for large batches."""
+    is_tf32 = problem.arithmetic.format == TF32
+    tiles: tuple[Plan, ...] = ()
+    if problem.hidden > 512:
+        forward = (_FEW_ROWS_FORWARD if share < 200 else ()) + (_TF32_FORWARD if is_tf32 else _16_BIT_FORWARD)
+        tiles = _WIDE_BACKWARD if problem.backward else forward
+    is_large = not is_tf32 and (problem.hidden > 512 or share >= 3000)
+    if is_large:
+        tiles += (_LARGE_BACKWARD if problem.backward else _LARGE_FORWARD,)
+    for tile in tiles:
+        if _programs(tile, problem) <= limits.processors:
+            plan = _by_bytes(tile, problem)
+            return replace(plan, held=min(plan.held, _chunks(plan, problem)))
+    return _by_bytes(Plan("streamed", 64, 32, 32, 4, 4, 2), problem) if is_large else None
 
 
 def for_any_batch(arithmetic: Arithmetic, hidden: int) -> Arithmetic:
@@ -326,8 +387,10 @@ def _streamed(problem: Problem, limits: Limits) -> Plan:
         # The largest tile can take all of it. A second program on that SM would then never start.
         table = table[1:]
     share = problem.batch * problem.hidden / limits.processors
-    if wide := _wide(problem, limits, share):
-        return wide
+    if _can_round_ahead(problem, limits) and (
+        plan := _all_held(problem, limits) or _wide(problem, limits, share)
+    ):
+        return plan
     fixed = fixed_chunk(problem)
     if fixed and arithmetic.format == FP32 and share >= 1500 and _is_like_hopper(limits):
         # The table's tiles are for shorter partial sums, and leave too few registers for these.
@@ -412,7 +475,7 @@ def _fastest(able: dict[str, Plan], problem: Problem, limits: Limits) -> Plan:
     # Only batch invariance gets here with a resident plan. In TF32 it reads up to 192 KB for each step.
     if resident and not (widest and problem.arithmetic.format == TF32 and launches == 1):
         return resident
-    return able["stationary" if launches <= 3 else "streamed"]
+    return able["stationary" if launches <= (1 if able["streamed"].held else 3) else "streamed"]
 
 
 def _with_equal_bits(able: dict[str, Plan], problem: Problem, limits: Limits) -> dict[str, Plan]:
@@ -431,10 +494,12 @@ def _with_equal_bits(able: dict[str, Plan], problem: Problem, limits: Limits) ->
     return {name: able[name] for name in ("single", "streamed") if name in able}
 
 
-def _is_small(problem: Problem, steps: int, inputs: int) -> bool:
+def _is_small(problem: Problem, steps: int, inputs: int, most_rows: int = 1024) -> bool:
     """Whether the products around the recurrence take less time than cuBLAS's calls take the host."""
     rows = steps * problem.batch
-    return 0 < rows <= 1024 and rows * problem.gates * problem.hidden * (inputs + problem.hidden) <= 1 << 28
+    return (
+        0 < rows <= most_rows and rows * problem.gates * problem.hidden * (inputs + problem.hidden) <= 1 << 28
+    )
 
 
 def for_input_product(
@@ -451,7 +516,8 @@ def for_input_product(
 
 def for_gradients(problem: Problem, steps: int, inputs: int) -> Plan | None:
     """The tile of our own kernel, or None for cuBLAS."""
-    return GRADIENTS if not _forced and _is_small(problem, steps, inputs) else None
+    most_rows = 2048 if _has_one_sum(problem) else 1024
+    return GRADIENTS if not _forced and _is_small(problem, steps, inputs, most_rows) else None
 
 
 _SMALL_PRODUCT = Plan("direct", 32, 64, FP32_CHUNK, 4, 4)

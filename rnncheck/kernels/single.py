@@ -10,11 +10,12 @@ from typing import Any, NamedTuple
 
 import triton
 import triton.language as tl
+from triton.language.extra import cuda
 
 from rnncheck.kernels import plans, steps
 from rnncheck.kernels.cells import cell_forward
 from rnncheck.kernels.direct import Vectors, add_product, corner, products
-from rnncheck.kernels.products import operand, rounding_left
+from rnncheck.kernels.products import INTERPRETED, operand, rounding_left
 from rnncheck.kernels.steps import Backward, Forward
 from rnncheck.kernels.tiles import blocks_of
 
@@ -53,6 +54,8 @@ def round_operands(
     INPUT_ROUNDING: tl.constexpr,
 ) -> None:
     """Round x, h and both weights into memory. The grid's second axis says which of the four."""
+    if not INTERPRETED:
+        cuda.gdc_launch_dependents()  # `forward` may start now, and waits for the results itself.
     if tl.program_id(1) == 0:
         _round_into(rounded.x, given.x, B.to(tl.int64) * INPUTS, INPUT_FORMAT, INPUT_ROUNDING)
     elif tl.program_id(1) == 1:
@@ -154,6 +157,8 @@ def forward(
     rounding: tl.constexpr = rounding_left(ROUNDING, ROUNDED)
     input_rounding: tl.constexpr = rounding_left(INPUT_ROUNDING, ROUNDED)
     x, w_ih, state, w_hh = operands
+    if ROUNDED and not INTERPRETED:
+        cuda.gdc_wait()
     if not ROUNDED:  # A large tile has no registers to hold these through its products.
         h, c = steps.load_state(io.initial, at, H, GATES)
         bias = steps.load_bias(io, at, H, GATES)
@@ -176,6 +181,8 @@ def forward(
         if ROUNDED:
             h, c = steps.load_state(io.initial, at, H, GATES)
             bias = steps.load_bias(io, at, H, GATES)
+            if GATES == 4:  # An LSTM needs h again only to save it.
+                h = tl.load(io.initial[0] + steps.in_state(at, H), at.live & (save != 0), 0.0)
         zeros = steps.anchor(io.y, at, H)
         from_input, from_state = (
             _by_gate(of_input, piece, zeros, UNITS),

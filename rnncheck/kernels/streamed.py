@@ -99,11 +99,9 @@ def _enter(
     c: tl.tensor,
     H: tl.constexpr,
     GATES: tl.constexpr,
-    RELAYED: tl.constexpr,
 ) -> None:
     """Leave the state where step t will look for it: h in `entered`, c in `final`."""
-    is_read = save != 0 if RELAYED and GATES == 4 else True
-    tl.store(io.entered + steps.in_slot(at, _slot(at, t, save), H), h, at.live & (t < at.T) & is_read)
+    tl.store(io.entered + steps.in_slot(at, _slot(at, t, save), H), h, at.live & (t < at.T))
     tl.store(io.final[0] + steps.in_state(at, H), h, at.live & (t == at.T))
     if GATES == 4:
         tl.store(io.final[1] + steps.in_state(at, H), c, at.live)
@@ -140,7 +138,7 @@ def forward(
         at = steps.locate(io, layer, row, tile * UNITS + unit, B, T, H)
         h, c = steps.load_state(io.initial, at, H, GATES)
         h, c = steps.restart(at, steps.load_restart(io, at, 0, H, GATES), h, c)
-        _enter(io, at, 0, save, h, c, H, GATES, relay is not None)
+        _enter(io, at, 0, save, h, c, H, GATES)
         _pass_on(relay, at, 0, (h,), H, FORMAT, ROUNDING)
         _post_peak(mail, packed, 0, (h,))
         _arrive(mail, tile, tiles)
@@ -177,7 +175,7 @@ def forward(
                 bias = steps.load_bias(io, at, H, GATES)
             step = cell_forward(from_input, from_state, bias, state, state, GATES)
             h, c = steps.restart(at, order, step[0], step[1])
-            _enter(io, at, t + 1, save, h, c, H, GATES, relay is not None)
+            _enter(io, at, t + 1, save, h, c, H, GATES)
             _pass_on(relay, at, t + 1, (h,), H, FORMAT, ROUNDING)
             _post_peak(mail, packed, t + 1, (h,))
             _arrive(mail, tile, tiles)

@@ -56,7 +56,7 @@ def four_processors(monkeypatch):
             {},
         ),
         (
-            plans.Plan("streamed", 8, 16, 16, 4, rounds_ahead=True, splits=2, held=2, left=True),
+            plans.Plan("streamed", 8, 16, 16, 4, rounds_ahead=True, splits=2, held=2, weights_left=True),
             "gru",
             "fp16",
             (3, 3, 37),
