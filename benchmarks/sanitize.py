@@ -1,4 +1,4 @@
-"""Run every launch plan at awkward sizes, as a target for NVIDIA's compute-sanitizer.
+"""Run every launch plan at awkward sizes, alone and in a stack, as a target for NVIDIA's compute-sanitizer.
 
 python benchmarks/sanitize.py     # compiles the kernels, which is slow under the sanitizer
 compute-sanitizer --tool memcheck --error-exitcode 1 python benchmarks/sanitize.py
@@ -16,6 +16,7 @@ os.environ["PYTORCH_NO_CUDA_MEMORY_CACHING"] = "1"
 
 import torch
 
+from rnncheck import nn
 from rnncheck.kernels.layer import run_layer
 from rnncheck.kernels.plans import Plan, forced_plan
 
@@ -40,11 +41,16 @@ CASES = [
     ("gru", "fp16x3", 75, "single"),
     ("gru", "tf32-rn", 75, Plan("single", 32, 32, 32, 4, 4)),
     ("lstm", "tf32-rn", 75, Plan("single", 64, 16, 32, 4, 4, rounds_ahead=True)),
+    ("gru", "fp16", 75, Plan("single", 128, 32, 64, 8, 3, 2, rounds_ahead=True, joins_input=True, pieces=2)),
+    ("lstm", "fp16", 75, Plan("single", 128, 32, 64, 8, 3, 2, rounds_ahead=True, joins_input=True, pieces=4)),
+    ("lstm", "fp16", 75, "stationary"),
+    ("lstm", "fp16", 328, Plan("streamed", 32, 32, 64, 8, 3, rounds_ahead=True, held=2, weights_left=True)),
     # With no plan forced, our own kernels stand in for cuBLAS.
     ("gru", "tf32-rn", 53, None),
-    # Too wide for most plans, so each direction chooses its own.
+    # These hold their weights, or are too wide for that, and need padding.
     ("gru", "tf32-rn", 530, None),
     ("lstm", "fp16", 700, None),
+    ("gru", "fp16", 1101, None),
 ]
 BATCH, STEPS, INPUTS = 11, 3, 5
 
@@ -71,6 +77,8 @@ def main() -> None:
                 run_layer(cell, x, weights, state, resets, stored, mode=mode, projection=mode)
             y, _ = run_layer(cell, x, weights, state, resets, stored, mode=mode, projection=mode)
             y.sum().backward()
+            stack = getattr(nn, cell.upper())(INPUTS, hidden, 2, True, True, 0.0, True, precision=mode).cuda()
+            stack(x, resets=resets)[0].sum().backward()
         print(f"{cell} {mode} H={hidden} {plan}: |dx| = {x.grad.norm().item():.3f}", flush=True)
 
 

@@ -1,10 +1,9 @@
 """The implementations that speed.py compares, each as a pair of calls, and the clock that times them."""
 
-import os
 import statistics
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from functools import cache
 from typing import NamedTuple
 
@@ -15,20 +14,21 @@ from rnncheck import nn
 from rnncheck.formats import flags
 
 CELLS = ("LSTM", "GRU")
-MODES = ("tf32-rn", "fp16x3", "ieee")
+MODES = ("tf32-rn", "fp16", "ieee", "fp16x3")
 RESET_RATE = 0.01
 
 
 class Shape(NamedTuple):
     batch: int
     steps: int
+    inputs: int
     hidden: int
-    inputs: int = 32
     layers: int = 1
     bidirectional: bool = False
 
     def __str__(self) -> str:
-        return f"{self.batch}, {self.steps}, {self.hidden}"
+        extras = [f"{self.layers} layers"] * (self.layers > 1) + ["both directions"] * self.bidirectional
+        return ", ".join([*map(str, self[:4]), *extras])
 
     def module(self, kind: type, **options: object) -> torch.nn.RNNBase:
         sizes = (self.inputs, self.hidden, self.layers)
@@ -85,23 +85,6 @@ def synchronised(calls: Sequence[Callable[[], object]], seconds: float = 0.1) ->
     return [statistics.median(found[5:]) for found in times]
 
 
-@contextmanager
-def on_one_core() -> Iterator[None]:
-    """Autograd runs backward in another thread. In a virtual machine, waking a core is slow."""
-    threads, cores = [int(name) for name in os.listdir("/proc/self/task")], os.sched_getaffinity(0)
-
-    def allow(allowed: set[int]) -> None:
-        for thread in threads:
-            with suppress(ProcessLookupError):
-                os.sched_setaffinity(thread, allowed)
-
-    allow({max(cores)})
-    try:
-        yield
-    finally:
-        allow(cores)
-
-
 def _data(shape: Shape, dtype: torch.dtype = torch.float32) -> tuple[Tensor, Tensor, Tensor]:
     """Time-major x, resets and cotangent, the same for every contender."""
     torch.manual_seed(0)
@@ -122,7 +105,7 @@ def _calls(run: Callable[[], Tensor], leaves: Sequence[Tensor], cotangent: Tenso
     return Calls(torch.no_grad()(run), lambda: torch.autograd.grad(run(), leaves, cotangent))
 
 
-def ours(cell: str, shape: Shape, mode: str, *, with_resets: bool = True, invariant: bool = False) -> Calls:
+def ours(cell: str, shape: Shape, mode: str, *, with_resets: bool = False, invariant: bool = False) -> Calls:
     x, resets, cotangent = _data(shape)
     rnn = shape.module(getattr(nn, cell), precision=mode, batch_invariant=invariant)
     state, marks = _state(rnn, x), resets if with_resets else None

@@ -1,4 +1,4 @@
-"""speed.py's table of a training update in TorchRL and in Stable-Baselines3, before and after the swap.
+"""A training update in TorchRL and in Stable-Baselines3, before and after the swap.
 
 Run by itself, it also works on a CPU.
 """

@@ -16,8 +16,6 @@ from pathlib import Path
 from typing import Any
 
 import speed_contenders as contenders
-import speed_frameworks as frameworks
-import speed_loops as loops
 import torch
 import triton
 from speed_contenders import CELLS, MODES, Calls, Shape
@@ -48,22 +46,11 @@ def _start_libraries() -> None:
     (weight @ weight).square().sum().backward()
 
 
-def _warm_long(folder: Path, shape: Shape, cell: str) -> None:
+def _warm_ours(folder: Path, shape: Shape, cell: str) -> None:
     _start_libraries()
     for mode in MODES:
         _note_first_call(folder, contenders.ours(cell, shape, mode).train, shape, cell, mode)
-
-
-def _warm_loops(folder: Path, shape: Shape, cell: str) -> None:
-    _start_libraries()
-    for mode in loops.MODES:
-        _note_first_call(folder, loops.ours(cell, shape, mode).train, shape, cell, mode)
-        loops.ours(cell, shape, mode, invariant=True).forward()
-
-
-def _warm_frameworks(folder: Path) -> None:
-    for _, (_, after) in frameworks.cases():
-        after()
+    contenders.ours(cell, shape, "tf32-rn", invariant=True).train()
 
 
 def _warm_torchrl(folder: Path, shape: Shape, cell: str, seconds: float) -> None:
@@ -115,23 +102,13 @@ def _run_workers(folder: Path, jobs: Sequence[Job], together: int) -> None:
 
 
 def warm(
-    folder: Path,
-    *,
-    long: Sequence[Shape],
-    short: Sequence[Shape],
-    with_frameworks: bool,
-    torchrl: Sequence[Shape],
-    seconds: float,
-    together: int,
+    folder: Path, shapes: Sequence[Shape], torchrl: Sequence[Shape], seconds: float, together: int
 ) -> FirstCalls:
     """Leave this process with every kernel in its cache. Workers are forks: CUDA must not have started."""
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))
     notes = folder / "first-calls"
     notes.touch()
-    ours: list[Job] = [(_warm_frameworks,)] * with_frameworks
-    ours += [(_warm_loops, shape, cell) for shape in short for cell in CELLS]
-    ours += [(_warm_long, shape, cell) for shape in long for cell in CELLS]
-    _run_workers(folder, ours, together)
+    _run_workers(folder, [(_warm_ours, shape, cell) for shape in shapes for cell in CELLS], together)
     theirs = [(_warm_torchrl, shape, cell, seconds) for shape in torchrl for cell in CELLS]
     _run_workers(folder, theirs, len(theirs))
     _use_cache(folder)

@@ -136,18 +136,19 @@ def fold(d_gates: Tensor, arithmetic: Arithmetic) -> direct.Folded:
     return folded
 
 
-def resize(tensors: Sequence[Any], changes: Sequence[padding.Change]) -> list[Any]:
-    """Copies of the tensors with more or fewer units. None passes through."""
-    results, copies = [], []
-    for tensor, change in zip(tensors, changes, strict=True):
-        results.append(None if tensor is None else tensor.new_empty(change.shape))
-        if tensor is not None and (lines := results[-1].numel() // change.new_columns):
-            copies.append((results[-1], tensor, tuple([2 * size + 1 for size in (lines, *change[1:])])))
-    for first in range(0, len(copies), padding.AT_ONCE):
-        group = copies[first : first + padding.AT_ONCE]
+def resize(copies: Sequence[padding.Copy | None]) -> list[Any]:
+    """The tensors in their new shapes. None passes through."""
+    results: list[Any] = [copy and copy.source.new_empty(copy.shape) for copy in copies]
+    work = []
+    for copy, result in zip(copies, results, strict=True):
+        if copy and (lines := result.numel() // copy.new_columns):
+            work.append((result, copy.source, tuple([2 * size + 1 for size in (lines, *copy[2:])])))
+    for first in range(0, len(work), padding.AT_ONCE):
+        group = work[first : first + padding.AT_ONCE]
         # Every launch has as many arguments, so that one compiled kernel serves them all.
         targets, sources, sizes = zip(*group, *group[:1] * (padding.AT_ONCE - len(group)), strict=True)
-        grid = (ceil_div(max(sizes)[0] // 2, padding.LINES.value), len(group), 1)
+        most_lines = max(size[0] for size in sizes) // 2
+        grid = (ceil_div(most_lines, padding.LINES.value), len(group), 1)
         _start(padding.resize, grid, _LAST_RESORT, targets, (sources, sizes), (), ())
     return results
 

@@ -51,7 +51,7 @@ def run_time_major(
     h, c = state[0], state[1] if len(state) > 1 else None
     stacked = torch.stack([part.transpose(0, 1) for part in stored]) if stored else None
     tensors = x, h, c, stacked, *weights
-    save = torch.is_grad_enabled() and any([each is not None and each.requires_grad for each in tensors])
+    save = torch.is_grad_enabled() and any(each is not None and each.requires_grad for each in tensors)
     if not torch.compiler.is_compiling():
         _refuse_other_derivatives(tensors)
     if is_traced(x):
@@ -109,7 +109,7 @@ def _seeds(ctx: Any, gradients: Sequence[Any], like: Tensor) -> tuple[Tensor, St
     """The gradients of y and of the final state, with zeros for those that autograd left out."""
     if torch.is_grad_enabled():
         raise _unsupported("double backward, so create_graph must be False")
-    if any([g is not None and torch._C._functorch.is_legacy_batchedtensor(g) for g in gradients]):
+    if any(g is not None and torch._C._functorch.is_legacy_batchedtensor(g) for g in gradients):
         raise _unsupported("batched backward, so is_grads_batched must be False")
     # The derivative of an operation such as `sgn` is a tensor of zeros that has no memory.
     dy, *d_final = [None if g is None or g._is_zerotensor() else g for g in gradients]
@@ -132,7 +132,7 @@ class _Eager(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *gradients: Any) -> tuple[Any, ...]:
         x, resets, *saved = ctx.saved_tensors
-        wanted = Inputs(*ctx.needs_input_grad[2:6], ctx.needs_input_grad[6:])  # type: ignore[call-arg]
+        wanted = Inputs._make((*ctx.needs_input_grad[2:6], ctx.needs_input_grad[6:]))
         weights, buffers = saved[: len(wanted.weights)], saved[len(wanted.weights) :]
         found = passes.backward(*_seeds(ctx, gradients, x), x, weights, resets, buffers, ctx.settings, wanted)
         return None, None, *found[:-1], *found.weights
@@ -185,7 +185,7 @@ def backward(
     """The wanted gradients alone, in the order of `forward`'s arguments."""
     x, w_ih, w_hh, resets, *buffers = saved
     settings = Settings(*_resolved(mode, projection, dy.device))
-    marks = Inputs(wanted[0], *wanted[5:], wanted[1:5])  # type: ignore[call-arg]
+    marks = Inputs._make((wanted[0], *wanted[5:], wanted[1:5]))
     found = passes.backward(dy, tuple(d_final), x, (w_ih, w_hh, None, None), resets, buffers, settings, marks)
     return [each for each in (found.x, *found.weights, *found[1:-1]) if each is not None]
 

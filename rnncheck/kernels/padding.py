@@ -4,19 +4,20 @@ Nothing reads the added units, since their columns of every weight are zero. The
 units: zeros times an infinite input would be NaN. One launch copies several tensors, either way.
 """
 
-from collections.abc import Sequence
 from typing import NamedTuple
 
 import triton
 import triton.language as tl
+from torch import Tensor
 
 AT_ONCE = 10
 LINES, _COLUMNS = tl.constexpr(8), tl.constexpr(256)
 
 
-class Change(NamedTuple):
-    """A tensor's new shape, and how it comes about: each block of lines and each line gets a new length."""
+class Copy(NamedTuple):
+    """A tensor and its new shape. Each of its lines, and each block of lines, gets a new length."""
 
+    source: Tensor
     shape: tuple[int, ...]
     old_columns: int
     new_columns: int
@@ -24,27 +25,32 @@ class Change(NamedTuple):
     new_lines: int = 1
 
 
-def of_vectors(shape: Sequence[int], old: int, new: int) -> Change:
+def of_vectors(tensor: Tensor | None, old: int, new: int) -> Copy | None:
     """For a last axis of one or more runs of `old` values."""
-    return Change((*shape[:-1], shape[-1] // old * new), old, new)
-
-
-def of_weight(shape: Sequence[int], old: int, new: int, old_columns: int, new_columns: int) -> Change:
-    """For gates of `old` rows each, and rows of one or more runs of `old_columns` values."""
-    if len(shape) == 1:
-        return Change((shape[0] // old * new,), 1, 1, old, new)
-    runs = shape[1] // old_columns
-    return Change(
-        (shape[0] // old * new, runs * new_columns), old_columns, new_columns, runs * old, runs * new
+    return (
+        None
+        if tensor is None
+        else Copy(tensor, (*tensor.shape[:-1], tensor.shape[-1] // old * new), old, new)
     )
+
+
+def of_weight(weight: Tensor | None, old: int, new: int, old_columns: int, new_columns: int) -> Copy | None:
+    """For gates of `old` rows each, and rows of one or more runs of `old_columns` values."""
+    if weight is None:
+        return None
+    rows = weight.shape[0] // old * new
+    if weight.dim() == 1:
+        return Copy(weight, (rows,), 1, 1, old, new)
+    runs = weight.shape[1] // old_columns
+    return Copy(weight, (rows, runs * new_columns), old_columns, new_columns, runs * old, runs * new)
 
 
 @triton.jit
 def resize(targets: tl.tuple, sources: tl.tuple, sizes: tl.tuple) -> None:
     """Copy one tensor for each index along the grid's second axis.
 
-    `sizes` has its number of lines and the rest of its `Change`. Each n comes as 2n + 1, since Triton would
-    compile again for a 1 or a multiple of 16 inside a tuple.
+    `sizes` has its number of lines and the four lengths of its `Copy`. Each n comes as 2n + 1, since Triton
+    would compile again for a 1 or a multiple of 16 inside a tuple.
     """
     target, source, size = targets[0], sources[0], sizes[0]
     for index in tl.static_range(1, len(targets)):

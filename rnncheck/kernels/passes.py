@@ -16,7 +16,7 @@ from rnncheck.formats.modes import EXACT, Mode
 from rnncheck.kernels import launch, padding, plans
 from rnncheck.kernels.direct import Gradients, Projection
 from rnncheck.kernels.launch import Pass, Source
-from rnncheck.kernels.plans import Problem
+from rnncheck.kernels.plans import Problem, Sizes
 from rnncheck.kernels.steps import Backward, Forward
 
 _STAY = nullcontext()
@@ -25,12 +25,12 @@ _STAY = nullcontext()
 class Inputs(NamedTuple):
     """All that has a gradient, time-major. The gradients come back in this form too, None where unwanted."""
 
-    x: Any
-    h: Any
-    c: Any
-    stored: Any
+    x: Any = None
+    h: Any = None
+    c: Any = None
+    stored: Any = None
     """The parts of the stored state, stacked: [S, T, B, H]."""
-    weights: Sequence[Any]
+    weights: Sequence[Any] = ()
     """W_ih, W_hh and any two biases of each layer and direction, in torch's order."""
 
 
@@ -67,27 +67,21 @@ def _of_layer(weights: Sequence[Any], layer: int, settings: Settings) -> tuple[A
 
 
 def _resized(
-    inputs: Inputs, more: Sequence[Any], settings: Settings, old: tuple[int, int], new: tuple[int, int]
-) -> tuple[Inputs, list[Any]]:
-    """`inputs`, and `more` states or outputs, with new numbers of input features and of hidden units."""
-    (old_inputs, old_hidden), (new_inputs, new_hidden) = old, new
-    x, *vectors = *inputs[:-1], *more
-    changes = [None if x is None else padding.of_vectors(x.shape, old_inputs, new_inputs)]
-    changes += [
-        None if each is None else padding.of_vectors(each.shape, old_hidden, new_hidden) for each in vectors
+    inputs: Inputs, outputs: Sequence[Tensor], settings: Settings, old: Sizes, new: Sizes
+) -> tuple[Inputs, list[Tensor]]:
+    """Copies of `inputs`, and of `outputs` such as y and the final state, for a stack of other sizes."""
+    x, h, c, stored, weights = inputs
+    features, units = (old.inputs, new.inputs), (old.hidden, new.hidden)
+    copies = [
+        padding.of_vectors(x, *features),
+        *[padding.of_vectors(each, *units) for each in (h, c, stored, *outputs)],
     ]
-    first_layer = len(inputs.weights) // settings.layers
-    for index, weight in enumerate(inputs.weights):
-        reads_x = index < first_layer and index % (first_layer // settings.directions) == 0
-        columns = (old_inputs, new_inputs) if reads_x else (old_hidden, new_hidden)
-        changes.append(
-            None if weight is None else padding.of_weight(weight.shape, old_hidden, new_hidden, *columns)
-        )
-    x, h, c, stored, *rest = launch.resize([x, *vectors, *inputs.weights], changes)
-    return Inputs(x, h, c, stored, tuple(rest[len(more) :])), rest[: len(more)]
-
-
-_NOTHING = Inputs(None, None, None, None, ())
+    in_first_layer = len(weights) // settings.layers
+    for index, weight in enumerate(weights):
+        reads_x = index in (0, in_first_layer // settings.directions * (settings.directions - 1))
+        copies.append(padding.of_weight(weight, *units, *(features if reads_x else units)))
+    x, h, c, stored, *rest = launch.resize(copies)
+    return Inputs(x, h, c, stored, tuple(rest[len(outputs) :])), rest[: len(outputs)]
 
 
 def _cast(tensor: Tensor, projection: Mode) -> Tensor:
@@ -96,9 +90,9 @@ def _cast(tensor: Tensor, projection: Mode) -> Tensor:
 
 def _product(a: Tensor, b: Tensor, result: Tensor, add: bool = False) -> Tensor:
     """a @ b in fp32, stored in `result` or added to it. Autocast leaves calls with `out=` alone."""
-    operands: Any = (
-        (a, b) if a.dtype == torch.float32 else (a, b, torch.float32) if a.is_cuda else (a.float(), b.float())
-    )
+    operands: tuple[Any, ...] = (a, b)
+    if a.dtype != torch.float32:
+        operands = (a, b, torch.float32) if a.is_cuda else (a.float(), b.float())
     return torch.addmm(result, *operands, out=result) if add else torch.mm(*operands, out=result)
 
 
@@ -127,15 +121,16 @@ def forward(
 
     A layer has three buffers. Its input and the mask of its dropout go before them, except in the first.
     """
-    inputs = Inputs(*map(dense, inputs[:-1]), tuple(map(dense, inputs.weights)))  # type: ignore[call-arg]
-    sizes = inputs.x.shape[2], inputs.h.shape[-1]
-    padded = plans.padded_sizes(*sizes, len(inputs.x))
+    x, h, c, stored, weights = inputs
+    inputs = Inputs(dense(x), dense(h), dense(c), dense(stored), tuple(map(dense, weights)))
+    sizes = Sizes(inputs.x.shape[2], inputs.h.shape[-1])
+    padded = plans.padded_sizes(sizes, len(inputs.x))
     with _on(inputs.x.device):
         if padded == sizes:
             return _forward(inputs, _bytes(resets), settings, save)
         inputs, _ = _resized(inputs, (), settings, sizes, padded)
         y, final, buffers = _forward(inputs, _bytes(resets), settings, save)
-        _, (y, *parts) = _resized(_NOTHING, (y, *final), settings, padded, sizes)
+        _, (y, *parts) = _resized(Inputs(), (y, *final), settings, padded, sizes)
     return y, tuple(parts), buffers
 
 
@@ -151,14 +146,15 @@ def _forward(
     facts = width // hidden, batch, hidden, arithmetic, False, one_step, invariant, True, mixed, directions
     initial = (h,) if c is None else (h, c)
     final = tuple([x.new_empty(h.shape) for _ in initial])
-    rows, limits, buffers = directions * steps * batch, plans.limits_of(x.device), []
+    rows, limits = directions * steps * batch, plans.limits_of(x.device)
+    buffers: list[Any] = []
     for layer in range(layers):
         if layer:
             x, mask = torch.native_dropout(x, dropout, True) if dropout else (x, None)
             buffers += (x, mask) if save else ()
         problem = Problem(*facts, inputs=x.shape[2])
         plan = plans.choose(problem, limits)
-        w_ih, *others = _of_layer(weights, layer, settings)
+        w_ih, w_hh, b_ih, b_hh = _of_layer(weights, layer, settings)
         # y stands in for any buffer that the kernel does not touch.
         y = gates = extra = entered = x.new_empty((steps, batch, directions * hidden))
         source = Source(x, w_ih, projection.library) if plan.kind == "single" or plan.joins_input else None
@@ -171,9 +167,10 @@ def _forward(
             buffers += gates, extra, entered
         elif source is None:
             entered = x.new_empty((2 * batch, hidden))
-        io = Forward(gates, extra, entered, y, *others, resets, stored, initial, final)  # type: ignore[call-arg]
+        io = Forward(gates, extra, entered, y, w_hh, b_ih, b_hh, resets, stored, initial, final)
         launch.run(Pass(io, problem, layer * directions, (batch, steps, int(save)), source), plan)
-        x, io = y, None  # type: ignore[assignment]  # Without `save`, the next layer gets the gates' memory.
+        x = y
+        del io  # Without `save`, the next layer can have the gates' memory.
     return y, final, buffers
 
 
@@ -181,17 +178,17 @@ def backward(
     dy: Tensor,
     d_final: State,
     x: Tensor,
-    weights: Sequence[Tensor],
+    weights: Sequence[Any],
     resets: Tensor | None,
     buffers: Sequence[Any],
     settings: Settings,
     wanted: Inputs,
 ) -> Inputs:
     """The gradients of the inputs that `wanted` marks, and maybe of some more."""
-    given = Inputs(dense(x), None, None, None, tuple(map(dense, weights)))
+    given = Inputs(dense(x), weights=tuple(map(dense, weights)))
     seeds = [dense(dy), *map(dense, d_final)]
-    sizes = x.shape[2], d_final[0].shape[-1]
-    padded = plans.padded_sizes(*sizes, len(x))
+    sizes = Sizes(x.shape[2], d_final[0].shape[-1])
+    padded = plans.padded_sizes(sizes, len(x))
     with _on(x.device):
         if padded == sizes:
             return _backward(given, seeds, _bytes(resets), buffers, settings, wanted)
@@ -265,7 +262,10 @@ def _gradients(
 def _gradients_by_cublas(io: Gradients, projection: Mode) -> Gradients:
     d_gates, (width, inputs) = io.d_gates, io.w_ih[0].shape
     directions, rows, planes = d_gates.shape
-    if io.db_ih or io.db_hh:
+    if rows == 0:
+        for bias in (*(io.db_ih or ()), *(io.db_hh or ())):
+            bias.zero_()
+    elif io.db_ih or io.db_hh:
         sums, narrow = launch.fold(d_gates, projection.library)
         of_biases = Gradients(sums, None, None, io.w_ih, db_ih=io.db_ih, db_hh=io.db_hh)
         launch.gradients(of_biases, projection.library, plans.GRADIENTS)

@@ -49,11 +49,11 @@ class Plan:
     held: int = 0
     """In the streamed plan, how many chunks of its weights a program keeps in shared memory."""
     weights_left: bool = False
-    """Whether the streamed plan's weights are the left operand, of which Hopper's fast products take 64 rows."""
+    """Whether the streamed plan's weights are the left operand, which Hopper wants 64 rows tall."""
     joins_input: bool = False
     """Whether the input product goes on in the recurrent product's sums, which changes their bits."""
     pieces: int = 1
-    """In the single plan, the parts in which a tile is finished, since all at once may overflow the registers."""
+    """In the single plan, the parts in which a tile is finished, to keep within the registers."""
     transposes: bool = False
     """Whether the input product copies its weight into the other order first."""
 
@@ -73,6 +73,11 @@ class Plan:
 
     def __str__(self) -> str:
         return "row per program" if self.kind == "row" else f"{self.kind} {self.rows}x{self.units}"
+
+
+class Sizes(NamedTuple):
+    inputs: int
+    hidden: int
 
 
 class Problem(NamedTuple):
@@ -133,10 +138,10 @@ def padded_hidden(hidden: int, steps: int = 2) -> int:
     return hidden if hidden <= _WIDEST_ROW or is_aligned else ceil_div(hidden, 8) * 8
 
 
-def padded_sizes(inputs: int, hidden: int, steps: int) -> tuple[int, int]:
-    """The input and hidden sizes that the kernels see. Inputs are padded only where all is copied anyway."""
-    padded = padded_hidden(hidden, steps)
-    return inputs if padded == hidden else ceil_div(inputs, 8) * 8, padded
+def padded_sizes(sizes: Sizes, steps: int) -> Sizes:
+    """The sizes that the kernels see. Inputs are padded only where all is copied anyway."""
+    hidden = padded_hidden(sizes.hidden, steps)
+    return sizes if hidden == sizes.hidden else Sizes(ceil_div(sizes.inputs, 8) * 8, hidden)
 
 
 def _is_widest_row(problem: Problem) -> bool:

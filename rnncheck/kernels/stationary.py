@@ -21,7 +21,6 @@ from rnncheck.kernels.cells import cell_forward, joined, parted
 from rnncheck.kernels.products import INTERPRETED, multiply, opaque, operand, peak_of, rounding_left
 from rnncheck.kernels.steps import LOOKAHEAD, Backward, Forward
 
-
 _TAG = tl.constexpr(0x1FFF)
 
 

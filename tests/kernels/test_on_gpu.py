@@ -124,6 +124,15 @@ def test_the_plan_that_a_shape_gets(cell, batch, hidden, mode):
     "size",
     [
         (13, 3, 637),
+        (61, 3, 509),
+        (125, 3, 381),
+        (125, 3, 637),
+        (250, 3, 381),
+        (509, 3, 1001),
+        (2051, 3, 381),
+        (1001, 3, 53),
+        (250, 1, 382),
+        (1301, 1, 382),
         (29, 3, 637),
         (13, 3, 1001),
         (61, 4, 1001),
@@ -243,6 +252,10 @@ BY_PLAN = pytest.mark.parametrize(
         ((2048, 3, 256), "fp16"),
         ((80, 4, 1152), "tf32-rn"),
         ((80, 4, 1152), "fp16"),
+        ((32, 8, 640), "fp16"),
+        ((128, 8, 512), "fp16"),
+        ((16, 8, 1024), "fp16"),
+        ((1024, 1, 512), "fp16"),
         ((512, 8, 128), "tf32-rn"),
         ((512, 8, 128), "fp16"),
         ((64, 1, 256), "fp16x3"),
@@ -254,7 +267,7 @@ BY_PLAN = pytest.mark.parametrize(
 @BY_PLAN
 def test_a_busy_gpu_changes_nothing(size, mode):
     layer = draw("lstm", *size)
-    expected = oracle.by_kernels(layer, mode)
+    expected = oracle.by_kernels(layer, mode, mode)
     a = torch.randn(4096, 4096, device="cuda")
     noise, *streams = (torch.cuda.Stream() for _ in range(3))
     torch.cuda.synchronize()
@@ -264,7 +277,7 @@ def test_a_busy_gpu_changes_nothing(size, mode):
             for _ in range(3):
                 a @ a
         with torch.cuda.stream(stream):
-            results.append(oracle.by_kernels(layer, mode))
+            results.append(oracle.by_kernels(layer, mode, mode))
     torch.cuda.synchronize()
     for found in results:
         assert_same_bits(found, expected)
@@ -273,14 +286,28 @@ def test_a_busy_gpu_changes_nothing(size, mode):
 @BY_PLAN
 def test_a_thousand_repeats_give_equal_bits(size, mode):
     layer = draw("lstm", *size)
-    expected = oracle.by_kernels(layer, mode)
+    expected = oracle.by_kernels(layer, mode, mode)
     graph, changed = torch.cuda.CUDAGraph(), torch.zeros((), dtype=torch.bool, device="cuda")
     with torch.cuda.graph(graph):
-        for name, value in oracle.by_kernels(layer, mode).items():
+        for name, value in oracle.by_kernels(layer, mode, mode).items():
             changed |= (value != expected[name]).any()
     for _ in range(1000):
         graph.replay()
     assert not changed
+
+
+def test_the_tags_of_messages_wrap_around():
+    """They have 13 bits. After a reset past that many steps, the rest is a short rollout of its own."""
+    layer = draw("gru", 3, 8200, 53, resets=1e-9)
+    layer.resets[:, -12] = True
+    tail = replace(
+        layer, leaves=layer.leaves | {"x": layer.leaves["x"][:, -12:]}, resets=layer.resets[:, -12:]
+    )
+    with plans.forced_plan("stationary"):
+        found = oracle.by_kernels(layer, "tf32-rn")
+    truth = oracle.by_torch(tail, gradients=False)
+    oracle.assert_within({"y": found["y"][:, -12:]}, truth, oracle.limit("tf32-rn"))
+    assert found["d_x"].isfinite().all()
 
 
 def test_a_refused_cooperative_launch_falls_back(monkeypatch):

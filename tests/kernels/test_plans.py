@@ -19,6 +19,8 @@ H100, A10 = Limits(132, 232_448), Limits(72, 101_376)
         (H100, "tf32", 1, 512, "stationary"),
         (H100, "fp16", 16, 640, "stationary"),
         (H100, "fp16", 32, 640, "streamed"),
+        (H100, "fp16", 16, 1024, "stationary"),
+        (H100, "fp16", 64, 512, "streamed"),
         (H100, "fp16x3", 16, 640, "streamed"),
         (H100, "ieee", 64, 256, "streamed"),
         (H100, "tf32", 4096, 64, "resident"),

@@ -30,7 +30,7 @@ TENSOR_CORE_OPERANDS = re.compile(
 @pytest.fixture
 def by_cublas(monkeypatch):
     """Saves compiling the products around the recurrence for every case of several steps."""
-    monkeypatch.setattr(plans, "_is_small", lambda problem, steps, inputs: steps == 1)
+    monkeypatch.setattr(plans, "_is_small", lambda problem, steps, *_: steps == 1)
 
 
 def recurrent(launches):
@@ -64,6 +64,11 @@ def test_kernels_in_the_interpreter():
         ("H100", "gru", "fp16x3", 256, 2, 512, "f16"),
         ("H100", "gru", "tf32-rn", 80, 2, 1152, "tf32"),
         ("H100", "lstm", "tf32-rn", 512, 2, 128, "tf32 f16"),  # A product of zeros pins the weights.
+        ("H100", "lstm", "fp16", 80, 2, 1152, "f16"),
+        ("H100", "gru", "fp16", 128, 2, 512, "f16"),
+        ("H100", "lstm", "fp16", 2048, 2, 128, "f16"),
+        ("H100", "gru", "bf16", 16, 2, 650, "bf16"),
+        ("H100", "gru", "fp16", 2048, 1, 512, "f16"),
         ("A10", "lstm", "fp16", 512, 2, 128, "f16"),
         ("A10", "gru", "fp16", 400, 2, 64, "f16"),
         ("A10", "gru", "tf32-rn", 64, 1, 32, "tf32"),
@@ -75,7 +80,8 @@ def test_kernels_in_the_interpreter():
 def test_plans_compile_and_fit_the_card(card, cell, mode, batch, steps, hidden, operands, by_cublas):
     capability, limits = CARDS[card]
     with compiling_for(capability, limits) as launches:
-        oracle.by_kernels(oracle.draw(cell, batch, steps, hidden), mode)
+        # On Hopper, some plans take the input product too, if it has their format.
+        oracle.by_kernels(oracle.draw(cell, batch, steps, hidden), mode, mode if card == "H100" else "ieee")
     assert all(kernel.metadata.shared <= limits.shared_bytes for _, kernel in launches)
     launches = recurrent(launches)
     assert {kernel.name for _, kernel in launches} == {"forward", "backward"}

@@ -68,6 +68,9 @@ def test_under_every_plan_that_a_batch_can_get(cell, hidden, mode):
         ("GRU", 200, "fp16x3"),
         ("GRU", 1100, "tf32-rn"),
         ("LSTM", 1100, "fp16"),
+        ("GRU", 302, "fp16"),
+        ("GRU", 302, "ieee"),
+        ("LSTM", 650, "tf32-rn"),
     ],
 )
 def test_at_the_ends_of_the_sizes(cell, hidden, mode):

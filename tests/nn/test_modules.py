@@ -98,6 +98,57 @@ def test_a_reset_equals_running_the_episodes_apart(cell, device, options):
     assert_alike({"y": y.detach().cpu()}, {"y": truth.detach()})
 
 
+@gpu
+@cells
+@pytest.mark.parametrize(
+    ("mode", "batch", "steps", "hidden"),
+    [
+        ("fp16", 700, 4, 53),
+        ("tf32-rn", 9, 5, 200),
+        ("tf32-rn", 70, 40, 200),
+        ("fp16", 125, 4, 381),
+        ("fp16x3", 125, 4, 381),
+        ("fp16", 1301, 1, 382),
+        ("tf32-rn", 1301, 1, 75),
+    ],
+)
+def test_a_stack_under_the_plan_that_it_gets(cell, mode, batch, steps, hidden):
+    """Every row has a reset at the same step, so torch's module can run the two episodes apart."""
+    ours = getattr(nn, cell)(INPUTS, hidden, 2, bidirectional=True, precision=mode, device="cuda")
+    theirs = nn.unswap(copy.deepcopy(ours)).double()
+    x = torch.randn(steps, batch, INPUTS)
+    state = [torch.randn(4, batch, hidden) for _ in range(2 if cell == "LSTM" else 1)]
+    with oracle.poisoned():
+        oracle.assert_within(outcome(ours, x, state), outcome(theirs, x, state), oracle.limit(mode))
+    if steps > 1:
+        resets = (torch.arange(steps, device="cuda") == 2)[:, None].expand(steps, batch)
+
+        def apart(x, _):
+            return torch.cat([theirs(x[:2])[0], theirs(x[2:])[0]]), ()
+
+        found = outcome(ours, x, [], lambda x, _: (ours(x, resets=resets)[0], ()))
+        oracle.assert_within(found, outcome(theirs, x, [], apart), oracle.limit(mode))
+
+
+@gpu
+def test_dropout_in_a_stack_is_that_of_its_layers_one_by_one():
+    ours, x = (
+        nn.GRU(3, 4, 2, dropout=0.4, precision="ieee", device="cuda"),
+        torch.randn(5, 2, 3, device="cuda"),
+    )
+    torch.manual_seed(1)
+    found = ours(x)[0]
+    torch.manual_seed(1)
+    masks = torch.nn.functional.dropout(torch.ones(5, 2, 4, device="cuda"), 0.4)
+    y, zeros = x.cpu(), torch.zeros(1, 2, 4)
+    for factor, weights in zip((1, masks.cpu()), ours.all_weights, strict=True):
+        y = torch.gru(y * factor, zeros, [w.cpu() for w in weights], True, 1, 0.0, True, False, False)[0]
+    weights = list(ours.parameters())
+    torch.testing.assert_close(
+        *((each, torch.autograd.grad(each.sum(), weights)) for each in (found.cpu(), y))
+    )
+
+
 def test_dropout_acts_between_layers_and_only_in_training():
     ours, theirs = pair("GRU", "cpu", num_layers=2, dropout=1.0)
     x = torch.randn(4, 2, INPUTS)
