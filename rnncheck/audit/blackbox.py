@@ -3,7 +3,7 @@
 import dis
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 
 import torch
@@ -13,7 +13,9 @@ from rnncheck.backends.protocol import Implementation, Request
 from rnncheck.backends.runner import Cotangent, Result, Runner
 from rnncheck.cells.inputs import LayerInputs, State, Stored, Tensors, as_real
 from rnncheck.cells.network import Network
+from rnncheck.cells.stack import Rollout
 from rnncheck.errors import summary
+from rnncheck.formats.modes import EAGER, IEEE
 
 _NO_GRADIENT = 1e-12
 """A true gradient this far below the largest is float64's own rounding of a zero."""
@@ -125,6 +127,19 @@ class BlackBox:
             if self.is_users and isinstance(error, NotImplementedError) and not _is_declared(error):
                 raise RuntimeError(summary(error)) from error
             raise
+
+    def in_float64(self, rollout: Rollout) -> "BlackBox":
+        """A box for the same calls, in which `rollout` runs in float64 in place of the backend."""
+        request = replace(self.request, mode=IEEE, projection=IEEE, execution=EAGER, state_dtype=None)
+        return replace(self, implementation=Implementation(rollout, dtype=torch.float64), request=request)
+
+    @property
+    def takes_state(self) -> bool:
+        return not self.implementation.no_initial_state
+
+    @property
+    def gives_state(self) -> bool:
+        return not self.implementation.no_final_state
 
     @property
     def is_users(self) -> bool:

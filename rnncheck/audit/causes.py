@@ -5,28 +5,26 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
-import torch
 from torch import Tensor
 
 from rnncheck import catalog
 from rnncheck.audit.blackbox import BlackBox
-from rnncheck.audit.checks.calls import GROSS, MARGIN, TOO_MUCH, CheckCall
+from rnncheck.audit.checks.calls import GROSS, CheckCall
 from rnncheck.audit.checks.context import RowContext
-from rnncheck.audit.checks.tolerance import Tolerance, measure_noise
+from rnncheck.audit.checks.tolerance import MARGIN, TOO_MUCH, Tolerance, measure_noise
 from rnncheck.audit.linear import server_of
 from rnncheck.audit.plain import SERVING, Errors, errors_of, figures_along, nudged, plain_boxes, plain_mode
 from rnncheck.audit.probes.prerounding import input_probe, state_format
 from rnncheck.audit.reference import FP32_UNIT, PARTED, TF32_UNIT, Reference
 from rnncheck.backends.decoding import decoding
 from rnncheck.backends.kernel import KernelBackend
-from rnncheck.backends.protocol import Implementation
 from rnncheck.backends.reference import noisy_reference
 from rnncheck.cells.gated import plain_cell
 from rnncheck.cells.inputs import LayerInputs, State
 from rnncheck.cells.linear import HUGE
 from rnncheck.cells.network import Network
 from rnncheck.formats.codecs import codec_of
-from rnncheck.formats.modes import BF16, EAGER, FP16, IEEE
+from rnncheck.formats.modes import BF16, FP16, IEEE
 from rnncheck.schema.labels import product_title
 from rnncheck.text import listing, number
 
@@ -125,10 +123,8 @@ class _Rounding:
 
     @cached_property
     def _noise(self) -> float:
-        segment, check_inputs = next(iter(self.reference)), self.tolerance.check_inputs
-        call = CheckCall(segment.network, segment.feed, check_inputs.device)
-        call.expected = segment.expected
-        return measure_noise(call, self.tolerance.run, (), check_inputs.gate_size).size
+        call, tolerance = CheckCall.of(next(iter(self.reference))), self.tolerance
+        return measure_noise(call, tolerance.run, (), tolerance.check_inputs.gate_size).size
 
     @cached_property
     def _reach(self) -> Errors:
@@ -274,8 +270,7 @@ def _with_noisy_state(box: BlackBox, unit: float) -> BlackBox:
         result = noisy_reference(network, feed, box.request.device, unit, None, 0)
         return result.y, result.state
 
-    request = replace(box.request, mode=IEEE, projection=IEEE, execution=EAGER, state_dtype=None)
-    return replace(box, implementation=Implementation(rollout, dtype=torch.float64), request=request)
+    return box.in_float64(rollout)
 
 
 def _in_words(figure: str, error: float, ratio: float, mistake: str | None = None) -> str:

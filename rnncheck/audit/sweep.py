@@ -12,8 +12,9 @@ import torch
 
 from rnncheck import atomic, catalog
 from rnncheck.audit.checks import mistakes
-from rnncheck.audit.checks.calls import MARGIN, CheckCall, final_errors, leaf_errors, output_errors
+from rnncheck.audit.checks.calls import CheckCall
 from rnncheck.audit.checks.context import RowContext
+from rnncheck.audit.checks.tolerance import MARGIN
 from rnncheck.audit.reference import TF32_UNIT
 from rnncheck.backends.kernel import KernelBackend
 from rnncheck.backends.operators import KernelError
@@ -94,13 +95,9 @@ class _Sweep:
     def call(self, shape: _Shape) -> CheckCall:
         """The call of this shape, which the rows that have the same abilities share."""
         shared, box = self.context.check_inputs, self.context.box
-        takes_state, gives_state = (
-            not box.implementation.no_initial_state,
-            not box.implementation.no_final_state,
-        )
-        backward = (
-            shape.kind in ("backward", "resets") and box.request.grad and not box.implementation.no_gradients
-        )
+        takes_state, gives_state = box.takes_state, box.gives_state
+        has_gradients = box.request.grad and not box.implementation.no_gradients
+        backward = has_gradients and shape.kind in ("backward", "resets")
         of_states = backward and self._demands("state_gradients")
 
         def make() -> CheckCall:
@@ -144,12 +141,11 @@ class _Sweep:
             self.declined.setdefault(shape.size, f"T={shape.steps}: {summary(error.__cause__ or error)}")
             return None
         self.accepted.add(shape.size)
-        errors = {"the outputs are": float(output_errors(call, found).max())}
-        if not self.context.box.implementation.no_final_state:
-            errors["the final state is"] = float(final_errors(call.feed, found.state, call.expected.state))
-        errors |= {
-            f"the gradient of {name} is": error for name, error in leaf_errors(call, found.grads).items()
-        }
+        errors = {"the outputs are": float(call.step_errors(found).max())}
+        if self.context.box.gives_state:
+            errors["the final state is"] = float(call.final_errors(found))
+        for name, error_of_gradient in call.gradient_errors(found.grads).items():
+            errors[f"the gradient of {name} is"] = error_of_gradient
         for what, size in errors.items():
             if not size <= self.allowed:
                 how = f"off by {size:.1e}" if math.isfinite(size) else "not finite"

@@ -1,7 +1,7 @@
 """The calls that checks make, float64's answers to them, and a backend's errors on them."""
 
 import math
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from typing import Any, TypeVar
@@ -9,18 +9,15 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from rnncheck.audit.blackbox import SHORT, gradient_errors, relative_error, step_errors
+from rnncheck.audit.blackbox import SHORT, gradient_errors, place_errors, relative_error, step_errors
 from rnncheck.audit.case import Case
+from rnncheck.audit.reference import ReferenceSegment
 from rnncheck.backends.reference import noisy_reference, perturbed_values, reference, run_plainly
 from rnncheck.backends.runner import Cotangent, Result
 from rnncheck.cells.inputs import LayerInputs, State, Tensors, along, as_real, cast, is_continuous
 from rnncheck.cells.network import Network, RandomInputs
 from rnncheck.cells.stack import checkpointed_loop, run_stack
 
-MARGIN = 10
-"""How many times the effect of rounding an error against float64 may be."""
-TOO_MUCH = 0.5
-"""The allowance from which a check can tell nothing, because rounding alone could hide a fault."""
 GROSS = 0.05
 """The error below which, past the first steps, a check always sees drift and no fault."""
 
@@ -53,6 +50,20 @@ class CheckCall(_Cache):
     feed: LayerInputs
     device: torch.device
     cotangent: Cotangent | None = None
+
+    @classmethod
+    def of(cls, segment: ReferenceSegment, cotangent: Cotangent | None = None) -> "CheckCall":
+        """A segment of the rollout as a call from the reference's state, whose answer is known already."""
+        feed = segment.feed.starting_from(segment.state)
+        call = cls(segment.network, feed, feed.x.device, cotangent)
+        call.expected = segment.expected
+        return call
+
+    def variant(
+        self, key: Hashable, feed: LayerInputs | None = None, cotangent: Cotangent | None = None
+    ) -> "CheckCall":
+        """This call with another feed or a loss. All rows share it, so `key` must tell it from any other."""
+        return self.keep(key, lambda: CheckCall(self.network, feed or self.feed, self.device, cotangent))
 
     @cached_property
     def expected(self) -> Result:
@@ -89,6 +100,26 @@ class CheckCall(_Cache):
             return CheckCall(network, replace(self.feed, inputs=inputs), self.device, self.cotangent)
 
         return self.keep(("jittered", size), make)
+
+    def step_errors(self, result: Result) -> Tensor:
+        """The relative error of the outputs at each step."""
+        return step_errors(self.feed.judged(result.y), self.feed.judged(self.expected.y))
+
+    def place_errors(self, result: Result) -> Tensor:
+        """The relative error [B, T] of the outputs in each row at each step."""
+        return place_errors(self.feed.judged(result.y), self.feed.judged(self.expected.y))
+
+    def final_errors(self, result: Result) -> Tensor:
+        return final_errors(self.feed, result.state, self.expected.state)
+
+    def gradient_errors(self, found: Tensors) -> dict[str, float]:
+        """The relative error of each gradient. An input's counts at its worst step."""
+        expected = self.expected.grads
+        errors = gradient_errors(found, expected)
+        for name in self.feed.inputs.keys() & errors.keys():
+            if expected[name].any() and not math.isnan(errors[name]):
+                errors[name] = max(errors[name], float(step_errors(found[name], expected[name]).max()))
+        return errors
 
 
 @dataclass(eq=False)
@@ -133,18 +164,10 @@ class CheckInputs(_Cache):
 
         return self.keep(("state", which), reach)
 
-    def call(
-        self, key: Hashable, feed: Callable[[], LayerInputs], cotangent: Callable[[], Cotangent] | None = None
-    ) -> CheckCall:
-        """The call under `key`, which must tell it from every other call that any row makes."""
-        return self.keep(key, lambda: CheckCall(self.network, feed(), self.device, cotangent and cotangent()))
-
     def plain_call(self, steps: int, *, carried: bool) -> CheckCall:
         """A call with no resets, from the initial state or from one that an earlier call has left."""
-        return self.call(
-            ("plain", steps, carried),
-            lambda: LayerInputs(self.inputs(steps), self.state() if carried else self.initial_state),
-        )
+        feed = LayerInputs(self.inputs(steps), self.state() if carried else self.initial_state)
+        return self.keep(("plain", steps, carried), lambda: CheckCall(self.network, feed, self.device))
 
     def altered(self, feed: LayerInputs, kept: Tensor) -> LayerInputs:
         """`feed` with other inputs wherever `kept` [B, T] is false."""
@@ -186,64 +209,8 @@ def _normal(shape: tuple[int, ...], number: int) -> Tensor:
     return torch.randn(shape, generator=torch.Generator().manual_seed(_SEED + number))
 
 
-class Refused(Exception):
-    """The backend raised on a check's call. The message gives the call's length and the backend's error."""
-
-
-class CannotTell(Exception):
-    """A result is far off, but only where rounding alone could put it there."""
-
-
-@dataclass(frozen=True)
-class Deviation:
-    """An error beyond its allowance, at the step, row or part that `index` counts."""
-
-    index: int
-    error: float
-    allowed: float
-
-    def __str__(self) -> str:
-        size = f"off by {self.error:.1e}" if math.isfinite(self.error) else "not finite"
-        return f"{size}, where rounding allows {self.allowed:.1e}"
-
-
-def first_deviation(errors: Tensor, allowed: Tensor | float, too_much: float = TOO_MUCH) -> Deviation | None:
-    """The first error beyond its allowance, of those whose allowance is below `too_much`."""
-    allowed = torch.as_tensor(allowed, dtype=torch.float64).expand(errors.shape)
-    over = (~(errors <= allowed) & (allowed < too_much)).nonzero()
-    if not len(over):
-        return None
-    index = int(over[0])
-    return Deviation(index, float(errors[index]), float(allowed[index]))
-
-
-def running_max(errors: Tensor) -> Tensor:
-    """The largest error up to each step. NaN counts as infinite."""
-    return errors.nan_to_num(math.inf, math.inf).cummax(0).values
-
-
-def overall_max(errors: Tensor) -> Tensor:
-    """The largest error, in place of each."""
-    return running_max(errors)[-1].expand(errors.shape)
-
-
-def output_errors(call: CheckCall, result: Result) -> Tensor:
-    """The relative error of the outputs at each step."""
-    return step_errors(call.feed.judged(result.y), call.feed.judged(call.expected.y))
-
-
 def final_errors(feed: LayerInputs, found: State, expected: State) -> Tensor:
     """The relative error of each part of the final state, without the rows that end in padding."""
     whole = slice(None) if feed.valid is None else feed.valid[:, -1].cpu()
     errors = [relative_error(a[:, whole], b[:, whole]) for a, b in zip(found, expected, strict=True)]
     return torch.tensor(errors, dtype=torch.float64)
-
-
-def leaf_errors(call: CheckCall, found: Mapping[str, Tensor]) -> dict[str, float]:
-    """The relative error of each gradient. An input's counts at its worst step."""
-    expected = call.expected.grads
-    errors = gradient_errors(found, expected)
-    for name in call.feed.inputs.keys() & errors.keys():
-        if expected[name].any() and not math.isnan(errors[name]):
-            errors[name] = max(errors[name], float(step_errors(found[name], expected[name]).max()))
-    return errors

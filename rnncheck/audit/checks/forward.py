@@ -1,45 +1,34 @@
 """Checks of the forward pass: on plain calls, around resets, and around padding."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
-from functools import partial
-from itertools import pairwise
+from dataclasses import replace
 
 import torch
 from torch import Tensor
 
-from rnncheck.audit.blackbox import SHORT, place_errors, unit_errors
+from rnncheck.audit.blackbox import SHORT, unit_errors
 from rnncheck.audit.checks import mistakes
-from rnncheck.audit.checks.calls import (
-    GROSS,
-    MARGIN,
-    TOO_MUCH,
-    CheckCall,
-    Refused,
-    final_errors,
-    first_deviation,
-    output_errors,
-)
+from rnncheck.audit.checks.calls import GROSS, CheckCall, final_errors
 from rnncheck.audit.checks.context import (
-    AFTER_WRONG_EQUATIONS,
     HELD,
     INCONCLUSIVE,
     NO_EFFECT,
     CheckContext,
     CheckResult,
-    Dependence,
-    Pair,
-    Usage,
     not_checked,
     violated,
 )
+from rnncheck.audit.checks.pairs import Dependence, Pair
+from rnncheck.audit.checks.tolerance import MARGIN, TOO_MUCH, Refused
 from rnncheck.audit.reference import TF32_UNIT
-from rnncheck.backends.protocol import Implementation
 from rnncheck.backends.runner import Result
-from rnncheck.cells.inputs import LayerInputs, Stored, along, is_continuous
+from rnncheck.cells.inputs import LayerInputs, State, Stored, along, is_continuous
+from rnncheck.cells.network import Network
+from rnncheck.cells.stack import in_calls
 
 _ENOUGH_VALUES = 256
 """The fewest outputs to name a mistake from. With fewer, a known one could fit rounding by chance."""
+_WRONG_ALREADY = not_checked("the outputs are wrong already")
 _READS_AHEAD = not_checked("a bidirectional network reads ahead")
 # The first and the last step, twice in a row, and on and off the boundaries of likely chunks.
 _PATTERNS = ((0, 3, 4, *range(8, 129, 8), -1), (2, 6, *range(15, 64, 8), 100, 127))
@@ -61,17 +50,15 @@ def _unless_far_off(errors: Tensor) -> CheckResult:
 
 def equations(context: CheckContext) -> CheckResult:
     """The outputs are those of the cell."""
-    base, mistake = context.base, None
+    base, tolerance, mistake = context.base, context.tolerance, None
     if context.inconclusive:
         return INCONCLUSIVE
     # In 16 bits a hard sigmoid is within the allowance, and is still told apart by what it fits.
     might_be_a_mistake = context.error > MARGIN * TF32_UNIT and base.found.y.numel() >= _ENOUGH_VALUES
     if context.steps <= SHORT and (base.deviation or might_be_a_mistake):
-        mistake = mistakes.name_mistake(
-            mistakes.of_equations, base.call, base.found.y, context.tolerance.floor
-        )
+        mistake = mistakes.name_mistake(mistakes.of_equations, base.call, base.found.y, tolerance.floor)
     if not (base.deviation or mistake):
-        return _unless_far_off(output_errors(base.call, base.found))
+        return _unless_far_off(base.call.step_errors(base.found))
     # A mistake that saturates gives one value everywhere, and so does a buffer that was never written.
     is_one_value = bool((base.found.y == base.found.y.flatten()[0]).all())
     if base.deviation:
@@ -83,65 +70,60 @@ def equations(context: CheckContext) -> CheckResult:
 
 def initial_state(context: CheckContext) -> CheckResult:
     """A call goes on from the state that it is given."""
-    if context.base.deviation:
-        return AFTER_WRONG_EQUATIONS
-    if (deviation := context.from_carried_state.deviation) is None:
-        return HELD if context.state_matters else NO_EFFECT
+    tolerance, base, carried = context.tolerance, context.base, context.from_carried_state
+    if base.deviation:
+        return _WRONG_ALREADY
+    if (deviation := carried.deviation) is None:
+        return context.held_if_state_matters
     if not context.stands_out(deviation):
         return violated(f"wrong from step {deviation.index + 1}: {deviation}")
-    same = torch.ones(context.base.found.y.shape[:2], dtype=torch.bool)
-    ignored = not Pair(context.tolerance, context.base.call).deviation(
-        context.base.found.y, context.from_carried_state.found.y, same
-    )
+    is_ignored = not Pair(tolerance, base.call).deviation(base.found.y, carried.found.y)
     note = f"wrong from step {deviation.index + 1} when it is given a state that is not zero: {deviation}"
-    carried = context.from_carried_state
     mistake = mistakes.name_mistake(
-        mistakes.of_initial_states, carried.call, carried.found.y, context.tolerance.floor
+        mistakes.of_initial_states, carried.call, carried.found.y, tolerance.floor
     )
     cause = (
-        "the initial state is ignored" if ignored else mistake or "the initial state is changed on the way in"
+        "the initial state is ignored"
+        if is_ignored
+        else mistake or "the initial state is changed on the way in"
     )
-    is_comparable = bool(context.base.found.y.isfinite().all())
-    return violated(
-        _with_cause(note, cause if is_comparable else None), informs=not context.usage.carried_state
-    )
+    if base.found.y.isfinite().all():  # Or else the two calls cannot be compared.
+        note = _with_cause(note, cause)
+    return violated(note, informs=not context.usage.carried_state)
 
 
 def final_state(context: CheckContext) -> CheckResult:
     """The final state belongs to the last step."""
     base = context.base
     if base.deviation or context.inconclusive:
-        return AFTER_WRONG_EQUATIONS if base.deviation else INCONCLUSIVE
+        return _WRONG_ALREADY if base.deviation else INCONCLUSIVE
     if deviation := context.tolerance.final_deviation(base.call, base.found):
         part = base.call.network.recurrence.state[deviation.index]
         note = f"wrong in the final {part.name} of a call of {context.steps} steps: {deviation}"
-        return violated(
-            _with_cause(note, mistakes.name_final_mistake(base.found.state, base.call.expected.state))
-        )
-    return _unless_far_off(final_errors(base.call.feed, base.found.state, base.call.expected.state))
+        mistake = mistakes.name_final_mistake(base.found.state, base.call.expected.state)
+        return violated(_with_cause(note, mistake))
+    return _unless_far_off(base.call.final_errors(base.found))
 
 
 def split(context: CheckContext) -> CheckResult:
     """One call equals several with the state carried, cut on and off likely chunk boundaries."""
-    call, steps = context.base.call, context.steps
+    tolerance, call, steps = context.tolerance, context.base.call, context.steps
     cuts = [cut for cut in ((1, 4) if steps <= 2 * SHORT else (16, 37, 64)) if cut < steps]
     if call.network.bidirectional or not cuts:
         return _READS_AHEAD if cuts else not_checked("the workload's calls have one step")
-    outputs: list[Tensor] = []
-    state = None
-    for start, stop in pairwise([0, *cuts, steps]):
-        piece = context.tolerance.run(call, call.feed.window(start, stop).starting_from(state))
-        outputs, state = [*outputs, piece.y], piece.state
-    same = torch.ones(call.feed.batch, steps, dtype=torch.bool)
-    if deviation := Pair(context.tolerance, call).deviation(
-        context.base.found.y, torch.cat(outputs, 1), same, reshaped=True
-    ):
+
+    def run(network: Network, feed: LayerInputs) -> tuple[Tensor, State]:
+        piece = tolerance.run_on(network, feed)
+        return piece.y, piece.state
+
+    in_pieces, _ = in_calls(run, call.network, call.feed, cuts)
+    if deviation := Pair(tolerance, call).deviation(context.base.found.y, in_pieces, reshaped=True):
         note = (
             f"cut after steps {', '.join(map(str, cuts))} with the state carried, a call of {steps} steps "
             f"gives other outputs from step {deviation.index + 1}: {deviation}"
         )
         return violated(note, informs=not (context.uses_its_state or context.usage.carried_state))
-    return HELD if context.state_matters else NO_EFFECT
+    return context.held_if_state_matters
 
 
 def _dependence(context: CheckContext, same: Tensor, *, other_states: bool = False) -> Dependence:
@@ -201,10 +183,10 @@ def outliers(context: CheckContext) -> CheckResult:
     """No single row or unit is far outside the rest."""
     call, found, tolerance = context.base.call, context.base.found, context.tolerance
     if context.base.deviation or context.inconclusive:
-        return AFTER_WRONG_EQUATIONS if context.base.deviation else INCONCLUSIVE
+        return _WRONG_ALREADY if context.base.deviation else INCONCLUSIVE
 
     def by_row(result: Result) -> Tensor:
-        return place_errors(result.y, call.expected.y).amax(1)
+        return call.place_errors(result).amax(1)
 
     def by_unit(result: Result) -> Tensor:
         return unit_errors(result.y, call.expected.y)
@@ -212,27 +194,14 @@ def outliers(context: CheckContext) -> CheckResult:
     of_rows, of_units = by_row(found), by_unit(found)
     for what, measure, errors in (("row", by_row, of_rows), ("unit", by_unit, of_units)):
         usual = max(GROSS, MARGIN * float(errors.median()))
-        if first_deviation(errors, usual) and (
-            deviation := first_deviation(errors, tolerance.allowed(call, measure).clamp(min=usual))
-        ):
-            return violated(
-                f"wrong in {what} {deviation.index + 1} alone, within {context.steps} steps: {deviation}"
-            )
+        if deviation := tolerance.deviation(call, found, measure, usual):
+            where = f"{what} {deviation.index + 1}"
+            return violated(f"wrong in {where} alone, within {context.steps} steps: {deviation}")
     return _unless_far_off(torch.cat([of_rows, of_units]))
 
 
-@dataclass(frozen=True)
-class Episodes:
-    """A call with resets, in which every other episode is watched."""
-
-    call: CheckCall
-    watched: Tensor
-    """A mask [B, T]."""
-    key: tuple[object, ...]
-
-
-def calls_with_resets(context: CheckContext) -> Iterator[Episodes]:
-    """The calls that cover each pattern of resets, with either half of its episodes watched."""
+def calls_with_resets(context: CheckContext) -> Iterator[tuple[CheckCall, Tensor]]:
+    """The calls that cover each pattern of resets, each with a mask [B, T] of every other episode."""
     check_inputs, base, steps = context.check_inputs, context.base.call.feed, context.steps
     patterns = torch.zeros(len(_PATTERNS), steps, dtype=torch.bool)
     for marks, pattern in zip(patterns, _PATTERNS, strict=True):
@@ -244,11 +213,10 @@ def calls_with_resets(context: CheckContext) -> Iterator[Episodes]:
             resets = patterns[lanes % len(_PATTERNS)]
             watched = (resets.cumsum(1) + lanes[:, None] // len(_PATTERNS)) % 2 == 1
             index = (torch.arange(base.batch)[:, None] + torch.arange(steps)) % base.batch
-            feed = partial(
-                replace, base, resets=resets, stored=Stored(check_inputs.state(1), index) if stored else None
+            feed = replace(
+                base, resets=resets, stored=Stored(check_inputs.state(1), index) if stored else None
             )
-            key = ("resets", steps, context.uses_its_state, stored, first)
-            yield Episodes(check_inputs.call(key, feed), watched, key)
+            yield context.base.call.variant(("resets", stored, first), feed), watched
 
 
 def _against_float64(context: CheckContext, call: CheckCall, found: Result) -> str | None:
@@ -256,7 +224,7 @@ def _against_float64(context: CheckContext, call: CheckCall, found: Result) -> s
     tolerance = context.tolerance
     if deviation := tolerance.output_deviation(call, found):
         where = f"step {deviation.index + 1} of {context.steps}"
-    elif not tolerance.gives_state or tolerance.final_deviation(context.base.call, context.base.found):
+    elif not tolerance.box.gives_state or tolerance.final_deviation(context.base.call, context.base.found):
         return None
     elif deviation := tolerance.final_deviation(call, found):
         where = f"the final {call.network.recurrence.state[deviation.index].name}"
@@ -270,53 +238,49 @@ def _against_float64(context: CheckContext, call: CheckCall, found: Result) -> s
 
 def _from_a_large_state(context: CheckContext, steps: int) -> str | None:
     """The note on a large state that shows after a reset. A usual one's leak is lost in 16 bits' rounding."""
-    call = context.check_inputs.plain_call(steps, carried=False)
+    tolerance, call = context.tolerance, context.check_inputs.plain_call(steps, carried=False)
     base = call.feed
     if call.network.bidirectional or call.network.recurrence.reset_state(1) is not None:
         return None
     first = (torch.arange(base.steps) == 0).expand(base.batch, -1)
     state = context.check_inputs.state()
     large = tuple(p * (_LARGE_STATE / p.abs().max()) if is_continuous(p) and p.any() else p for p in state)
-    small, big = (
-        context.tolerance.run(call, LayerInputs(base.inputs, each, first)).y for each in (state, large)
-    )
-    if deviation := Pair(context.tolerance, call).deviation(small, big, torch.ones_like(first)):
+    small, big = (tolerance.run(call, LayerInputs(base.inputs, each, first)).y for each in (state, large))
+    if deviation := Pair(tolerance, call).deviation(small, big):
         where = "a call of one step" if steps == 1 else "step 1"
         leak = f"a state of size {_LARGE_STATE:.0f} shows after one"
         return f"wrong around resets: {leak}, and {where} is {deviation}"
     return None
 
 
-def _in_a_single_step(context: CheckContext) -> str | None:
-    """The same in a call of one step, which often has a kernel of its own."""
+def _reset_fault(context: CheckContext) -> str | None:
+    """The note on the first experiment in which a reset goes wrong."""
+    tolerance = context.tolerance
+    for call, watched in calls_with_resets(context):
+        found = tolerance.run(call)
+        if not context.base.deviation and (note := _against_float64(context, call, found)):
+            return note
+        other = context.check_inputs.altered(call.feed, watched)
+        if deviation := Pair(tolerance, call).dependence(found.y, other, watched).deviation:
+            return (
+                "wrong around resets: with other inputs in every other episode, "
+                f"step {deviation.index + 1} of the rest is {deviation}"
+            )
+    if context.steps > SHORT or not tolerance.box.takes_state:
+        return None
+    if note := _from_a_large_state(context, context.steps):
+        return note
     try:
-        return _from_a_large_state(context, 1)
+        return _from_a_large_state(context, 1)  # A call of one step often has a kernel of its own.
     except Refused:  # The split check reports that.
         return None
 
 
 def resets(context: CheckContext) -> CheckResult:
     """A reset erases the past, in every layer and direction."""
-    tolerance, note = context.tolerance, None
-    for episodes in calls_with_resets(context):
-        call, found = episodes.call, tolerance.run(episodes.call)
-        note = None if context.base.deviation else _against_float64(context, call, found)
-        if note is None:
-            other = context.check_inputs.altered(call.feed, episodes.watched)
-            if deviation := Pair(tolerance, call).dependence(found.y, other, episodes.watched).deviation:
-                note = (
-                    "wrong around resets: with other inputs in every other episode, "
-                    f"step {deviation.index + 1} of the rest is {deviation}"
-                )
-        if note:
-            break
-    if note is None and context.steps <= SHORT and tolerance.takes_state:
-        note = _from_a_large_state(context, context.steps)
-        note = note or _in_a_single_step(context)
-    if not note:
-        return HELD if context.state_matters else NO_EFFECT
-    reads_ahead = context.check_inputs.network.bidirectional
-    if reads_ahead and runs_through_padding(tolerance.box.implementation, context.usage):
+    if (note := _reset_fault(context)) is None:
+        return context.held_if_state_matters
+    if context.check_inputs.network.bidirectional and runs_through_padding(context):
         note += ". The end of a padded row is a reset too, unless the function has a `lengths` parameter"
     return violated(note, informs=not context.usage.resets)
 
@@ -324,63 +288,58 @@ def resets(context: CheckContext) -> CheckResult:
 def _ended_states(context: CheckContext, feed: LayerInputs, found: Result) -> str | None:
     """The note on a padded row whose final state is not that of a call which ends with the row."""
     assert feed.lengths is not None
+    whole = context.check_inputs.plain_call(context.steps, carried=False)
     for length in feed.lengths.unique().tolist():
-        key = ("ended", context.steps, length)
-        ended = context.check_inputs.call(
-            key, partial(LayerInputs(feed.inputs, feed.state).window, 0, length)
-        )
+        ended = whole.variant(("ended", length), whole.feed.window(0, length))
         these = replace(feed, valid=(feed.lengths == length)[:, None])
 
-        def measure(result: Result, these: LayerInputs = these, ended: CheckCall = ended) -> torch.Tensor:
+        def measure(result: Result, these: LayerInputs = these, ended: CheckCall = ended) -> Tensor:
             return final_errors(these, result.state, ended.expected.state)
 
-        if first_deviation(measure(found), context.tolerance.floor) and (
-            deviation := first_deviation(measure(found), context.tolerance.allowed(ended, measure))
-        ):
+        if deviation := context.tolerance.deviation(ended, found, measure, 0.0):
             part = ended.network.recurrence.state[deviation.index].name
             return f"the final {part} of a row of {length} steps, padded to {feed.steps}, is {deviation}"
     return None
 
 
-def padded(context: CheckContext, lengths: Tensor) -> LayerInputs:
+def padded(call: CheckCall, lengths: Tensor) -> LayerInputs:
     """Inputs with these lengths. As with an inputs file, a reverse direction meets a reset at a row's end."""
-    check_inputs, steps = context.check_inputs, torch.arange(context.steps)
-    ends = steps == lengths[:, None] if check_inputs.network.bidirectional else None
-    feed = check_inputs.plain_call(context.steps, carried=False).feed
-    return replace(feed, resets=ends, valid=steps < lengths[:, None], lengths=lengths)
+    steps = torch.arange(call.feed.steps)
+    ends = steps == lengths[:, None] if call.network.bidirectional else None
+    return replace(call.feed, resets=ends, valid=steps < lengths[:, None], lengths=lengths)
 
 
-def runs_through_padding(implementation: Implementation, usage: Usage) -> bool:
+def runs_through_padding(context: CheckContext) -> bool:
     """Whether the workload is padded and the user's function cannot be told the lengths."""
-    return usage.padding and implementation.is_function and not implementation.takes_lengths
+    implementation = context.tolerance.box.implementation
+    return context.usage.padding and implementation.is_function and not implementation.takes_lengths
 
 
 def padding(context: CheckContext) -> CheckResult:
     """Padding reaches no output and no final state."""
-    tolerance, implementation = context.tolerance, context.tolerance.box.implementation
-    steps = context.steps
-    if steps > SHORT and not (implementation.takes_lengths or context.check_inputs.network.bidirectional):
-        return not_checked(
-            NO_LENGTHS
-        )  # To such a backend padding is later inputs, which causality has tried.
+    tolerance, steps = context.tolerance, context.steps
+    takes_lengths = tolerance.box.implementation.takes_lengths
+    if steps > SHORT and not (takes_lengths or context.check_inputs.network.bidirectional):
+        # To such a backend padding is later inputs, which causality has tried.
+        return not_checked(NO_LENGTHS)
     choices = torch.tensor([steps // 2 + 1, steps, 1, steps - 1]).clamp(1, steps)
-    lengths = choices[torch.arange(context.check_inputs.case.record.batch) % len(choices)]
-    call = context.check_inputs.call(("padded", context.steps), partial(padded, context, lengths))
+    whole = context.check_inputs.plain_call(steps, carried=False)
+    call = whole.variant("padded", padded(whole, choices[torch.arange(whole.feed.batch) % len(choices)]))
     feed, found = call.feed, tolerance.run(call)
     assert feed.valid is not None
     other, note = context.check_inputs.altered(feed, feed.valid), None
     dependence = Pair(tolerance, call).dependence(found.y, other, feed.valid)
     if deviation := dependence.deviation:
         note = f"with other values in it, step {deviation.index + 1} is {deviation}"
-    elif implementation.takes_lengths and not context.base.deviation:
+    elif takes_lengths and not context.base.deviation:
         deviation = tolerance.output_deviation(call, found)
         note = (
             f"step {deviation.index + 1} is {deviation}" if deviation else _ended_states(context, feed, found)
         )
     if note:
         return violated(f"wrong around padding: {note}", informs=not context.usage.padding)
-    if implementation.takes_lengths:
+    if takes_lengths:
         return HELD
-    if runs_through_padding(implementation, context.usage):
+    if runs_through_padding(context):
         return not_checked(NO_LENGTHS)
     return _HELD_IN_THE_OUTPUTS if dependence.shows else NO_EFFECT

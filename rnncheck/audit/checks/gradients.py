@@ -1,28 +1,19 @@
 """Checks of the backward pass."""
 
 from dataclasses import replace
-from functools import partial
 
 import torch
 from torch import Tensor
 
 from rnncheck.audit.blackbox import gradient_errors, ratio, wide, worst, worst_gradient
 from rnncheck.audit.checks.calls import GROSS, CheckCall, interpolate
-from rnncheck.audit.checks.context import (
-    HELD,
-    INCONCLUSIVE,
-    CheckContext,
-    CheckResult,
-    Pair,
-    gravest,
-    not_checked,
-    violated,
-)
+from rnncheck.audit.checks.context import HELD, INCONCLUSIVE, CheckContext, CheckResult, gravest, violated
 from rnncheck.audit.checks.forward import alternate_rows, calls_with_resets, early_steps, padded
+from rnncheck.audit.checks.pairs import Pair
 from rnncheck.audit.checks.tolerance import JITTERS, Tolerance
 from rnncheck.audit.reference import TF32_UNIT
 from rnncheck.backends.runner import Cotangent, Result, initial_name
-from rnncheck.cells.inputs import LayerInputs, along
+from rnncheck.cells.inputs import along
 
 
 def _initial_leaves(call: CheckCall) -> list[str]:
@@ -45,9 +36,8 @@ def _shares_scales(context: CheckContext) -> bool:
     call, early = context.base.call, early_steps(context)
     if call.network.bidirectional:  # There they rightly do, so any coarse row may have such a scale.
         return context.tolerance.unit > TF32_UNIT
-    larger = interpolate(
-        call.feed, context.check_inputs.altered(call.feed, early), context.check_inputs.largest_scale
-    )
+    other = context.check_inputs.altered(call.feed, early)
+    larger = interpolate(call.feed, other, context.check_inputs.largest_scale)
     return not context.tolerance.run(call, larger).y[early].equal(context.base.found.y[early])
 
 
@@ -73,29 +63,21 @@ def _leak(context: CheckContext, call: CheckCall, found: Result, watched: Tensor
     )
 
 
-def _watching(context: CheckContext, key: tuple[object, ...], call: CheckCall, watched: Tensor) -> CheckCall:
-    """`call` with a loss on the `watched` outputs alone."""
-    check_inputs, takes_state = context.check_inputs, context.tolerance.takes_state
-
-    def cotangent() -> Cotangent:
-        of_outputs = check_inputs.output_cotangent(context.steps) * watched[..., None]
-        return Cotangent(of_outputs, of_initial_state=takes_state)
-
-    return check_inputs.call(("watching", takes_state, *key), lambda: call.feed, cotangent)
-
-
-def _base_call_with(context: CheckContext, name: object, cotangent: Cotangent) -> CheckCall:
-    key = (name, context.steps, context.uses_its_state)
-    return context.check_inputs.call(key, lambda: context.base.call.feed, lambda: cotangent)
+def _watching(context: CheckContext, call: CheckCall, watched: Tensor) -> CheckCall:
+    """`call` with a loss on the `watched` outputs alone. Each call has one such mask."""
+    of_outputs = context.check_inputs.output_cotangent(context.steps) * watched[..., None]
+    takes_state = context.tolerance.box.takes_state
+    return call.variant(
+        ("watching", takes_state), cotangent=Cotangent(of_outputs, of_initial_state=takes_state)
+    )
 
 
 def gradients(context: CheckContext) -> CheckResult:
     """The gradients of the weights and of the inputs are right, as training asks for them."""
     if context.rollout_gradient_error <= min(context.tolerance.floor, GROSS):
         return HELD
-    call = _base_call_with(
-        context, "training", Cotangent(context.check_inputs.output_cotangent(context.steps))
-    )
+    cotangent = Cotangent(context.check_inputs.output_cotangent(context.steps))
+    call = context.base.call.variant("training", cotangent=cotangent)
     if note := wrong_gradient(context.tolerance, call, context.tolerance.run(call)):
         return violated(note)
     return INCONCLUSIVE if context.inconclusive else HELD
@@ -104,10 +86,10 @@ def gradients(context: CheckContext) -> CheckResult:
 def reset_gradients(context: CheckContext) -> CheckResult:
     """No gradient crosses a reset, and none within an episode is lost to one."""
     tolerance = context.tolerance
-    for episodes in calls_with_resets(context):
-        call = _watching(context, episodes.key, episodes.call, episodes.watched)
+    for with_resets, watched in calls_with_resets(context):
+        call = _watching(context, with_resets, watched)
         found = tolerance.run(call)
-        if leak := _leak(context, call, found, episodes.watched):
+        if leak := _leak(context, call, found, watched):
             note = f"wrong gradient around resets: a loss on every other episode reaches the rest, and {leak}"
             return violated(note, informs=not context.usage.resets)
         if wrong := wrong_gradient(tolerance, call, found):
@@ -120,60 +102,56 @@ def _of_the_initial_state(context: CheckContext) -> CheckResult:
     tolerance, watched = context.tolerance, alternate_rows(context, 0)
     if not context.check_inputs.network.bidirectional:
         watched = watched & early_steps(context)
-    call = _watching(context, ("plain", context.steps, context.uses_its_state), context.base.call, watched)
+    call = _watching(context, context.base.call, watched)
     found, leaves = tolerance.run(call), _initial_leaves(call)
     errors = gradient_errors(found.grads, call.expected.grads)
     error = worst({leaf: errors[leaf] for leaf in leaves})[1] if leaves else None
     absent = [leaf for leaf in leaves if call.expected.grads[leaf].any() and not found.grads[leaf].any()]
     if leak := _leak(context, call, found, watched):
-        outcome = violated(
-            f"wrong gradient: a loss on some outputs reaches later inputs or other rows, and {leak}"
+        note = f"wrong gradient: a loss on some outputs reaches later inputs or other rows, and {leak}"
+        return violated(note, error=error)
+    if wrong := wrong_gradient(tolerance, call, found, [leaf for leaf in leaves if leaf not in absent]):
+        return violated(
+            wrong, informs=not (context.uses_its_state or context.usage.carried_state), error=error
         )
-    elif wrong := wrong_gradient(tolerance, call, found, [leaf for leaf in leaves if leaf not in absent]):
-        outcome = violated(wrong, informs=not (context.uses_its_state or context.usage.carried_state))
-    elif absent:
-        outcome = violated(
-            f"no gradient reaches {' or '.join(absent)}, which is detached or ignored", informs=True
-        )
-    else:
-        outcome = HELD
-    return replace(outcome, error=error)
+    if absent:
+        note = f"no gradient reaches {' or '.join(absent)}, which is detached or ignored"
+        return violated(note, informs=True, error=error)
+    return replace(HELD, error=error)
 
 
 def _through_one_part(context: CheckContext, index: int) -> CheckResult:
     direction = tuple(d if n == index else None for n, d in enumerate(context.check_inputs.state_cotangent()))
     if direction[index] is None:
         return HELD
-    call = _base_call_with(context, ("final", index), Cotangent(None, direction))
+    call = context.base.call.variant(("final", index), cotangent=Cotangent(None, direction))
     found, part = context.tolerance.run(call), call.network.recurrence.state[index].name
-    error = worst(gradient_errors(found.grads, call.expected.grads))[1]
+    _, error = worst_gradient(found.grads, call.expected.grads)
     if not (wrong := wrong_gradient(context.tolerance, call, found)):
         return replace(HELD, error=error)
     if not any(grad.any() for grad in found.grads.values()):
-        return CheckResult(
-            "violated", f"the final {part} is detached, so no gradient flows through it", True, error=error
-        )
-    return CheckResult("violated", f"through the final {part}, {wrong}", error=error)
+        note = f"the final {part} is detached, so no gradient flows through it"
+        return violated(note, informs=True, error=error)
+    return violated(f"through the final {part}, {wrong}", error=error)
 
 
 def _through_the_final_state(context: CheckContext) -> list[CheckResult]:
-    call = _base_call_with(context, "final", Cotangent(None, context.check_inputs.state_cotangent()))
+    cotangent = Cotangent(None, context.check_inputs.state_cotangent())
+    call = context.base.call.variant("final", cotangent=cotangent)
     found = context.tolerance.run(call)
     if wrong_gradient(context.tolerance, call, found):
         return [_through_one_part(context, index) for index in range(len(call.feed.state))]
-    return [replace(HELD, error=worst(gradient_errors(found.grads, call.expected.grads))[1])]
+    return [replace(HELD, error=worst_gradient(found.grads, call.expected.grads)[1])]
 
 
 def _through_an_ended_state(context: CheckContext) -> CheckResult:
     """The check of gradients through a padded row's final state, against a call that ends with the row."""
-    check_inputs, length = context.check_inputs, context.steps // 2 + 1
-    short = torch.arange(check_inputs.case.record.batch) % 2 == 0
-    direction = tuple(
-        None if d is None else d * along(short[None], d) for d in check_inputs.state_cotangent()
-    )
-    feed, cotangent = padded(context, torch.where(short, length, context.steps)), Cotangent(None, direction)
-    window = partial(LayerInputs(feed.inputs, feed.state).window, 0, length)
-    ended = check_inputs.call(("ended with a loss", context.steps), window, lambda: cotangent)
+    whole, length = context.check_inputs.plain_call(context.steps, carried=False), context.steps // 2 + 1
+    short = torch.arange(whole.feed.batch) % 2 == 0
+    directions = context.check_inputs.state_cotangent()
+    cotangent = Cotangent(None, tuple(None if d is None else d * along(short[None], d) for d in directions))
+    ended = whole.variant("ended with a loss", whole.feed.window(0, length), cotangent)
+    feed = padded(whole, torch.where(short, length, context.steps))
     found = context.tolerance.run_on(ended.network, feed, cotangent)
     grads = {name: grad[:, :length] if name in feed.inputs else grad for name, grad in found.grads.items()}
     wrong = wrong_gradient(context.tolerance, ended, replace(found, grads=grads))
@@ -185,13 +163,12 @@ def state_gradients(context: CheckContext) -> CheckResult:
     """The gradients through the final state and of the initial state are right. An absent one is named."""
     implementation = context.tolerance.box.implementation
     if implementation.no_initial_state and implementation.no_final_state:
-        return not_checked(implementation.no_final_state)
+        return CheckResult("not checked", implementation.no_final_state)
     outcomes = [] if implementation.no_final_state else _through_the_final_state(context)
     if implementation.takes_lengths and outcomes and gravest(*outcomes).status == "held":
         outcomes.append(_through_an_ended_state(context))
     outcomes.append(_of_the_initial_state(context))
     error = float(torch.tensor([outcome.error or 0.0 for outcome in outcomes], dtype=torch.float64).max())
     outcome = gravest(*outcomes)
-    return replace(
-        INCONCLUSIVE if context.inconclusive and outcome.status == "held" else outcome, error=error
-    )
+    is_doubtful = context.inconclusive and outcome.status == "held"
+    return replace(INCONCLUSIVE if is_doubtful else outcome, error=error)

@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 
 from rnncheck.audit.blackbox import relative_error
-from rnncheck.audit.checks.calls import TOO_MUCH, CheckCall
+from rnncheck.audit.checks.calls import CheckCall
+from rnncheck.audit.checks.tolerance import TOO_MUCH
 from rnncheck.backends.reference import run_plainly
 from rnncheck.cells.inputs import LayerInputs, State, Tensors
 from rnncheck.cells.mistakes import OtherActivation, with_params
@@ -64,17 +65,15 @@ def _keeping(part: int, layer: Layer, feed: LayerInputs) -> tuple[Tensor, State]
     """A loop that resets every part of the state but one."""
     assert feed.resets is not None
     fresh = layer.recurrence.reset_state(feed.batch)
+    prepared = layer.recurrence.prepare(layer.params, feed.inputs)
 
     def step(now: Tensors, state: State) -> tuple[Tensor, State]:
         start = fresh and tuple(new.to(old) for new, old in zip(fresh, state, strict=True))
         reset = list(restart_rows(state, now[_RESET], start))
         reset[part] = state[part]
-        return layer.recurrence.step(
-            layer.params, {n: v for n, v in now.items() if n != _RESET}, tuple(reset)
-        )
+        return layer.recurrence.step(layer.params, {n: now[n] for n in prepared}, tuple(reset))
 
-    prepared = {**layer.recurrence.prepare(layer.params, feed.inputs), _RESET: feed.resets[..., None]}
-    return unroll(step, prepared, LayerInputs(feed.inputs, feed.state))
+    return unroll(step, {**prepared, _RESET: feed.resets[..., None]}, LayerInputs(feed.inputs, feed.state))
 
 
 def _without(step: int, resets: Tensor) -> Tensor:
@@ -103,9 +102,8 @@ def name_mistake(
         forms = kind(call.network)
         return [(words, run(partial(run_stack, form), dtype=torch.float64).y) for words, form in forms]
 
-    errors = [
-        (relative_error(found, y), words) for words, y in call.keep(kind, outputs) if y.isfinite().all()
-    ]
+    finite = [(words, y) for words, y in call.keep(kind, outputs) if y.isfinite().all()]
+    errors = [(relative_error(found, y), words) for words, y in finite]
     error, words = min(errors, key=lambda pair: pair[0], default=(0.0, None))
     as_the_cell = relative_error(found, call.expected.y)
     # Outputs that fit nothing are still relatively nearest to the mistake whose own are largest.

@@ -14,19 +14,17 @@ import torch
 from torch import Tensor
 
 from rnncheck.audit.blackbox import SHORT, gradient_errors, place_errors, step_errors
-from rnncheck.audit.checks.calls import (
-    GROSS,
+from rnncheck.audit.checks.calls import GROSS, CheckCall, final_errors
+from rnncheck.audit.checks.context import HELD, INCONCLUSIVE, CheckResult, violated
+from rnncheck.audit.checks.gradients import wrong_gradient
+from rnncheck.audit.checks.tolerance import (
     MARGIN,
     TOO_MUCH,
     CannotTell,
-    CheckCall,
     Deviation,
-    final_errors,
+    Tolerance,
     first_deviation,
 )
-from rnncheck.audit.checks.context import HELD, INCONCLUSIVE, CheckResult, violated
-from rnncheck.audit.checks.gradients import wrong_gradient
-from rnncheck.audit.checks.tolerance import Tolerance, along_the_steps
 from rnncheck.audit.reference import TF32_UNIT, ReferenceSegment
 from rnncheck.backends.runner import Result
 from rnncheck.cells.inputs import LayerInputs, cast
@@ -79,11 +77,8 @@ class FlaggedSegments:
         if found.grads and not chaotic:
             expected = segment.expected.grads
             sizes = list(gradient_errors(found.grads, expected).values())
-            sizes += [
-                float(step_errors(found.grads[n], expected[n]).max())
-                for n in segment.feed.inputs
-                if n in expected
-            ]
+            inputs = segment.feed.inputs.keys() & expected.keys()
+            sizes += [float(step_errors(found.grads[name], expected[name]).max()) for name in inputs]
             self.gradient_error = max(sizes) if all(map(math.isfinite, sizes)) else math.inf
             if GROSS < self.gradient_error < math.inf:
                 self.gradients = segment
@@ -108,22 +103,11 @@ class _Replay:
     """Whether the step is far off, but amplifies the difference between two runs too much to tell why."""
 
 
-@dataclass(eq=False)
 class _Rerun:
     """A flagged segment, run again from the reference's state."""
 
-    tolerance: Tolerance
-    segment: ReferenceSegment
-    backward: bool = False
-
-    @cached_property
-    def call(self) -> CheckCall:
-        segment = self.segment
-        feed = segment.feed.starting_from(segment.state)
-        cotangent = segment.cotangent if self.backward else None
-        call = CheckCall(segment.network, feed, self.tolerance.check_inputs.device, cotangent)
-        call.expected = segment.expected
-        return call
+    def __init__(self, tolerance: Tolerance, segment: ReferenceSegment) -> None:
+        self.tolerance, self.segment, self.call = tolerance, segment, CheckCall.of(segment)
 
     @cached_property
     def found(self) -> Result:
@@ -134,11 +118,8 @@ class _Rerun:
 
         The step at which an error jumps is often the one at which the network is most sensitive.
         """
-        call, judged = self.call, self.call.feed.judged
-        perturbed_runs = self.tolerance.perturbed_runs(call, self.tolerance.unit)
-        errors = torch.stack(
-            [place_errors(judged(perturbed.y), judged(call.expected.y)) for perturbed in perturbed_runs]
-        )
+        perturbed_runs = self.tolerance.perturbed_runs(self.call, self.tolerance.unit)
+        errors = torch.stack([self.call.place_errors(perturbed) for perturbed in perturbed_runs])
         return (errors[..., step] / errors[..., start - 1]).nan_to_num(1.0, 1.0).amax(0).clamp(min=1.0)
 
     def replay(self, step: int, start: int) -> _Replay:
@@ -149,20 +130,15 @@ class _Rerun:
             before = tolerance.run(self.call, feed.window(0, start))
             state = tuple(cast(part, torch.float64) for part in before.state)
             judged = feed.window(start - 1, start).judged
-            parted = float(
-                place_errors(judged(before.y[:, -1:]), judged(whole.y[:, start - 1 : start])).max()
-            )
-        last = CheckCall(
-            self.call.network, feed.window(start, step + 1).starting_from(state), self.call.device
-        )
+            gaps = place_errors(judged(before.y[:, -1:]), judged(whole.y[:, start - 1 : start]))
+            parted = float(gaps.max())
+        window = feed.window(start, step + 1).starting_from(state)
+        last = CheckCall(self.call.network, window, self.call.device)
 
         def outputs(y: Tensor) -> Tensor:
             # Beside the rollout's other steps, so that one whose outputs are near zero is held to their size.
             size = last.expected.y.square().sum(-1).clamp(min=self.call.expected.y.square().sum(-1).mean())
             return (last.feed.judged(y - last.expected.y).square().sum(-1) / size).sqrt()[:, -1].cpu()
-
-        def finals(result: Result) -> Tensor:
-            return final_errors(last.feed, result.state, last.expected.state)
 
         slack = _REPLAY_MARGIN * parted
         errors = outputs(whole.y[:, start : step + 1])
@@ -174,19 +150,18 @@ class _Rerun:
             output, slack = first_deviation(errors, allowed + slacks), float(slacks.max())
         if step + 1 == feed.steps:
             noise = final_errors(feed, tolerance.run(self.call).state, whole.state).clamp(max=GROSS)
-            final = first_deviation(
-                finals(whole), tolerance.allowed(last, finals) + slack + _REPLAY_MARGIN * noise
-            )
+            allowed = tolerance.allowed(last, last.final_errors) + slack + _REPLAY_MARGIN * noise
+            final = first_deviation(last.final_errors(whole), allowed)
         return _Replay(output, final, slack < tolerance.floor, inconclusive)
 
 
 def _replay_the_largest_jump(rerun: _Rerun, place: str) -> CheckResult | None:
     """The outcome of replaying the step at which the error rises most. None if no replay can tell."""
-    tolerance, segment, feed = rerun.tolerance, rerun.segment, rerun.segment.feed
+    tolerance, segment = rerun.tolerance, rerun.segment
     # A replay takes calls of any length, and their final states.
-    if segment.network.bidirectional or tolerance.refusals or not tolerance.gives_state:
+    if segment.network.bidirectional or tolerance.refusals or not tolerance.box.gives_state:
         return None
-    errors = place_errors(feed.judged(rerun.found.y), feed.judged(segment.expected.y))
+    errors = rerun.call.place_errors(rerun.found)
     step, inconclusive = int(_jumps(errors[:, before_the_horizon(segment)]).argmax()), False
     # From a step earlier too: a fault between two steps may already be in the state that a call returns.
     for start in (step, step - 1) if step else (0,):
@@ -210,7 +185,7 @@ def outliers(tolerance: Tolerance, flagged: FlaggedSegments) -> CheckResult:
 
 
 def _outliers_in(tolerance: Tolerance, segment: ReferenceSegment) -> CheckResult:
-    rerun, feed = _Rerun(tolerance, segment), segment.feed
+    rerun = _Rerun(tolerance, segment)
     replayed = _replay_the_largest_jump(rerun, "the rollout")
     if replayed and replayed.fails:
         return replayed
@@ -219,13 +194,12 @@ def _outliers_in(tolerance: Tolerance, segment: ReferenceSegment) -> CheckResult
     if deviation := tolerance.output_deviation(rerun.call, rerun.found):
         return violated(f"wrong from step {segment.start + deviation.index + 1} of the rollout: {deviation}")
 
-    def by_step(result: Result) -> Tensor:
-        return place_errors(feed.judged(result.y), feed.judged(segment.expected.y)).amax(0)
+    def worst_row(result: Result) -> Tensor:
+        return rerun.call.place_errors(result).amax(0)
 
-    if deviation := tolerance.deviation(rerun.call, rerun.found, by_step, GROSS, along_the_steps(rerun.call)):
-        return violated(
-            f"wrong at step {segment.start + deviation.index + 1} of the rollout, in one row: {deviation}"
-        )
+    if deviation := tolerance.deviation(rerun.call, rerun.found, worst_row, GROSS, by_step=True):
+        step = segment.start + deviation.index + 1
+        return violated(f"wrong at step {step} of the rollout, in one row: {deviation}")
     return replayed or HELD
 
 
@@ -253,9 +227,9 @@ def gradients(tolerance: Tolerance, flagged: FlaggedSegments) -> CheckResult:
     """The gradients of a call of the full length are right."""
     if flagged.gradients is None:
         return HELD
-    rerun = _Rerun(tolerance, flagged.gradients, backward=True)
+    call = CheckCall.of(flagged.gradients, flagged.gradients.cotangent)
     with suppress(CannotTell):  # The outcome of the short calls stands.
-        if note := wrong_gradient(tolerance, rerun.call, rerun.found):
+        if note := wrong_gradient(tolerance, call, tolerance.run(call)):
             return violated(note)
     return HELD
 
@@ -264,7 +238,7 @@ def batch_invariant(tolerance: Tolerance, flagged: FlaggedSegments) -> bool | No
     """Whether the first outputs have the same bits in single steps, and in fewer rows."""
     if flagged.opening is None or flagged.opening[0].network.bidirectional:
         return None
-    if not (tolerance.takes_state and tolerance.gives_state):
+    if not (tolerance.box.takes_state and tolerance.box.gives_state):
         return None
     segment, outputs = flagged.opening
     opening = segment.feed.window(0, outputs.shape[1])

@@ -8,10 +8,9 @@ from typing import Literal
 
 from rnncheck.audit.blackbox import SHORT
 from rnncheck.audit.checks import forward, gradients, rollout
-from rnncheck.audit.checks.calls import TOO_MUCH, CannotTell, Refused
 from rnncheck.audit.checks.context import INCONCLUSIVE, CheckContext, CheckResult, Usage, gravest, not_checked
 from rnncheck.audit.checks.rollout import FlaggedSegments
-from rnncheck.audit.checks.tolerance import Tolerance
+from rnncheck.audit.checks.tolerance import TOO_MUCH, CannotTell, Refused, Tolerance
 from rnncheck.errors import summary
 from rnncheck.schema.figures import CheckFigures
 
@@ -161,7 +160,7 @@ def run_checks(
     state_gradients, reasons = outcomes["state_gradients"], {}
     if state_gradients.error is None and state_gradients.note:
         reasons["state_grad_error"] = state_gradients.note
-    if forward.runs_through_padding(implementation, usage):
+    if forward.runs_through_padding(contexts[0]):
         reasons["final_errors"] = forward.NO_LENGTHS
     if not faults and (doubt := _doubt(outcomes, contexts[0])):
         reasons["wrong"] = doubt

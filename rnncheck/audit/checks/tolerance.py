@@ -7,28 +7,13 @@ and carried through the call by perturbed references: float64 runs that are roun
 import math
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, reduce
 
 import torch
 from torch import Tensor
 
 from rnncheck.audit.blackbox import SHORT, BlackBox, wide
-from rnncheck.audit.checks.calls import (
-    GROSS,
-    MARGIN,
-    TOO_MUCH,
-    CannotTell,
-    CheckCall,
-    CheckInputs,
-    Deviation,
-    Refused,
-    final_errors,
-    first_deviation,
-    leaf_errors,
-    output_errors,
-    overall_max,
-    running_max,
-)
+from rnncheck.audit.checks.calls import GROSS, CheckCall, CheckInputs
 from rnncheck.audit.reference import FP32_UNIT, TF32_UNIT
 from rnncheck.backends.emulation import QuantisedProducts
 from rnncheck.backends.reference import run_plainly
@@ -40,6 +25,11 @@ from rnncheck.cells.stack import loop, run_stack
 from rnncheck.errors import summary
 from rnncheck.formats.modes import Quantiser
 from rnncheck.formats.rounding import StoredInt8
+
+MARGIN = 10
+"""How many times the effect of rounding an error against float64 may be."""
+TOO_MUCH = 0.5
+"""The allowance from which a check can tell nothing, because rounding alone could hide a fault."""
 
 _LIKELY_MULTIPLES = (1, 16, 64, 256)
 """The numbers that a kernel may need its length to be a multiple of."""
@@ -64,8 +54,43 @@ _FAULTY = 10
 
 Measure = Callable[[Result], Tensor]
 """A function from a result to its errors."""
-Spread = Callable[[Tensor], Tensor]
-"""A function that gives each error the largest of those with which it shares an allowance."""
+
+
+class Refused(Exception):
+    """The backend raised on a check's call. The message gives the call's length and the backend's error."""
+
+
+class CannotTell(Exception):
+    """A result is far off, but only where rounding alone could put it there."""
+
+
+@dataclass(frozen=True)
+class Deviation:
+    """An error beyond its allowance, at the step, row or part that `index` counts."""
+
+    index: int
+    error: float
+    allowed: float
+
+    def __str__(self) -> str:
+        size = f"off by {self.error:.1e}" if math.isfinite(self.error) else "not finite"
+        return f"{size}, where rounding allows {self.allowed:.1e}"
+
+
+def first_deviation(errors: Tensor, allowed: Tensor | float, too_much: float = TOO_MUCH) -> Deviation | None:
+    """The first error beyond its allowance, of those whose allowance is below `too_much`."""
+    allowed = torch.as_tensor(allowed, dtype=torch.float64).expand(errors.shape)
+    over = (~(errors <= allowed) & (allowed < too_much)).nonzero()
+    if not len(over):
+        return None
+    index = int(over[0])
+    return Deviation(index, float(errors[index]), float(allowed[index]))
+
+
+def worst_so_far(call: CheckCall, errors: Tensor) -> Tensor:
+    """The largest of `errors` up to each step, or at any step where rounding carries both ways."""
+    errors = errors.nan_to_num(math.inf, math.inf)
+    return errors.max().expand(errors.shape) if call.network.bidirectional else errors.cummax(0).values
 
 
 @dataclass(frozen=True)
@@ -140,7 +165,7 @@ def gradient_noise(
     coarser than its forward pass, as when activations are saved in bf16. Noise beyond both is a fault.
     """
     ours = run(call).grads
-    errors = leaf_errors(call, ours)
+    errors = call.gradient_errors(ours)
     noise = dict.fromkeys(errors, 0.0)
     for other in map(call.jittered, JITTERS):
         theirs, truth = run(other).grads, other.expected.grads
@@ -149,11 +174,11 @@ def gradient_noise(
             name: (wide(ours[name]) - wide(theirs[name])).to(truth[name].device) + wide(truth[name])
             for name in errors
         }
-        changed, moved = leaf_errors(call, less_theirs), leaf_errors(call, truth)
+        changed, moved = call.gradient_errors(less_theirs), call.gradient_errors(truth)
         for name, error in errors.items():
             noise[name] = max(noise[name], changed[name] / math.sqrt(2) - _FOLLOWS * moved[name] * error)
     in_bf16 = call.plain(torch.bfloat16)
-    coarsest = max(leaf_errors(call, in_bf16.grads).values()) if in_bf16 else 0.0
+    coarsest = max(call.gradient_errors(in_bf16.grads).values()) if in_bf16 else 0.0
     most = max(_OVER_OUTPUTS * forward_noise, coarsest)
     return {name: min(size, most) for name, size in noise.items()}
 
@@ -185,26 +210,6 @@ def _int8_reference(
     return call.keep(quantiser, lambda: run_plainly(rollout, call.network, call.feed, call.device))
 
 
-def int8_references(box: BlackBox, check_inputs: CheckInputs, call: CheckCall) -> list[Result]:
-    """The results of right int8 implementations: none unless the row is int8, and two if its sums saturate.
-
-    A perturbed reference rounds each value by its own size. In int8 the largest value of a call sets the step
-    for all of them, and that may be any of the workload's inputs.
-    """
-    if not box.request.mode.is_quantised:
-        return []
-    stored = check_inputs.network.stored_int8
-    extremes = check_inputs.keep("extremes", lambda: _extremes(check_inputs))
-    own = {arithmetic.quantiser for arithmetic in box.implementation.arithmetic.values()}
-    saturating = [_int8_reference(call, each, stored, None) for each in own if each and each.saturates]
-    return [_int8_reference(call, _COARSEST_INT8, StoredInt8(), extremes), *saturating]
-
-
-def along_the_steps(call: CheckCall) -> Spread:
-    """The spread of errors by step: rounding carries forward, and in a bidirectional network both ways."""
-    return overall_max if call.network.bidirectional else running_max
-
-
 class Tolerance:
     """A row's backend, and the errors that its arithmetic allows it."""
 
@@ -214,8 +219,6 @@ class Tolerance:
         self.set_unit = 2.0 ** -(bits + 1)
         # Approximate activation functions are drift, so every row is allowed as much as TF32 loses.
         self.floor = MARGIN * max(TF32_UNIT, self.set_unit * check_inputs.gate_size)
-        self.takes_state = not box.implementation.no_initial_state
-        self.gives_state = not box.implementation.no_final_state
         self.refusals: list[str] = []
         """The backend's errors at the lengths that `accepted_length` had to pass over."""
         self._results: dict[CheckCall, Result] = {}
@@ -223,8 +226,8 @@ class Tolerance:
     def is_inconclusive(self, error: float) -> bool:
         """Whether rounding alone may cause too much, in a row that has this error on a check's call."""
         call = self.check_inputs.plain_call(min(SHORT, self.box.steps), carried=True)
-        in_int8 = int8_references(self.box, self.check_inputs, call)
-        rounding = max((float(output_errors(call, each)[0]) for each in in_int8), default=0.0)
+        in_int8 = self.int8_references(call)
+        rounding = max((float(call.step_errors(each)[0]) for each in in_int8), default=0.0)
         return self.is_too_noisy(error) or not self.floor + MARGIN * rounding < TOO_MUCH
 
     def is_too_noisy(self, error: float) -> bool:
@@ -260,7 +263,7 @@ class Tolerance:
         rounded_up = [-(-steps // multiple) * multiple for multiple in _LIKELY_MULTIPLES]
         for length in sorted({min(each, self.box.steps) for each in (*rounded_up, self.box.steps)}):
             try:
-                self.result(self.check_inputs.plain_call(length, carried=self.takes_state))
+                self.result(self.check_inputs.plain_call(length, carried=self.box.takes_state))
             except Refused as refusal:
                 self.refusals.append(str(refusal))
             else:
@@ -274,14 +277,14 @@ class Tolerance:
 
         def run(call: CheckCall) -> Result:
             found = self.result(call)
-            return found if self.gives_state else replace(found, state=call.expected.state)
+            return found if self.box.gives_state else replace(found, state=call.expected.state)
 
         def noise(*, carried: bool) -> Noise:
             call = self.check_inputs.plain_call(steps, carried=carried)
             return measure_noise(call, run, self._plain_results(call), self.check_inputs.gate_size)
 
         fresh = noise(carried=False)
-        if self.takes_state and not (carried := noise(carried=True)).error > _FAULTY * fresh.error:
+        if self.box.takes_state and not (carried := noise(carried=True)).error > _FAULTY * fresh.error:
             return [fresh, carried]
         return [fresh]
 
@@ -304,41 +307,59 @@ class Tolerance:
         perturbed_runs = [call.perturbed(unit, seed) for seed in range(count)]
         if call.feed.steps > SHORT and unit < TF32_UNIT:  # Chaos amplifies what the floor allows, too.
             perturbed_runs.append(call.jittered(TF32_UNIT).expected)
-        return [*perturbed_runs, *int8_references(self.box, self.check_inputs, call)]
+        return [*perturbed_runs, *self.int8_references(call)]
+
+    def int8_references(self, call: CheckCall) -> list[Result]:
+        """The results of right int8 implementations: none unless the row is int8, two if its sums saturate.
+
+        A perturbed reference rounds each value by its own size. In int8 the largest value of a call sets the
+        step for all of them, and that may be any of the workload's inputs.
+        """
+        if not self.box.request.mode.is_quantised:
+            return []
+        stored = self.check_inputs.network.stored_int8
+        extremes = self.check_inputs.keep("extremes", lambda: _extremes(self.check_inputs))
+        own = {arithmetic.quantiser for arithmetic in self.box.implementation.arithmetic.values()}
+        saturating = [_int8_reference(call, each, stored, None) for each in own if each and each.saturates]
+        return [_int8_reference(call, _COARSEST_INT8, StoredInt8(), extremes), *saturating]
 
     def _plain_results(self, call: CheckCall) -> Iterator[Result]:
         return (result for dtype in self.dtypes if (result := call.plain(dtype)) is not None)
 
-    def allowed(self, call: CheckCall, measure: Measure, spread: Spread = overall_max) -> Tensor:
-        """The allowance for each of the errors that `measure` gives."""
-        errors = [
-            measure(each) for each in (*self.perturbed_runs(call, self.unit), *self._plain_results(call))
-        ]
+    def allowed(self, call: CheckCall, measure: Measure, *, by_step: bool = False) -> Tensor:
+        """The allowance for the errors that `measure` gives: one for all, unless they are those of steps."""
+        references = (*self.perturbed_runs(call, self.unit), *self._plain_results(call))
+        errors = torch.stack([measure(each) for each in references]).amax(0).nan_to_num(math.inf, math.inf)
+        rounding = worst_so_far(call, errors) if by_step else errors.max().expand(errors.shape)
         margin = self._margin if call.feed.steps <= SHORT else MARGIN
-        return self.floor + margin * spread(torch.stack(errors).amax(0)).clamp(min=self.unusual_noise)
+        return self.floor + margin * rounding.clamp(min=self.unusual_noise)
 
     def deviation(
-        self, call: CheckCall, found: Result, measure: Measure, least: Tensor | float, spread: Spread
+        self,
+        call: CheckCall,
+        found: Result,
+        measure: Measure,
+        least: Tensor | float,
+        *,
+        by_step: bool = False,
     ) -> Deviation | None:
         """The first of `found`'s errors that exceeds both its allowance and `least`."""
         errors, least = measure(found), torch.as_tensor(least)
         if not first_deviation(errors, least.clamp(min=self.floor)):
             return None
-        return first_deviation(errors, self.allowed(call, measure, spread).clamp(min=least))
+        return first_deviation(errors, self.allowed(call, measure, by_step=by_step).clamp(min=least))
 
     def output_deviation(self, call: CheckCall, found: Result) -> Deviation | None:
         least = GROSS * (torch.arange(call.feed.steps) >= SHORT)
-        return self.deviation(
-            call, found, lambda each: output_errors(call, each), least, along_the_steps(call)
-        )
+        return self.deviation(call, found, call.step_errors, least, by_step=True)
 
     def final_deviation(self, call: CheckCall, found: Result) -> Deviation | None:
         def measure(result: Result) -> Tensor:
-            finals = final_errors(call.feed, result.state, call.expected.state)
+            finals = call.final_errors(result)
             # A part may have few values, so a reference's outputs stand in where it was spared by chance.
-            return finals if result is found else finals.clamp(min=output_errors(call, result).max())
+            return finals if result is found else finals.clamp(min=call.step_errors(result).max())
 
-        return self.deviation(call, found, measure, GROSS * (call.feed.steps > SHORT), overall_max)
+        return self.deviation(call, found, measure, GROSS * (call.feed.steps > SHORT))
 
     def gradient_deviation(
         self, call: CheckCall, found: Result, leaves: list[str]
@@ -346,18 +367,19 @@ class Tolerance:
         """The worst of `leaves` whose gradient is wrong."""
 
         def measure(result: Result) -> Tensor:
-            errors = leaf_errors(call, result.grads)
+            errors = call.gradient_errors(result.grads)
             chosen = torch.tensor([errors[leaf] for leaf in leaves], dtype=torch.float64)
             return chosen.nan_to_num(math.inf, math.inf)
 
         errors, least = measure(found), GROSS * (call.feed.steps > SHORT)
         if not first_deviation(errors, max(self.floor, least)):
             return None
-        perturbed = [
-            overall_max(measure(each)) for each in self.perturbed_runs(call, self.unit) if each.grads
-        ]
+        with_gradients = [each for each in self.perturbed_runs(call, self.unit) if each.grads]
+        perturbed = torch.stack([measure(each) for each in with_gradients]).max()
         # Underflow and saturation hit some leaves alone, and must not excuse the others.
-        rounding = torch.stack([*perturbed, *map(measure, self._plain_results(call))]).amax(0)
+        rounding = reduce(
+            torch.maximum, map(measure, self._plain_results(call)), perturbed.expand(len(leaves))
+        )
         allowed = (self.floor + _GRADIENT_MARGIN * (rounding + self.unusual_noise)).clamp(min=least)
         if first_deviation(errors, allowed, _GRADIENT_TOO_MUCH):
             own = gradient_noise(call, self.run, max(each.size for each in self.noises))
@@ -366,9 +388,7 @@ class Tolerance:
         if deviation := first_deviation(errors[order], allowed[order], _GRADIENT_TOO_MUCH):
             return leaves[int(order[deviation.index])], deviation
         # An error that is far off clears the row only if underflow explains it, which float64 does not have.
-        without_underflow = self.floor + _GRADIENT_MARGIN * max(
-            (float(e.max()) for e in perturbed), default=0
-        )
+        without_underflow = self.floor + _GRADIENT_MARGIN * float(perturbed)
         if (errors > allowed).any() or _GRADIENT_TOO_MUCH / 2 < errors.max() <= without_underflow:
             raise CannotTell
         return None

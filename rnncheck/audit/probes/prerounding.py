@@ -159,7 +159,7 @@ def input_probe(box: BlackBox, like: Network) -> PreRoundingProbe:
     steepest = max(-1.0, recurrence.steepest_log_decay)
     for name in recurrence.log_inputs:
         inputs[name] = torch.from_numpy(steepest * rng.uniform(0.05, 1, inputs[name].shape)).float()
-    if not box.implementation.no_initial_state:
+    if box.takes_state:
         state = tuple(torch.from_numpy(rng.integers(-64, 65, part.shape) / 64).float() for part in state)
     return PreRoundingProbe(box, network, LayerInputs(inputs, state).rearranged(lambda x: x.transpose(0, 1)))
 
