@@ -82,12 +82,8 @@ class Gates(CellFactory):
         def uniform(*shape: int) -> Tensor:
             return torch.from_numpy((2 * rng.random(shape, dtype=np.float32) - 1) * np.float32(hidden**-0.5))
 
-        w_ih, w_hh, b_ih, b_hh = (
-            uniform(rows, sizes.input_size),
-            uniform(rows, hidden),
-            uniform(rows),
-            uniform(rows),
-        )
+        w_ih, w_hh = uniform(rows, sizes.input_size), uniform(rows, hidden)
+        b_ih, b_hh = uniform(rows), uniform(rows)
         keep_bias, recurrent_scale = _REGIMES[regime]
         by_gate = b_ih.view(-1, hidden)
         if self.keep_gate is not None:
@@ -117,20 +113,31 @@ CELLS = {cell.name: cell for cell in (GRU, LSTM, RNN, RNN_RELU)}
 BY_TORCH_MODE = {cell.torch_mode: cell for cell in CELLS.values()}
 
 
-class Gated(Recurrence):
-    """An input product, a recurrent product, the gates, and in a projected LSTM a third product."""
+class WithInputProduct(Recurrence):
+    """A cell whose step gets `gates`, which is x·W_ihᵀ + b_ih. Its weights are named after its products."""
 
     input_products = ("ih",)
 
+    def __init__(self, input_size: int, output_size: int, step_products: tuple[str, ...] = ()) -> None:
+        self.inputs, self.output = (Part("x", (input_size,)),), Part("y", (output_size,))
+        self.step_products = step_products
+        self.product_weights = {name: f"weight_{name}" for name in ("ih", *step_products)}
+        self.linear_weights = tuple(f"weight_{name}" for name in step_products)
+
+    def prepare(self, params: Tensors, inputs: Tensors, products: Products = PLAIN) -> Tensors:
+        return {"gates": products.linear("ih", inputs["x"], params["weight_ih"], params.get("bias_ih"))}
+
+    def step_params(self, params: Tensors) -> Tensors:
+        return {name: value for name, value in params.items() if not name.endswith("_ih")}
+
+
+class Gated(WithInputProduct):
+    """An input product, a recurrent product, the gates, and in a projected LSTM a third product."""
+
     def __init__(self, cell: Gates, input_size: int, hidden: int, projection: int = 0) -> None:
-        self.cell, self.hidden, self.projection = cell, hidden, projection
-        self.name = cell.name
-        self.inputs = (Part("x", (input_size,)),)
-        self.output = Part("y", (projection or hidden,))
+        super().__init__(input_size, projection or hidden, ("hh", "hr") if projection else ("hh",))
+        self.name, self.cell, self.hidden, self.projection = cell.name, cell, hidden, projection
         self.state = (Part("h", self.output.shape), *[Part(name, (hidden,)) for name in cell.state_names[1:]])
-        self.step_products = ("hh", "hr") if projection else ("hh",)
-        self.product_weights = {name: f"weight_{name}" for name in ("ih", *self.step_products)}
-        self.linear_weights = tuple(f"weight_{name}" for name in self.step_products)
 
     @property
     def width(self) -> int:
@@ -144,9 +151,6 @@ class Gated(Recurrence):
         from_input, from_state = (params[name].double().square().sum(1) for name in PARAMETERS[:2])
         return float((from_input * input_size**2 + from_state).mean().sqrt())
 
-    def prepare(self, params: Tensors, inputs: Tensors, products: Products = PLAIN) -> Tensors:
-        return {"gates": products.linear("ih", inputs["x"], params["weight_ih"], params.get("bias_ih"))}
-
     def step(
         self, params: Tensors, now: Tensors, state: State, products: Products = PLAIN
     ) -> tuple[Tensor, State]:
@@ -155,9 +159,6 @@ class Gated(Recurrence):
         if self.projection:
             state = (products.linear("hr", state[0], params["weight_hr"]), state[1])
         return state[0], state
-
-    def step_params(self, params: Tensors) -> Tensors:
-        return {name: params[name] for name in ("weight_hh", "bias_hh", "weight_hr") if name in params}
 
     def bindings(self) -> tuple[object, ...]:
         if self.cell not in CELLS.values():
@@ -223,7 +224,7 @@ def _gate_mistakes(cell: Gates) -> Mistakes:
         yield "it leaves out the candidate's recurrent bias (b_hn, the last third of bias_hh)", without_bias
 
 
-class ResetFirst(Recurrence):
+class ResetFirst(WithInputProduct):
     """The GRU as it was first published, and ONNX's default. A step takes two products:
 
         new = tanh(x·W_inᵀ + b_in + (reset * h)·W_hnᵀ + b_hn)
@@ -232,18 +233,10 @@ class ResetFirst(Recurrence):
     """
 
     name = "gru-reset-first"
-    input_products = ("ih",)
-    step_products = ("hh", "hn")
-    linear_weights = ("weight_hh", "weight_hn")
 
     def __init__(self, input_size: int, hidden: int) -> None:
-        self.inputs = (Part("x", (input_size,)),)
+        super().__init__(input_size, hidden, ("hh", "hn"))
         self.state = (Part("h", (hidden,)),)
-        self.output = Part("y", (hidden,))
-        self.product_weights = {name: f"weight_{name}" for name in ("ih", *self.step_products)}
-
-    def prepare(self, params: Tensors, inputs: Tensors, products: Products = PLAIN) -> Tensors:
-        return {"gates": products.linear("ih", inputs["x"], params["weight_ih"], params.get("bias_ih"))}
 
     def step(
         self, params: Tensors, now: Tensors, state: State, products: Products = PLAIN
@@ -255,9 +248,6 @@ class ResetFirst(Recurrence):
         new = torch.tanh(x_new + products.linear("hn", kept, params["weight_hn"], params.get("bias_hn")))
         h = new + torch.sigmoid(x_update + h_update) * (h - new)
         return h, (h,)
-
-    def step_params(self, params: Tensors) -> Tensors:
-        return {name: value for name, value in params.items() if not name.endswith("_ih")}
 
     def bindings(self) -> tuple[object, ...]:
         return (replace(OPERATORS[GRU], resets_first=True),)

@@ -23,6 +23,8 @@ LONGEST_MEMORY = 4096
 _SHORTEST_MEMORY = {"default": 1, "slow": 1, "long-memory": 256}
 
 NEAR_ONE, STEEP, HUGE, CORRELATED = "decays near 1", "steep decays", "huge log decays", "correlated keys"
+WIPING_STEPS = slice(0, None, 3)
+"""The steps that have huge log decays. Those swallow the small ones in any kernel, so no other is judged."""
 
 
 class LinearRecurrence(Recurrence):
@@ -75,21 +77,28 @@ class LinearRecurrence(Recurrence):
                 f"{self.gate} gives log decays below --min-log-decay. Lower that, or leave it out."
             )
 
-    def decay_corners(
-        self, params: Tensors, rng: np.random.Generator, usual: Tensors
+    def corners(
+        self, params: Tensors, rng: np.random.Generator, steps: int, batch: int
     ) -> dict[str, HardInputs]:
-        """The corners of any cell that has a `gate`, made from its usual inputs [T, B, ...]."""
+        """The corners of any cell that has a `gate`, and those of `own_corners`."""
         assert self.gate is not None
+        usual = self.draw_inputs(rng, steps, batch, None)
         shape = usual[self.gate].shape
-        near_one = -rng.uniform(1e-5, 1e-4, shape)
+        near_one = self.with_log_decays(params, usual, in_fp32(-rng.uniform(1e-5, 1e-4, shape)))
         # Runs of steep decays overflow exp(-Σg), and the slow ones after them cancel in Σg.
-        in_run = (np.arange(shape[0]) // 24 % 2 == 0).reshape(-1, *[1] * (len(shape) - 1))
+        in_run = (np.arange(steps) // 24 % 2 == 0).reshape(-1, *[1] * (len(shape) - 1))
         is_steep = rng.random(shape) < np.where(in_run, 0.9, 0.05)
-        steep = np.where(is_steep, self.steepest_log_decay * rng.uniform(0.3, 1, shape), -1e-3)
+        log_decays = np.where(is_steep, self.steepest_log_decay * rng.uniform(0.3, 1, shape), -1e-3)
+        steep = self.with_log_decays(params, usual, in_fp32(log_decays))
+        corners = {NEAR_ONE: near_one, STEEP: steep, **self.own_corners(rng, usual, near_one)}
         return {
-            name: HardInputs(Layer(self, params), self.with_log_decays(params, usual, in_fp32(log_decays)))
-            for name, log_decays in ((NEAR_ONE, near_one), (STEEP, steep))
+            name: HardInputs(Layer(self, params), inputs, WIPING_STEPS if name == HUGE else slice(None))
+            for name, inputs in corners.items()
         }
+
+    def own_corners(self, rng: np.random.Generator, usual: Tensors, near_one: Tensors) -> dict[str, Tensors]:
+        """More corners' inputs [T, B, ...], made from usual ones or from those with decays near 1."""
+        return {}
 
 
 def memories(count: int, regime: str | None) -> np.ndarray:
@@ -107,6 +116,11 @@ def in_fp32(values: np.ndarray) -> Tensor:
 
 def unit(vectors: np.ndarray) -> np.ndarray:
     return vectors / np.linalg.norm(vectors, axis=-1, keepdims=True)
+
+
+def nearly_equal(rng: np.random.Generator, keys: Tensor) -> Tensor:
+    """Unit keys [T, B, ...] that differ from step to step by only a tenth of these."""
+    return in_fp32(unit(unit(rng.standard_normal(keys.shape[1:])) + 0.1 * keys.numpy()))
 
 
 def head_sizes(arrays: Tensors) -> tuple[int, int, int]:

@@ -15,21 +15,10 @@ from torch import Tensor
 from torch.nn.functional import softplus
 
 from rnncheck import limits
-from rnncheck.cells import linear
+from rnncheck.cells import linear, mistakes
 from rnncheck.cells.episodes import by_sequence
 from rnncheck.cells.inputs import LayerInputs, State, Tensors
-from rnncheck.cells.mistakes import reads_first, with_inputs, with_params, with_step
-from rnncheck.cells.protocol import (
-    PLAIN,
-    CellFactory,
-    HardInputs,
-    Layer,
-    Mistakes,
-    ParallelForm,
-    Part,
-    Products,
-    Sizes,
-)
+from rnncheck.cells.protocol import PLAIN, CellFactory, Layer, Mistakes, ParallelForm, Part, Products, Sizes
 from rnncheck.errors import InputError
 
 _STATE_SIZE = 16
@@ -70,11 +59,12 @@ class Mamba1(linear.LinearRecurrence):
         return (linear.TransformersPaths("mamba", prefill, decode, None, (note,)),)
 
     def known_mistakes(self) -> Mistakes:
-        yield reads_first("B")
-        yield "it applies softplus to dt, which has had it already", with_inputs(dt=softplus)
-        yield "it takes A for A_log, and applies -exp to it", with_params(lambda _, rates: -rates.exp())
-        yield "it swaps B and C", with_step(_swaps_b_and_c)
-        yield "it leaves dt out of the write", with_step(_writes_without_dt)
+        yield mistakes.reads_first("B")
+        twice = mistakes.with_inputs(lambda now: {"dt": softplus(now["dt"])})
+        yield "it applies softplus to dt, which has had it already", twice
+        yield "it takes A for A_log, and applies -exp to it", mistakes.with_params(lambda _, a: -a.exp())
+        yield mistakes.swaps("B", "C")
+        yield "it leaves dt out of the write", mistakes.with_inputs(lambda now: {"x": now["x"] / now["dt"]})
 
     def log_decay_per_gate(self, params: Tensors) -> float:
         return float(params["A"].min())
@@ -98,11 +88,6 @@ class Mamba1(linear.LinearRecurrence):
             "C": normal(self.state_size),
         }
         return {name: linear.in_fp32(values) for name, values in inputs.items()}
-
-    def corners(
-        self, params: Tensors, rng: np.random.Generator, steps: int, batch: int
-    ) -> dict[str, HardInputs]:
-        return self.decay_corners(params, rng, self.draw_inputs(rng, steps, batch, None))
 
 
 def _coefficients(params: Tensors, inputs: Tensors) -> tuple[Tensor, Tensor]:
@@ -128,14 +113,6 @@ def _chunked(layer: Layer, feed: LayerInputs, products: Products) -> tuple[Tenso
         return torch.cat(outputs, 1), (h,)
 
     return by_sequence(run, feed.inputs, feed)
-
-
-def _swaps_b_and_c(layer: Layer, now: Tensors, state: State) -> tuple[Tensor, State]:
-    return layer.recurrence.step(layer.params, {**now, "B": now["C"], "C": now["B"]}, state)
-
-
-def _writes_without_dt(layer: Layer, now: Tensors, state: State) -> tuple[Tensor, State]:
-    return layer.recurrence.step(layer.params, {**now, "x": now["x"] / now["dt"]}, state)
 
 
 _TINY = 2.0**-40

@@ -12,32 +12,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from rnncheck.cells import linear
+from rnncheck.cells import linear, mistakes
 from rnncheck.cells.episodes import by_sequence
 from rnncheck.cells.inputs import LayerInputs, State, Tensors
 from rnncheck.cells.linear import FlaOperators, TransformersPaths, in_fp32, unit
-from rnncheck.cells.mistakes import (
-    decays_last,
-    reads_first,
-    scales_queries,
-    step_without,
-    with_inputs,
-    with_step,
-)
-from rnncheck.cells.protocol import (
-    PLAIN,
-    CellFactory,
-    HardInputs,
-    Layer,
-    Mistakes,
-    ParallelForm,
-    Part,
-    Products,
-    Sizes,
-)
+from rnncheck.cells.protocol import PLAIN, CellFactory, Layer, Mistakes, ParallelForm, Part, Products, Sizes
 from rnncheck.errors import InputError
 
-LARGE_BETA = "betas above 1"
 _LONGEST_CHUNK = 4096
 _LARGEST_WRITE = 2.1
 """2, and what rounding a unit key to bf16 can add."""
@@ -210,19 +191,18 @@ class MatrixState(linear.LinearRecurrence):
         return (*_BINDINGS.get(self.rule, ()), *own_chunks)
 
     def known_mistakes(self) -> Mistakes:
-        yield from (decays_last("g", "k"), reads_first("k"), scales_queries(self.key_size))
+        yield mistakes.decays_last("g", "k")
+        yield mistakes.reads_first("k")
+        yield mistakes.scales_queries(self.key_size)
         if self.rule.delta:
-            yield "it takes the delta against the state before its decay", with_step(_recalls_undecayed)
-            yield "it clamps beta to 1", with_inputs(beta=lambda beta: beta.clamp(max=1))
+            undecayed = mistakes.with_step(_recalls_undecayed)
+            yield "it takes the delta against the state before its decay", undecayed
+            yield "it clamps beta to 1", mistakes.with_inputs(lambda now: {"beta": now["beta"].clamp(max=1)})
         if (group := self.heads // self.key_heads * self.repeats) > 1:
-
-            def tiled(values: Tensor) -> Tensor:
-                return values[:, ::group].repeat(1, group, 1)
-
-            yield (
-                "it tiles the heads of q and k, where neighbouring heads share one",
-                with_inputs(q=tiled, k=tiled),
+            tiled = mistakes.with_inputs(
+                lambda now: {n: now[n][:, ::group].repeat(1, group, 1) for n in "qk"}
             )
+            yield "it tiles the heads of q and k, where neighbouring heads share one", tiled
 
     def in_domain(self, inputs: Tensors) -> Tensors:
         return {**super().in_domain(inputs), **{name: _repeated(inputs[name], self.repeats) for name in "qk"}}
@@ -263,31 +243,21 @@ class MatrixState(linear.LinearRecurrence):
             inputs["beta"] = 1 / (1 + np.exp(-normal(self.heads)))
         return {name: in_fp32(values) for name, values in inputs.items()}
 
-    def corners(
-        self, params: Tensors, rng: np.random.Generator, steps: int, batch: int
-    ) -> dict[str, HardInputs]:
-        layer, usual = Layer(self, params), self.draw_inputs(rng, steps, batch, None)
-        corners = self.decay_corners(params, rng, usual)
+    def own_corners(self, rng: np.random.Generator, usual: Tensors, near_one: Tensors) -> dict[str, Tensors]:
+        corners: dict[str, Tensors] = {}
         if self.rule.delta:
-            shared, betas = unit(rng.standard_normal(usual["k"].shape[1:])), usual["beta"].shape
-            keys = in_fp32(unit(shared + 0.1 * usual["k"].numpy()))
-            correlated = {
-                **corners[linear.NEAR_ONE].inputs,
-                "k": keys,
-                "beta": in_fp32(rng.uniform(0.98, 1, betas)),
-            }
-            corners[linear.CORRELATED] = HardInputs(layer, correlated)
-            corners[LARGE_BETA] = HardInputs(layer, {**usual, "beta": 2 * usual["beta"]})
-        # Sums near -1e9 lose their order in a parallel scan, and exp of their difference overflows. They
-        # also swallow the small decays, in any kernel, so only the steps that wipe the state are judged.
-        wiping, huge = slice(0, None, 3), usual["g"].clone()
-        huge[wiping] = in_fp32(-rng.uniform(1e8, 4e8, huge[wiping].shape))
-        return corners | {linear.HUGE: HardInputs(layer, {**usual, "g": huge}, wiping)}
+            keys, betas = linear.nearly_equal(rng, usual["k"]), rng.uniform(0.98, 1, usual["beta"].shape)
+            corners[linear.CORRELATED] = {**near_one, "k": keys, "beta": in_fp32(betas)}
+            corners["betas above 1"] = {**usual, "beta": 2 * usual["beta"]}
+        # Sums near -1e9 lose their order in a parallel scan, and exp of their difference overflows.
+        huge = usual["g"].clone()
+        huge[linear.WIPING_STEPS] = in_fp32(-rng.uniform(1e8, 4e8, huge[linear.WIPING_STEPS].shape))
+        return corners | {linear.HUGE: {**usual, "g": huge}}
 
 
 def _recalls_undecayed(layer: Layer, now: Tensors, state: State) -> tuple[Tensor, State]:
-    (decayed,), (written,) = (step_without(layer, now, state, name)[1] for name in ("k", "g"))
-    return step_without(layer, now, (decayed + written - state[0],), "k", "g")
+    (decayed,), (written,) = (mistakes.step_without(layer, now, state, name)[1] for name in ("k", "g"))
+    return mistakes.step_without(layer, now, (decayed + written - state[0],), "k", "g")
 
 
 # Mamba-2 decays by exp(dt * A) and writes dt * x. With dt = 1, the log decay goes in as an A for each step,

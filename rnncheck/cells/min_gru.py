@@ -11,33 +11,19 @@ import torch
 from torch import Tensor
 from torch.nn.functional import logsigmoid
 
+from rnncheck.cells import linear
 from rnncheck.cells.episodes import by_sequence
+from rnncheck.cells.gated import WithInputProduct
 from rnncheck.cells.inputs import LayerInputs, State, Tensors
-from rnncheck.cells.linear import (
-    CHUNK,
-    NEAR_ONE,
-    STEEP,
-    LinearRecurrence,
-    associative_scan,
-    in_fp32,
-    memories,
-)
 from rnncheck.cells.protocol import PLAIN, CellFactory, HardInputs, Layer, ParallelForm, Part, Products, Sizes
 
 
-class MinGru(LinearRecurrence):
+class MinGru(WithInputProduct, linear.LinearRecurrence):
     name = "min-gru"
-    input_products = ("ih",)
 
     def __init__(self, input_size: int, hidden: int) -> None:
-        self.hidden = hidden
-        self.inputs = (Part("x", (input_size,)),)
-        self.state = (Part("h", (hidden,), keep_fp32=True),)
-        self.output = Part("y", (hidden,))
-        self.product_weights = {"ih": "weight_ih"}
-
-    def prepare(self, params: Tensors, inputs: Tensors, products: Products = PLAIN) -> Tensors:
-        return {"gates": products.linear("ih", inputs["x"], params["weight_ih"], params["bias_ih"])}
+        super().__init__(input_size, hidden)
+        self.hidden, self.state = hidden, (Part("h", (hidden,), keep_fp32=True),)
 
     def step(
         self, params: Tensors, now: Tensors, state: State, products: Products = PLAIN
@@ -45,9 +31,6 @@ class MinGru(LinearRecurrence):
         update, candidate = now["gates"].to(state[0].dtype).chunk(2, -1)
         h = torch.lerp(state[0], _positive(candidate), torch.sigmoid(update))
         return h.to(now["gates"].dtype), (h,)
-
-    def step_params(self, params: Tensors) -> Tensors:
-        return {}
 
     def forms(self) -> Mapping[str, ParallelForm]:
         return _FORMS
@@ -64,8 +47,8 @@ class MinGru(LinearRecurrence):
 
         inputs = self.draw_inputs(rng, steps, batch, None)
         return {
-            NEAR_ONE: HardInputs(with_update(0.25, -10.5), inputs),
-            STEEP: HardInputs(with_update(-self.steepest_log_decay / 2, 0.0), inputs),
+            linear.NEAR_ONE: HardInputs(with_update(0.25, -10.5), inputs),
+            linear.STEEP: HardInputs(with_update(-self.steepest_log_decay / 2, 0.0), inputs),
         }
 
 
@@ -79,7 +62,8 @@ def _positive(candidate: Tensor) -> Tensor:
 
 def _associative(gates: Tensor, state: Tensor) -> Tensor:
     update, candidate = gates.chunk(2, -1)
-    return associative_scan(torch.sigmoid(-update), torch.sigmoid(update) * _positive(candidate), state)
+    keep, add = torch.sigmoid(-update), torch.sigmoid(update) * _positive(candidate)
+    return linear.associative_scan(keep, add, state)
 
 
 def _in_logs(gates: Tensor, state: Tensor) -> Tensor:
@@ -94,7 +78,7 @@ def _in_logs(gates: Tensor, state: Tensor) -> Tensor:
 
 def _in_chunks(gates: Tensor, state: Tensor) -> Tensor:
     states = []
-    for chunk in gates.split(CHUNK, 1):
+    for chunk in gates.split(linear.CHUNK, 1):
         states.append(_associative(chunk, state))
         state = states[-1][:, -1]
     return torch.cat(states, 1)
@@ -114,7 +98,7 @@ def _scanned(
 _FORMS = {
     "scan": ParallelForm(partial(_scanned, _associative)),
     "log-scan": ParallelForm(partial(_scanned, _in_logs)),
-    "chunk": ParallelForm(partial(_scanned, _in_chunks), chunk=CHUNK),
+    "chunk": ParallelForm(partial(_scanned, _in_chunks), chunk=linear.CHUNK),
 }
 
 
@@ -123,8 +107,8 @@ class _Factory(CellFactory):
         """A linear layer's own initialisation, with each unit's gate biased to its time constant."""
         bound, rows = sizes.input_size**-0.5, 2 * sizes.hidden
         weight, bias = rng.uniform(-bound, bound, (rows, sizes.input_size)), rng.uniform(-bound, bound, rows)
-        bias[: sizes.hidden] -= np.log(memories(sizes.hidden, regime))
-        params = {"weight_ih": in_fp32(weight), "bias_ih": in_fp32(bias)}
+        bias[: sizes.hidden] -= np.log(linear.memories(sizes.hidden, regime))
+        params = {"weight_ih": linear.in_fp32(weight), "bias_ih": linear.in_fp32(bias)}
         return Layer(MinGru(sizes.input_size, sizes.hidden), params)
 
 

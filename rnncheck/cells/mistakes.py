@@ -20,12 +20,11 @@ def with_step(step: Callable[[Layer, Tensors, State], tuple[Tensor, State]]) -> 
     return form
 
 
-def with_inputs(**changes: Callable[[Tensor], Tensor]) -> Form:
-    """The form in which each named input is changed before a step gets it."""
+def with_inputs(changed: Callable[[Tensors], Tensors]) -> Form:
+    """The form in which each step gets `changed(inputs)` in place of the inputs of those names."""
 
     def step(layer: Layer, now: Tensors, state: State) -> tuple[Tensor, State]:
-        changed = {name: change(now[name]) for name, change in changes.items()}
-        return layer.recurrence.step(layer.params, {**now, **changed}, state)
+        return layer.recurrence.step(layer.params, {**now, **changed(now)}, state)
 
     return with_step(step)
 
@@ -64,8 +63,13 @@ def reads_first(*writers: str) -> tuple[str, Form]:
     return "it reads the output before the write", with_step(step)
 
 
+def swaps(first: str, second: str) -> tuple[str, Form]:
+    return f"it swaps {first} and {second}", with_inputs(lambda now: {first: now[second], second: now[first]})
+
+
 def scales_queries(key_size: int) -> tuple[str, Form]:
-    return "it scales q, which is scaled already (pass scale=1)", with_inputs(q=lambda q: q * key_size**-0.5)
+    scaled = with_inputs(lambda now: {"q": now["q"] * key_size**-0.5})
+    return "it scales q, which is scaled already (pass scale=1)", scaled
 
 
 class OtherActivation(TorchFunctionMode):

@@ -193,13 +193,10 @@ class RandomInputs:
         )
         # Several inputs share one stream, so each gets the same values only from a block of one length.
         drawn = steps if len(self.recurrence.inputs) == 1 else min(BLOCK, self.steps - number * BLOCK)
-        inputs = self.recurrence.in_domain(
-            self.recurrence.draw_inputs(for_inputs, drawn, self.batch, self.regime)
-        )
+        inputs = self.recurrence.draw_inputs(for_inputs, drawn, self.batch, self.regime)
         resets = torch.from_numpy(for_resets.random((steps, self.batch)) < self.reset_prob)
-        return LayerInputs(inputs, self.state, resets).rearranged(
-            lambda values: values[:steps].transpose(0, 1)
-        )
+        time_major = LayerInputs(self.recurrence.in_domain(inputs), self.state, resets)
+        return time_major.rearranged(lambda values: values[:steps].transpose(0, 1))
 
     def window(self, start: int, stop: int) -> LayerInputs:
         stop = min(stop, self.steps)
@@ -216,6 +213,5 @@ class RandomInputs:
 
 
 def draw_cotangent(shape: tuple[int, ...], seed: int) -> Tensor:
-    return torch.from_numpy(
-        np.random.default_rng([seed, _COTANGENT]).standard_normal(shape, dtype=np.float32)
-    )
+    rng = np.random.default_rng([seed, _COTANGENT])
+    return torch.from_numpy(rng.standard_normal(shape, dtype=np.float32))

@@ -14,29 +14,11 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from rnncheck.cells import linear
+from rnncheck.cells import linear, mistakes
 from rnncheck.cells.episodes import by_sequence
 from rnncheck.cells.inputs import LayerInputs, State, Tensors
 from rnncheck.cells.linear import MIX, READ, RECALL, SOLVED_KEYS, SOLVED_VALUES, WRITE, in_fp32, unit
-from rnncheck.cells.mistakes import (
-    decays_last,
-    reads_first,
-    scales_queries,
-    step_without,
-    with_inputs,
-    with_step,
-)
-from rnncheck.cells.protocol import (
-    PLAIN,
-    CellFactory,
-    HardInputs,
-    Layer,
-    Mistakes,
-    ParallelForm,
-    Part,
-    Products,
-    Sizes,
-)
+from rnncheck.cells.protocol import PLAIN, CellFactory, Layer, Mistakes, ParallelForm, Part, Products, Sizes
 from rnncheck.errors import InputError
 
 _PRODUCTS = (WRITE, SOLVED_KEYS, SOLVED_VALUES, RECALL, linear.SCORES, linear.NEAR_SCORES, READ, MIX)
@@ -76,11 +58,14 @@ class Rwkv7(linear.LinearRecurrence):
         return (linear.FlaOperators("rwkv7", is_emulated=False, recurrent_backward=False),)
 
     def known_mistakes(self) -> Mistakes:
-        yield from (decays_last("g", "k", "b"), reads_first("k", "b"), scales_queries(self.key_size))
-        yield "it takes aᵀS from the state after its decay", with_step(_recalls_decayed)
-        yield "it swaps a and b", with_step(_swaps_a_and_b)
-        yield "it takes the opposite sign for a", with_inputs(a=torch.neg)
-        yield "it decays by exp(-exp(g)), where g is the log decay already", with_inputs(g=lambda g: -g.exp())
+        yield mistakes.decays_last("g", "k", "b")
+        yield mistakes.reads_first("k", "b")
+        yield mistakes.scales_queries(self.key_size)
+        yield "it takes aᵀS from the state after its decay", mistakes.with_step(_recalls_decayed)
+        yield mistakes.swaps("a", "b")
+        yield "it takes the opposite sign for a", mistakes.with_inputs(lambda now: {"a": -now["a"]})
+        twice = mistakes.with_inputs(lambda now: {"g": -now["g"].exp()})
+        yield "it decays by exp(-exp(g)), where g is the log decay already", twice
 
     def check_inputs(self, inputs: Tensors) -> None:
         super().check_inputs(inputs)
@@ -109,15 +94,9 @@ class Rwkv7(linear.LinearRecurrence):
         }
         return {name: in_fp32(values) for name, values in inputs.items()}
 
-    def corners(
-        self, params: Tensors, rng: np.random.Generator, steps: int, batch: int
-    ) -> dict[str, HardInputs]:
-        usual = self.draw_inputs(rng, steps, batch, None)
-        corners = self.decay_corners(params, rng, usual)
-        shared = unit(rng.standard_normal(usual["a"].shape[1:]))
-        keys = in_fp32(unit(shared + 0.1 * usual["a"].numpy()))
-        correlated = {**corners[linear.NEAR_ONE].inputs, "k": keys, "a": -keys, "b": 0.99 * keys}
-        return corners | {linear.CORRELATED: HardInputs(Layer(self, params), correlated)}
+    def own_corners(self, rng: np.random.Generator, usual: Tensors, near_one: Tensors) -> dict[str, Tensors]:
+        keys = linear.nearly_equal(rng, usual["a"])
+        return {linear.CORRELATED: {**near_one, "k": keys, "a": -keys, "b": 0.99 * keys}}
 
 
 def _chunked(layer: Layer, feed: LayerInputs, products: Products) -> tuple[Tensor, State]:
@@ -156,11 +135,8 @@ def _in_chunks(products: Products, inputs: Tensors, initial: State) -> tuple[Ten
 
 
 def _recalls_decayed(layer: Layer, now: Tensors, state: State) -> tuple[Tensor, State]:
-    return step_without(layer, now, step_without(layer, now, state, "k", "b")[1], "g")
-
-
-def _swaps_a_and_b(layer: Layer, now: Tensors, state: State) -> tuple[Tensor, State]:
-    return layer.recurrence.step(layer.params, {**now, "a": now["b"], "b": now["a"]}, state)
+    _, decayed = mistakes.step_without(layer, now, state, "k", "b")
+    return mistakes.step_without(layer, now, decayed, "g")
 
 
 class _Factory(CellFactory):

@@ -13,8 +13,9 @@ from rnncheck.audit.case import Case, Objects
 from rnncheck.audit.drift import Drift
 from rnncheck.audit.environment import choose_device, isolated, threads_for
 from rnncheck.audit.explain.models import BACKWARD, Model, StepModel, Subject, candidates
+from rnncheck.audit.plain import errors_of, figures_along
 from rnncheck.audit.plan import Entry, plan_audit
-from rnncheck.audit.reference import ReferenceSegment, segments
+from rnncheck.audit.reference import Reference, ReferenceSegment, segments
 from rnncheck.audit.run import Progress, run_plan
 from rnncheck.backends.emulation import ArithmeticModel, emulation
 from rnncheck.backends.reference import reference, run_plainly
@@ -51,9 +52,8 @@ def _gate_errors(
     weights[cell.keep_gate] = 3 + 7 * torch.rand(like.recurrence.width, generator=generator)
     if cell.write_gate is not None:
         weights[cell.write_gate] = _SHUT
-    x = (1 + torch.rand(batch, 1, 1, generator=generator) / 10).expand(
-        -1, steps, first.recurrence.inputs[0].size
-    )
+    by_row = 1 + torch.rand(batch, 1, 1, generator=generator) / 10
+    x = by_row.expand(-1, steps, first.recurrence.inputs[0].size)
     network = Network((Layer(first.recurrence, params),))
     state = tuple(map(torch.ones_like, network.initial_state(batch)))
     kept = box.run(network, LayerInputs({"x": x}, state)).state[-1][0].cpu().double()
@@ -61,21 +61,16 @@ def _gate_errors(
     return gate_inputs.flatten(), (kept ** (1 / steps) / gate_inputs.sigmoid() - 1).flatten()
 
 
-def _long_error(case: Case, device: torch.device, biases: Tensor) -> float | None:
+def _long_error(box: BlackBox, case: Case, biases: Tensor) -> float:
     """The long episode's error in float64 with these biases in its sigmoid, and no other error."""
+    device = box.request.device
     edges, factors = _EDGES.to(device), 1 + torch.nn.functional.pad(biases, (1, 1)).to(device)
-    biased = OtherActivation(
-        "sigmoid", lambda x: x.sigmoid() * factors[torch.bucketize(x.contiguous(), edges)]
-    )
-    drift, carried = Drift(1, case.record.batch, case.record.steps), None
-    for segment in segments(case, device, grad=False, stepped=False):
-        feed = segment.feed_after(carried)
-        found = run_plainly(
-            partial(run_stack, biased.loop), segment.network, feed, device, dtype=torch.float64
-        )
-        drift.add(0, segment.start, feed, found.y, segment.expected.y)
-        carried = found.state
-    return drift.of_long_episode().long_rel_error
+
+    def sigmoid(x: Tensor) -> Tensor:
+        return x.sigmoid() * factors[torch.bucketize(x.contiguous(), edges)]
+
+    biased = box.in_float64(partial(run_stack, OtherActivation("sigmoid", sigmoid).loop))
+    return errors_of(*figures_along(Reference(case, device, is_long=True), biased))["long_rel_error"]
 
 
 def sigmoid_bias(row: Row, box: BlackBox, case: Case) -> SigmoidBias | None:
@@ -86,13 +81,8 @@ def sigmoid_bias(row: Row, box: BlackBox, case: Case) -> SigmoidBias | None:
     """
     cell = plain_cell(case.network.recurrence)
     all_exact = all(reading.rounding == "exact" for reading in row.products.values())
-    if (
-        cell is None
-        or row.emulated
-        or not all_exact
-        or row.output_dtype != "float32"
-        or not row.long_rel_error
-    ):
+    ran_in_fp32 = all_exact and row.output_dtype == "float32" and not row.emulated
+    if cell is None or not ran_in_fp32 or not row.long_rel_error:
         return None
     generator = torch.Generator().manual_seed(0)
     calls = min(math.ceil(_SAMPLES / (case.record.batch * case.record.hidden)), _MOST_CALLS)
@@ -102,7 +92,7 @@ def sigmoid_bias(row: Row, box: BlackBox, case: Case) -> SigmoidBias | None:
         return None
     ranges = torch.bucketize(gate_inputs, _EDGES)
     biases = torch.stack([errors[ranges == number].mean() for number in range(1, len(_EDGES))]).nan_to_num()
-    return SigmoidBias(float(errors.mean()), _long_error(case, box.request.device, biases) or 0.0)
+    return SigmoidBias(float(errors.mean()), _long_error(box, case, biases))
 
 
 # The bit-exact model is thousands of times slower than a matmul, so it gets a corner of the workload.
@@ -153,10 +143,8 @@ class _Explainer:
         grad_errors: dict[Model, float] = {}
         for segment in self._computed() if self.case.streamed else self._kept:
             for model, drift in drifts.items():
-                feed, cotangent = (
-                    segment.feed_after(carried.get(model)),
-                    segment.cotangent if model.has_backward else None,
-                )
+                feed = segment.feed_after(carried.get(model))
+                cotangent = segment.cotangent if model.has_backward else None
                 found = run_plainly(model, segment.network, feed, self.device, cotangent)
                 carried[model] = found.state
                 drift.add(segment.draw, segment.start, feed, found.y, segment.expected.y)
@@ -212,9 +200,8 @@ class _Explainer:
         found = self._ablation(row, model)
         if not isinstance(model, StepModel):
             return found
-        found = replace(
-            found, window=self.window(model.arithmetic, self.case.box(implementation, entry.request))
-        )
+        box = self.case.box(implementation, entry.request)
+        found = replace(found, window=self.window(model.arithmetic, box))
         if _keeps_nearly_all_bits(model.arithmetic):
             found = replace(found, blamed=_ACCUMULATOR if found.window else None)
         if long := self.case.long_episode:
@@ -242,14 +229,13 @@ def explain(config: Config, progress: Progress | None = None) -> tuple[Report, l
     """Audit `config`, untimed and on one draw unless it asks for more, and explain each row."""
     device = choose_device(config.run.device)
     workloads = [w if w.draws else w.model_copy(update={"draws": 1}) for w in config.workloads]
-    config = config.model_copy(
-        update={"workloads": workloads, "run": config.run.model_copy(update={"timing": False})}
-    )
+    untimed = config.run.model_copy(update={"timing": False})
+    config = config.model_copy(update={"workloads": workloads, "run": untimed})
     explanations: list[Explanation] = []
     with isolated(device):
-        layout = plan_audit(config, Objects(), device)
-        report = run_plan(layout, device, progress)
-        for case, entries in layout.cases:
+        plan = plan_audit(config, Objects(), device)
+        report = run_plan(plan, device, progress)
+        for case, entries in plan.cases:
             explainer = _Explainer(case, device, config.run.grad)
             for entry in entries:
                 if progress is not None:

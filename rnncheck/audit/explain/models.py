@@ -44,11 +44,8 @@ class Subject:
 
     @property
     def output_dtype(self) -> torch.dtype:
-        return (
-            torch.float32
-            if self.row.output_dtype == "float64"
-            else getattr(torch, str(self.row.output_dtype))
-        )
+        name = str(self.row.output_dtype)
+        return torch.float32 if name == "float64" else getattr(torch, name)
 
     def observed(self, name: str) -> Arithmetic | None:
         """The arithmetic that the probes saw in a product, if they could read it."""
@@ -118,9 +115,8 @@ class StepModel(Model):
 
     def remedies(self, blamed: str | None) -> Mapping[str, Model]:
         model, subject = self.arithmetic, self.subject
-        if model.storage == torch.float32 and all(
-            p.data.seen_as[0] == "exact" for p in model.products.values()
-        ):
+        has_exact_operands = all(product.data.seen_as[0] == "exact" for product in model.products.values())
+        if has_exact_operands and model.storage == torch.float32:
             return {}
         if plain_cell(subject.recurrence):
             return self._models(_in_our_kernels(model, subject.implementation))
@@ -142,11 +138,8 @@ def _step_models(subject: Subject) -> list[Model]:
     model, mode = ArithmeticModel.of(products, subject.output_dtype), MODES[row.mode]
     if implementation.stepwise:
         model = replace(model, pointwise=model.storage)
-        if (
-            mode.is_16_bit
-            and model.storage == torch.float32
-            and EXECUTIONS[row.execution].transform != "vmap"
-        ):
+        is_vmap = EXECUTIONS[row.execution].transform == "vmap"
+        if mode.is_16_bit and model.storage == torch.float32 and not is_vmap:
             # Autocast has 16-bit products and gates, and an fp32 state.
             narrow = getattr(torch, mode.library.format.dtype)
             model = replace(model, storage=narrow, pointwise=narrow, wide_state=True)
@@ -215,9 +208,8 @@ class LinearModel(Model):
         return y.to(self.output), final
 
     def with_exact_products(self) -> "LinearModel":
-        return replace(
-            self, products=replace(self.products.with_products(lambda _: Product()), storage=torch.float32)
-        )
+        exact = self.products.with_products(lambda _: Product())
+        return replace(self, products=replace(exact, storage=torch.float32))
 
     def without_inputs(self, *names: str) -> "LinearModel":
         return replace(self, inputs=tuple(pair for pair in self.inputs if pair[0] not in names))
@@ -264,6 +256,7 @@ def _linear_models(subject: Subject) -> list[Model]:
     operands = [part.name for part in recurrence.inputs if not part.keep_fp32]
     by_mode = dict.fromkeys(operands if mode.is_16_bit else (), mode.library)
     models: list[Model] = []
+    output, state_every = subject.output_dtype, row.state_every or 1
     for form, products, stored in forms:
         # An operand that only enters products is seen to be rounded, and belongs to them.
         seen = {
@@ -272,9 +265,7 @@ def _linear_models(subject: Subject) -> list[Model]:
             if not (name in operands and INPUT_ROUNDINGS[rounding] in products.values())
         }
         model, inputs = linear.model_of(products, implementation), tuple((by_mode | seen).items())
-        models.append(
-            LinearModel(subject, form, model, inputs, stored, subject.output_dtype, row.state_every or 1)
-        )
+        models.append(LinearModel(subject, form, model, inputs, stored, output, state_every))
     return models
 
 
@@ -304,13 +295,9 @@ class Int8Model(Model):
         return run_stack(form, network, feed)
 
     def sources(self) -> Mapping[str, Model]:
-        recurrence = self.subject.recurrence
-        # The reference has the very weights that a file stores in int8.
-        of_weights = (
-            {}
-            if self.subject.network.stored_int8.weights
-            else {"weights' rounding": replace(self, weights=False)}
-        )
+        recurrence, of_weights = self.subject.recurrence, {}
+        if not self.subject.network.stored_int8.weights:  # Or else the reference has those very weights.
+            of_weights["weights' rounding"] = replace(self, weights=False)
         return of_weights | {
             "activations' rounding": replace(self, data=()),
             "  the inputs alone": replace(self, data=recurrence.step_products),

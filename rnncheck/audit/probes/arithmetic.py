@@ -21,7 +21,7 @@ from rnncheck.backends.reference import reference, run_plainly
 from rnncheck.backends.runner import Cotangent
 from rnncheck.cells.gated import Gates, plain_cell
 from rnncheck.cells.inputs import LayerInputs
-from rnncheck.cells.network import BLOCK, Network
+from rnncheck.cells.network import Network
 from rnncheck.formats.codecs import codec_of
 from rnncheck.formats.matmul import Product
 from rnncheck.formats.modes import BF16, EXACT, FP16, FP32, INT8, TF32, Arithmetic
@@ -78,10 +78,9 @@ def _accounts_for_the_error(
         for name, asked in implementation.arithmetic.items()
     }
     rollout = emulation(ArithmeticModel.of(products), implementation.form)
-    expected, emulated = reference(network, feed, device).y, run_plainly(rollout, network, feed, device).y
-    return relative_error(box.run(network, feed).y, expected) <= _UNEXPLAINED * relative_error(
-        emulated, expected
-    )
+    expected = reference(network, feed, device).y
+    emulated_error = relative_error(run_plainly(rollout, network, feed, device).y, expected)
+    return relative_error(box.run(network, feed).y, expected) <= _UNEXPLAINED * emulated_error
 
 
 def _quantised_readings(box: BlackBox, network: Network) -> dict[str, ProductReading]:
@@ -104,9 +103,9 @@ def observe(box: BlackBox, check_inputs: CheckInputs) -> dict[str, ProductReadin
         return {
             name: known.get(name) or CraftedWeightProbe(box, cell, network, name).observe() for name in names
         }
-    return (
-        known if known and known.keys() == names.keys() else _prerounding_readings(box, check_inputs) | known
-    )
+    if known and known.keys() == names.keys():
+        return known
+    return _prerounding_readings(box, check_inputs) | known
 
 
 def _telling_length(box: BlackBox, check_inputs: CheckInputs, seen: Mapping[str, ProductReading]) -> int:
@@ -123,13 +122,10 @@ def single_steps(
     box: BlackBox, check_inputs: CheckInputs, seen: Mapping[str, ProductReading]
 ) -> tuple[float, dict[str, ProductReading]]:
     """The error of single steps, and each product's shrink."""
-    implementation, case = box.implementation, check_inputs.case
+    implementation = box.implementation
     shape = (implementation.form, tuple(implementation.arithmetic), min(implementation.chunk or 1, box.steps))
-
-    def sample() -> OneStep:
-        return OneStep(case.network, case.draws[0].inputs.window(0, BLOCK), check_inputs.device, *shape)
-
-    return check_inputs.keep(shape, sample).measure(box, _telling_length(box, check_inputs, seen))
+    steps = check_inputs.keep(shape, lambda: OneStep(check_inputs, *shape))
+    return steps.measure(box, _telling_length(box, check_inputs, seen))
 
 
 def readings(
@@ -169,10 +165,8 @@ def mismatch(
             allowed |= {a.seen_as for a in (mode.kernel, mode.library) if a.format == asked.format}
             allowed |= {(asked.rounding, reading.bits)} if asked.format == INT8 else set()
         exact = reading.rounding == "exact"
-        if (
-            reading.rounding in (None, "unknown")
-            or (reading.rounding, FP32.bits if exact else reading.bits) in allowed
-        ):
+        observed = reading.rounding, FP32.bits if exact else reading.bits
+        if reading.rounding in (None, "unknown") or observed in allowed:
             continue
         does = "keeps fp32 operands" if exact else f"{_VERBS[str(reading.rounding)]} to {reading.bits} bits"
         faults.append(f"the {product_title(name)} {does}, where {asked.label} was set")
@@ -201,9 +195,8 @@ def _count(box: BlackBox, network: Network, feed: LayerInputs, cotangent: Cotang
         torch.autograd.profiler.profile(record_shapes=True) as seen,
     ):
         box.run(network, feed, cotangent)
-    return Counter(
-        dtype for event in seen.kineto_results.experimental_event_tree() for dtype in _innermost(event)
-    )
+    events = seen.kineto_results.experimental_event_tree()
+    return Counter(dtype for event in events for dtype in _innermost(event))
 
 
 def product_dtypes(

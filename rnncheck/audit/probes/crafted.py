@@ -89,9 +89,8 @@ class CraftedWeightProbe:
     def _network(self, cases: list[_Case]) -> Network:
         first, keep = self.like.layers[0], self.cell.keep_gate
         params = {name: torch.zeros_like(weight) for name, weight in first.params.items()}
-        matrix = params[f"weight_{self.product}"].unflatten(
-            0, (len(self.cell.gates), -1)
-        )  # [gate, unit, column]
+        by_gate = (len(self.cell.gates), -1)
+        matrix = params[f"weight_{self.product}"].unflatten(0, by_gate)  # [gate, unit, column]
         scales = torch.tensor([case.scale for case in cases])
         pairs = torch.tensor([case.pair("weights") for case in cases]) * torch.stack([scales, -scales], 1)
         matrix[:, : len(cases), :2] = pairs[:, : matrix.shape[2]]
@@ -99,7 +98,7 @@ class CraftedWeightProbe:
         matrix[keep, :, 0] = _SHUT
         # With no second column, the bias has to cancel the first.
         if matrix.shape[2] == 1 and (bias := params.get(f"bias_{self.product}")) is not None:
-            bias = bias.view(len(self.cell.gates), -1)
+            bias = bias.view(by_gate)
             bias[:, : len(cases)] = -scales * torch.tensor([case.base for case in cases]) / 2
             bias[keep] = 0
         return Network((Layer(first.recurrence, params),))
@@ -120,9 +119,8 @@ class CraftedWeightProbe:
     def _decode(self, case: _Case, found: float) -> float | None:
         """How much of the case's bit reached the output. None if the output fits no candidate."""
         outputs, tolerance = self._candidates(case)
-        return next(
-            (f for f, y in zip(case.candidates, outputs, strict=True) if abs(found - y) < tolerance), None
-        )
+        fits = (part for part, y in zip(case.candidates, outputs, strict=True) if abs(found - y) < tolerance)
+        return next(fits, None)
 
     def _outputs(self, cases: list[_Case], places: int) -> Tensor:
         """The output at each place. Case j has every len(cases)-th place from j on."""
@@ -137,9 +135,8 @@ class CraftedWeightProbe:
         if self._of_inputs:
             y = box.outputs(network, {"x": data.view(batch, -1, width)}, state).flatten(0, 1)
         else:
-            y = box.first_step(
-                network, {"x": torch.zeros(batch, width)}, (data[None], *state[1:]), box.short_steps
-            )
+            x = torch.zeros(batch, width)
+            y = box.first_step(network, {"x": x}, (data[None], *state[1:]), box.short_steps)
         return y.gather(1, which_case.to(y.device)[:, None]).flatten().to("cpu", torch.float64)
 
     def _run(self, cases: list[_Case]) -> Iterator[Tensor]:
@@ -176,17 +173,14 @@ class CraftedWeightProbe:
 
 def _rounding(seen: dict[int, float | None]) -> ProductReading:
     if seen[EXACT_BITS] == 0.75:
-        return ProductReading(
-            rounding="exact", bits=max((bit for bit in _FINE if seen[bit]), default=EXACT_BITS)
-        )
+        bits = max((bit for bit in _FINE if seen[bit]), default=EXACT_BITS)
+        return ProductReading(rounding="exact", bits=bits)
     last = max((bit for bit in _COARSE if seen[bit] != 0), default=None)
     if last is not None and seen[last] == 1:
         return ProductReading(rounding="nearest", bits=last)
-    return (
-        ProductReading(rounding="truncate", bits=last + 1)
-        if last is not None and seen[last] == 0.5
-        else UNKNOWN
-    )
+    if last is not None and seen[last] == 0.5:
+        return ProductReading(rounding="truncate", bits=last + 1)
+    return UNKNOWN
 
 
 _BITS = range(4, 13)

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from rnncheck.audit.blackbox import BlackBox, relative_error
+from rnncheck.audit.checks.calls import CheckInputs
 from rnncheck.backends.reference import perturbed_values, reference, run_plainly
 from rnncheck.cells.gated import plain_cell
 from rnncheck.cells.inputs import LayerInputs, cast, is_continuous
@@ -21,7 +22,7 @@ from rnncheck.formats.modes import BF16
 from rnncheck.formats.rounding import round_to
 from rnncheck.schema.figures import ProductReading
 
-_SAMPLES, _SPAN = 8, 256
+_SAMPLES, _OPENING_STEPS = 8, 256
 _NUDGE = 1e-6
 _DISTINCT = 0.2
 """The part of a product's effect on the outputs that no other product's scale may be able to mimic."""
@@ -64,10 +65,8 @@ class _Steps:
         inputs = {name: torch.cat([feed.inputs[name] for feed in feeds]) for name in feeds[0].inputs}
         state = tuple(torch.cat(parts, 1) for parts in zip(*(feed.state for feed in feeds), strict=True))
         rollout = partial(run_stack, lambda layer, feed: self.form(layer, feed, products))
-        found = run_plainly(
-            rollout, self.network, LayerInputs(inputs, state), self.device, dtype=torch.float64
-        )
-        return found.y.flatten()
+        joined = LayerInputs(inputs, state)
+        return run_plainly(rollout, self.network, joined, self.device, dtype=torch.float64).y.flatten()
 
     @cached_property
     def expected(self) -> Tensor:
@@ -75,15 +74,15 @@ class _Steps:
 
     def _slope(self, product: str) -> Tensor:
         """The outputs' derivative by the product's scale."""
-        up, down = (
-            self._in_float64(_Changed(product, partial(torch.mul, other=1 + n))) for n in (_NUDGE, -_NUDGE)
-        )
-        return (up - down) / (2 * _NUDGE)
+
+        def scaled(factor: float) -> Tensor:
+            return self._in_float64(_Changed(product, lambda result: result * factor))
+
+        return (scaled(1 + _NUDGE) - scaled(1 - _NUDGE)) / (2 * _NUDGE)
 
     def _noise_response(self, product: str) -> float:
-        noise = partial(
-            perturbed_values, unit=_NUDGE * 3**0.5, generator=torch.Generator(self.device).manual_seed(0)
-        )
+        generator = torch.Generator(self.device).manual_seed(0)
+        noise = partial(perturbed_values, unit=_NUDGE * 3**0.5, generator=generator)
         return float((self._in_float64(_Changed(product, noise)) - self.expected).norm()) / _NUDGE
 
     @cached_property
@@ -144,7 +143,7 @@ class _Steps:
 
 def _sampled(network: Network, feed: LayerInputs, span: int, device: torch.device) -> list[LayerInputs]:
     """Calls of `span` steps, each from a state that the reference passes through."""
-    stride = max(1, min(feed.steps, _SPAN) // _SAMPLES)
+    stride = max(1, feed.steps // _SAMPLES)
     feeds, state = [], feed.state
     for start in range(0, min(feed.steps, stride * _SAMPLES), stride):
         state = reference(network, feed.window(start, start + stride).starting_from(state), device).state
@@ -161,17 +160,11 @@ def _in_bf16(values: Tensor) -> Tensor:
 class OneStep:
     """Steps of a network's first layer, sampled along the start of a rollout."""
 
-    def __init__(
-        self,
-        whole: Network,
-        feed: LayerInputs,
-        device: torch.device,
-        form: TorchForm,
-        names: tuple[str, ...],
-        span: int,
-    ) -> None:
-        network, recurrence = whole.first_layer(), whole.recurrence
-        feeds = _sampled(network, replace(feed.layer(0), valid=None, lengths=None), span, device)
+    def __init__(self, shared: CheckInputs, form: TorchForm, names: tuple[str, ...], span: int) -> None:
+        """`form` takes the products in `names`, and works on `span` steps at once."""
+        network, recurrence, device = shared.network.first_layer(), shared.network.recurrence, shared.device
+        opening = shared.case.draws[0].inputs.window(0, _OPENING_STEPS).layer(0)
+        feeds = _sampled(network, replace(opening, valid=None, lengths=None), span, device)
         self._real = _Steps(network, feeds, form, names, device)
         self._of_inputs = [name for name in names if name in recurrence.input_products]
         self._of_steps = [name for name in names if name not in recurrence.input_products]

@@ -14,7 +14,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_map_only
 
 from rnncheck.cells.gated import CELLS, Gates
-from rnncheck.cells.inputs import LayerInputs, cast, from_torch, is_continuous, to_torch
+from rnncheck.cells.inputs import LayerInputs, cast, from_torch, to_torch
 from rnncheck.cells.network import Network
 from rnncheck.cells.protocol import PLAIN, Bilinear, Products
 from rnncheck.cells.stack import loop, run_stack
@@ -198,5 +198,4 @@ def undisturbed() -> Iterator[None]:
 
 def in_fp32(tensor: Tensor) -> Tensor:
     """An fp32 copy on the CPU. Integers and flags keep their dtype."""
-    copy = tensor.detach().to("cpu", copy=True)
-    return cast(copy, torch.float32) if is_continuous(copy) else copy
+    return cast(tensor.detach().to("cpu", copy=True), torch.float32)
