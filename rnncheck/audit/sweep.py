@@ -68,7 +68,8 @@ def _own_size(network: Network) -> Size:
 def _call(like: Network, shape: _Shape, device: torch.device) -> CheckCall:
     """A call that is the first rows and steps of any larger one of its size and kind."""
     recurrence, (key_size, value_size), longest = like.recurrence, shape.size, _WHOLE_CHUNKS
-    sizes = Sizes(1, value_size, recurrence.heads, key_size, recurrence.sizes.get("key_heads"))
+    key_heads = recurrence.sizes.get("key_heads")
+    sizes = Sizes(1, value_size, recurrence.heads, key_size, key_heads, recurrence.repeats)
     network = like.first_layer()
     if shape.size != _own_size(like):
         network = draw_network(catalog.load(catalog.CELLS[recurrence.name]), sizes, 1, "default", 0, 0)

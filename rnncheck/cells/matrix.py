@@ -44,7 +44,7 @@ class Rule(CellFactory):
         heads, key_size = sizes.heads or linear.HEADS, sizes.key_size or sizes.hidden
         if heads % (sizes.key_heads or heads):
             raise InputError(f"--key-heads {sizes.key_heads} does not divide the {heads} heads: set --heads.")
-        return Layer(MatrixState(self, heads, key_size, sizes.hidden, sizes.key_heads), {})
+        return Layer(MatrixState(self, heads, key_size, sizes.hidden, sizes.key_heads, sizes.repeats), {})
 
     def from_arrays(self, arrays: Tensors) -> Layer:
         """The shape of g says whether the rule is this one, or the one with the other kind of decay."""

@@ -136,6 +136,8 @@ class Recurrence(ABC):
     """Whether the next state is linear in the last. Such a cell is served by prefill and then decode."""
     heads: int = 1
     """The number of independent heads, whose outputs lie one after another."""
+    repeats: int = 1
+    """The number of neighbouring heads whose q and k come as copies of each other."""
     log_inputs: Mapping[str, str] = {}
     """By the name of each input that is a logarithm, the name of what it is the logarithm of."""
     weights_are_inputs: bool = False
@@ -274,6 +276,7 @@ class Sizes:
     heads: int | None = None
     key_size: int | None = None
     key_heads: int | None = None
+    repeats: int = 1
 
 
 class CellFactory(ABC):

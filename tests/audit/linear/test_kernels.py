@@ -11,9 +11,11 @@ import torch
 import rnncheck
 from rnncheck import as_backend
 from rnncheck.audit import sweep
+from rnncheck.cells.protocol import Sizes
 from rnncheck.testing import assert_no_drift
 from tests.backends.operators import altered, chunked, step
 from tests.examples.manual import ROOT, code_blocks
+from tests.linear import drawn
 
 SMALL = {"steps": 36, "hidden": 6, "key_size": 8, "heads": 2, "draws": 1, "reset_prob": 0.03}
 SMALL |= {"device": "cpu", "modes": "ieee", "no_long_episode": True, "timing": False}
@@ -187,6 +189,20 @@ def test_the_sweep_finds_a_fault_that_the_workloads_size_hides(fault, words, mon
     report, row = audit(as_backend(altered(chunked, before=fault)), hidden=8, reset_prob=0.0, sweep=True)
     assert [name for name, status in row.checks.items() if status == "violated"] == ["sizes"]
     assert report.gate.status == "fail" and re.search(words, row.wrong), row.wrong
+
+
+def test_the_sweep_keeps_heads_shared_that_come_repeated(monkeypatch):
+    def shared(given):
+        return {name: given[name][:, :, ::2].repeat_interleave(2, 2) for name in "qk"}
+
+    monkeypatch.setattr(sweep, "SIZES", ((3, 5),))
+    monkeypatch.setattr(sweep, "LENGTHS", (2,))
+    inputs = dict(drawn("gated-delta", steps=8, sizes=Sizes(1, 4, 4))[1].inputs)
+    backend = as_backend(altered(chunked, before=shared))
+    report = assert_no_drift(
+        inputs=inputs | shared(inputs), backends=backend, modes="ieee", device="cpu", sweep=True
+    )
+    assert report.rows[0].checks["sizes"] == "held"
 
 
 def test_a_size_that_a_kernel_declines_is_named_and_a_crash_fails(monkeypatch):
