@@ -1,20 +1,18 @@
 """A linear cell's row at the sizes where kernels break, and the smallest call that shows a fault."""
 
 import math
-import tempfile
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
-from pathlib import Path
 from typing import Literal, NamedTuple
 
-import numpy as np
 import torch
 
-from rnncheck import atomic, catalog
+from rnncheck import catalog
 from rnncheck.audit.checks import mistakes
 from rnncheck.audit.checks.calls import CheckCall
 from rnncheck.audit.checks.context import RowContext
 from rnncheck.audit.checks.tolerance import MARGIN
+from rnncheck.audit.failing_call import save_call
 from rnncheck.audit.reference import TF32_UNIT
 from rnncheck.backends.kernel import KernelBackend
 from rnncheck.backends.operators import KernelError
@@ -201,17 +199,6 @@ class _Sweep:
         return "it has the wrong strides between rows" if shape.rows > 1 else None
 
 
-def _save(call: CheckCall) -> Path:
-    """The path of a new inputs file that holds `call`. It is in a new folder, so it replaces nothing."""
-    feed, network = call.feed, call.network
-    arrays = {**feed.inputs, **network.layers[0].params, "initial_state": feed.state[0][0]}
-    arrays |= {} if feed.resets is None else {"resets": feed.resets}
-    path = Path(tempfile.mkdtemp(prefix="rnncheck-"), "call.npz")
-    with atomic.replacing(path) as file:
-        np.savez(file, **{name: values.numpy() for name, values in arrays.items()})  # type: ignore[arg-type]
-    return path
-
-
 def _held_to_its_signature(backend: KernelBackend, context: RowContext) -> Row:
     """A kernel's row, in which whatever the kernel accepts must be right, used by the workload or not."""
     row, spared = context.row, [] if backend.state_gradients else ["state_gradients"]
@@ -245,20 +232,18 @@ def sweep(context: RowContext) -> Section | None:
     sizes = sorted({_own_size(network), *SIZES * context.sweeps}, key=lambda size: (size[0] * size[1], size))
     failing = next((shape for size in sizes for shape in run.shapes(size) if run.fault(shape)), None)
     if failing and (fault := run.fault(shape := run.smallest(failing))):
-        mistake = run.known_mistake(shape) or (
-            None if fault.is_marginal else run.likely_mistake(shape, sizes)
-        )
-        figures.failing_call = str(_save(run.call(shape)))
-        wrong = (
-            f"{row.wrong}. The smallest call that shows a fault: " * bool(row.wrong)
-            + f"with {shape}, {fault.words}"
-        )
+        mistake = run.known_mistake(shape)
+        if not (mistake or fault.is_marginal):
+            mistake = run.likely_mistake(shape, sizes)
+        figures.failing_call = save_call(run.call(shape).network, run.call(shape).feed)
+        wrong = f"with {shape}, {fault.words}"
+        if row.wrong:
+            wrong = f"{row.wrong}. The smallest call that shows a fault: {wrong}"
         wrong += f". Likely, {mistake}" if mistake and mistake not in wrong else ""
         figures.wrong = f"{wrong}. --inputs {figures.failing_call} repeats that call"
     if context.sweeps:
-        figures.checks["sizes"] = (
-            "violated" if failing else "held" if run.accepted & set(SIZES) else "not checked"
-        )
+        was_tried = run.accepted & set(SIZES)
+        figures.checks["sizes"] = "violated" if failing else "held" if was_tried else "not checked"
         if declined := [f"K={k}, V={v} ({why})" for (k, v), why in run.declined.items()]:
             figures.check_notes["sizes"] = f"it declines {'; '.join(declined)}"
     return figures
