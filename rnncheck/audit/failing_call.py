@@ -94,11 +94,10 @@ def _failures(context: RowContext) -> Iterator[_Failure]:
             yield _Failure(corner.network, corner.feed, math.inf if overflows else GROSS)
     if row.excess and row.excess > DEFAULT_MAX_EXCESS:
         long = case.long_episode if row.excess_figure == "long_rel_error" else None
-        draw, steps = (long or case).draws[0], (long or case).call_steps
+        failed = long or case
+        feed = failed.draws[0].inputs.window(0, failed.call_steps)
         excess = min(max(row.excess / 2, DEFAULT_MAX_EXCESS), _CLEAR_EXCESS)
-        yield _Failure(
-            draw.network.first_layer(), draw.inputs.window(0, steps), least_excess=excess, grad=not long
-        )
+        yield _Failure(failed.network.first_layer(), feed, least_excess=excess, grad=long is None)
 
 
 def failing_call(context: RowContext) -> CheckFigures:

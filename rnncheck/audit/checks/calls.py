@@ -110,6 +110,7 @@ class CheckCall(_Cache):
         return place_errors(self.feed.judged(result.y), self.feed.judged(self.expected.y))
 
     def final_errors(self, result: Result) -> Tensor:
+        """The relative error of each part of the final state."""
         return final_errors(self.feed, result.state, self.expected.state)
 
     def gradient_errors(self, found: Tensors) -> dict[str, float]:

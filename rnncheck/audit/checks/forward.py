@@ -213,9 +213,8 @@ def calls_with_resets(context: CheckContext) -> Iterator[tuple[CheckCall, Tensor
             resets = patterns[lanes % len(_PATTERNS)]
             watched = (resets.cumsum(1) + lanes[:, None] // len(_PATTERNS)) % 2 == 1
             index = (torch.arange(base.batch)[:, None] + torch.arange(steps)) % base.batch
-            feed = replace(
-                base, resets=resets, stored=Stored(check_inputs.state(1), index) if stored else None
-            )
+            states = Stored(check_inputs.state(1), index) if stored else None
+            feed = replace(base, resets=resets, stored=states)
             yield context.base.call.variant(("resets", stored, first), feed), watched
 
 

@@ -67,9 +67,8 @@ def _watching(context: CheckContext, call: CheckCall, watched: Tensor) -> CheckC
     """`call` with a loss on the `watched` outputs alone. Each call has one such mask."""
     of_outputs = context.check_inputs.output_cotangent(context.steps) * watched[..., None]
     takes_state = context.tolerance.box.takes_state
-    return call.variant(
-        ("watching", takes_state), cotangent=Cotangent(of_outputs, of_initial_state=takes_state)
-    )
+    cotangent = Cotangent(of_outputs, of_initial_state=takes_state)
+    return call.variant(("watching", takes_state), cotangent=cotangent)
 
 
 def gradients(context: CheckContext) -> CheckResult:

@@ -7,7 +7,7 @@ and carried through the call by perturbed references: float64 runs that are roun
 import math
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
-from functools import cached_property, reduce
+from functools import cached_property
 
 import torch
 from torch import Tensor
@@ -377,9 +377,8 @@ class Tolerance:
         with_gradients = [each for each in self.perturbed_runs(call, self.unit) if each.grads]
         perturbed = torch.stack([measure(each) for each in with_gradients]).max()
         # Underflow and saturation hit some leaves alone, and must not excuse the others.
-        rounding = reduce(
-            torch.maximum, map(measure, self._plain_results(call)), perturbed.expand(len(leaves))
-        )
+        plain = map(measure, self._plain_results(call))
+        rounding = torch.stack([perturbed.expand(errors.shape), *plain]).amax(0)
         allowed = (self.floor + _GRADIENT_MARGIN * (rounding + self.unusual_noise)).clamp(min=least)
         if first_deviation(errors, allowed, _GRADIENT_TOO_MUCH):
             own = gradient_noise(call, self.run, max(each.size for each in self.noises))
