@@ -1,4 +1,7 @@
-"""Experiments on a linear cell's row: hard corners, each head's error, and prefill against decode."""
+"""Experiments on a linear cell's row: hard corners, each head's error, and prefill against decode.
+
+A user's function for any other cell gets one of them, which is decode.
+"""
 
 import math
 from bisect import bisect_left
@@ -11,7 +14,7 @@ import torch
 from torch import Tensor
 
 from rnncheck import catalog
-from rnncheck.audit.blackbox import BlackBox, ratio, relative_error
+from rnncheck.audit.blackbox import SHORT, BlackBox, ratio, relative_error
 from rnncheck.audit.case import Case
 from rnncheck.audit.checks import mistakes
 from rnncheck.audit.checks.calls import GROSS, CheckCall
@@ -26,6 +29,7 @@ from rnncheck.backends.protocol import Backend, Implementation, Unsupported
 from rnncheck.backends.reference import reference, run_plainly
 from rnncheck.backends.runner import Cotangent, Result
 from rnncheck.backends.user import find_backend
+from rnncheck.cells.custom.flips import Flips
 from rnncheck.cells.inputs import LayerInputs, Tensors
 from rnncheck.cells.linear import CHUNK, HUGE, NEAR_ONE
 from rnncheck.cells.network import Network
@@ -243,16 +247,22 @@ def server_of(name: str, backend: Backend, box: BlackBox, audited: Collection[st
     return Server(box, partner, entry.partner) if entry.prefills else Server(partner, box, entry.partner)
 
 
-def serving_figures(server: Server, network: Network, feed: LayerInputs, expected: Tensor) -> LinearFigures:
-    """The errors of each way to serve the last half of `feed`, whose true outputs are `expected`."""
+def _to_serve(network: Network, feed: LayerInputs) -> LayerInputs:
+    """`feed` without the steps at its end that are padding in every row. Raises if it cannot be served."""
     if network.bidirectional:
         raise Unsupported("a bidirectional network cannot decode")
     steps = feed.steps if feed.valid is None else int(feed.valid.any(0).flip(0).cumsum(0).count_nonzero())
     if steps < 2:
         raise Unsupported("it takes two steps or more")
-    feed, half = feed.window(0, steps), steps // 2
-    late = feed.window(half, steps)
-    truth = late.judged(expected[:, half:steps])
+    return feed.window(0, steps)
+
+
+def serving_figures(server: Server, network: Network, feed: LayerInputs, expected: Tensor) -> LinearFigures:
+    """The errors of each way to serve the last half of `feed`, whose true outputs are `expected`."""
+    feed = _to_serve(network, feed)
+    half = feed.steps // 2
+    late = feed.window(half, feed.steps)
+    truth = late.judged(expected[:, half : feed.steps])
 
     def outputs(box: BlackBox, given: LayerInputs) -> Tensor:
         return late.judged(box.run(network, given).y[:, -late.steps :].to(truth))
@@ -281,15 +291,13 @@ _Stage = Callable[[RowContext], Section | None]
 
 
 def _measures(field: str, purpose: str) -> Callable[[_Stage], _Stage]:
-    """A decorator for an experiment on linear recurrences. If that raises, the row cannot pass."""
+    """A decorator for the experiment that measures `field`. If that raises, the row cannot pass."""
 
     def decorate(experiment: _Stage) -> _Stage:
         @wraps(experiment)
-        def stage(finished: RowContext) -> Section | None:
-            if not finished.case.network.recurrence.is_linear:
-                return None
+        def stage(context: RowContext) -> Section | None:
             try:
-                return experiment(finished)
+                return experiment(context)
             except Unsupported as error:
                 return Section(reasons={field: str(error)})
             except (Exception, SystemExit) as error:
@@ -302,14 +310,14 @@ def _measures(field: str, purpose: str) -> Callable[[_Stage], _Stage]:
     return decorate
 
 
-def _corners(finished: RowContext) -> dict[str, Corner]:
-    case, shared = finished.case, finished.check_inputs
+def _corners(context: RowContext) -> dict[str, Corner]:
+    case, shared = context.case, context.check_inputs
     return shared.keep(plant_corners, lambda: plant_corners(case.network, case.record.batch, shared.device))
 
 
 @_measures("corner_errors", "in a hard corner (--min-log-decay bounds the gates)")
-def hard_corners(finished: RowContext) -> Section:
-    corners, box, backend = _corners(finished), finished.box, finished.backend
+def hard_corners(context: RowContext) -> Section:
+    corners, box, backend = _corners(context), context.box, context.backend
     figures = corner_figures(box, corners)
     if not (isinstance(backend, KernelBackend) and backend.decode and box.implementation.is_opaque):
         return figures
@@ -325,41 +333,65 @@ def hard_corners(finished: RowContext) -> Section:
 
 
 @_measures("overflow_log_decay", "on planted decays")
-def overflow(finished: RowContext) -> Section | None:
+def overflow(context: RowContext) -> Section:
     """The stage for a row whose rollout was not finite, which gets no other."""
-    if finished.row.status != "nonfinite":
-        return None
-    backward = "grad_rel_error" in finished.row.not_finite
+    backward = "grad_rel_error" in context.row.not_finite
     return LinearFigures(
-        overflow_log_decay=overflow_log_decay(finished.box, _corners(finished), backward=backward)
+        overflow_log_decay=overflow_log_decay(context.box, _corners(context), backward=backward)
     )
 
 
 @_measures("rounded_inputs", "on a probe's inputs")
-def rounded_inputs(finished: RowContext) -> Section:
-    box, network = finished.box, finished.case.network
+def rounded_inputs(context: RowContext) -> Section:
+    box, network = context.box, context.case.network
     probe, implementation = prerounding.input_probe(box, network), box.implementation
     in_prefill = prerounding.rounded_inputs(probe)
     figures = LinearFigures(rounded_inputs=in_prefill, state_format=prerounding.state_format(probe))
     # A user's function may call another kernel when it is given a single step.
-    if implementation.is_opaque and not _only_prefills(finished.backend):
+    if implementation.is_opaque and not _only_prefills(context.backend):
         in_decode = prerounding.rounded_inputs(replace(probe, box=_stepped(box)))
         figures.rounded_in_decode = dict(sorted(in_decode.items() - in_prefill.items()))
     return figures
 
 
 @_measures("prefill_decode_gap", "in prefill and decode")
-def prefill_and_decode(finished: RowContext) -> Section:
-    server = server_of(finished.row.backend, finished.backend, finished.box, finished.audited)
-    is_brief = _only_prefills(finished.backend) and not finished.row.state_dtype
-    first, steps = finished.first, _SERVED_WITHOUT_DECODE if is_brief else _SERVED_STEPS
+def prefill_and_decode(context: RowContext) -> Section:
+    server = server_of(context.row.backend, context.backend, context.box, context.audited)
+    is_brief = _only_prefills(context.backend) and not context.row.state_dtype
+    first, steps = context.first, _SERVED_WITHOUT_DECODE if is_brief else _SERVED_STEPS
     return serving_figures(server, first.network, first.feed.window(0, steps), first.expected.y)
 
 
+@_measures("decode_error", "in calls of one step")
+def decode_alone(context: RowContext) -> Section | None:
+    """The error of a user's function in calls of one step, for which it may have a kernel of its own.
+
+    That is how a policy collects. Such a kernel may round its state, which builds up too slowly for a check.
+    """
+    row, box, first = context.row, context.box, context.first
+    if not box.is_users or row.wrong or {"initial_state", "split"} & set(row.informing_checks):
+        return None
+    feed, expected = _to_serve(first.network, first.feed.window(0, _SERVED_STEPS)), first.expected
+    if feed.steps < first.feed.steps:  # Flips are looked for in the final state too.
+        expected = reference(first.network, feed, box.request.device)
+    found = _stepped(box).run(first.network, feed)
+    judged = Flips().left_out(first.network, feed, found, expected, goes_on=False).judged
+    decoded, truth = (judged(result.y)[:, feed.steps // 2 :] for result in (found, expected))
+    return LinearFigures(decode_error=relative_error(decoded, truth), served_with=row.backend)
+
+
+def decoded_state_format(context: RowContext) -> str | None:
+    """The 16-bit format in which `decode_alone` gets its states back, unless the mode is 16-bit itself."""
+    if context.row.decode_error is None or context.box.request.mode.is_16_bit:
+        return None
+    network, feed = context.first.network, context.first.feed.window(0, SHORT)
+    return prerounding.state_format(prerounding.PreRoundingProbe(_stepped(context.box), network, feed))
+
+
 @_measures("state_underflow", "when its state was stored")
-def state_range(finished: RowContext) -> Section | None:
+def state_range(context: RowContext) -> Section | None:
     """One round trip of the true state, in the row's format and in the same bits with fp32's range."""
-    codec, first = codec_of(finished.row.state_dtype or "fp32"), finished.first
+    codec, first = codec_of(context.row.state_dtype or "fp32"), context.first
     if codec.with_full_range is None:
         return None
     state = tuple(part.float() for part in first.expected.state)
@@ -373,8 +405,8 @@ def state_range(finished: RowContext) -> Section | None:
 
 
 @_measures("products", "on a probe's inputs")
-def chunk_products(finished: RowContext) -> Section | None:
-    box, check_inputs, row = finished.box, finished.check_inputs, finished.row
+def chunk_products(context: RowContext) -> Section | None:
+    box, check_inputs, row = context.box, context.check_inputs, context.row
     if not takes_chunk_products(box.implementation, check_inputs.network.recurrence) or row.state_dtype:
         return None
     feed = LayerInputs(check_inputs.inputs(2 * CHUNK), check_inputs.state())
@@ -387,8 +419,15 @@ def chunk_products(finished: RowContext) -> Section | None:
     return ArithmeticFigures(products=products)
 
 
-def cure(finished: RowContext) -> Section:
-    return LinearFigures(exact_products=finished.box.implementation.exact_products)
+def cure(context: RowContext) -> Section:
+    return LinearFigures(exact_products=context.box.implementation.exact_products)
 
 
-LINEAR_STAGES = (hard_corners, rounded_inputs, prefill_and_decode, state_range, chunk_products, cure)
+def stages_for(context: RowContext) -> tuple[_Stage, ...]:
+    """The experiments that suit the row's cell, and how its rollout went."""
+    is_ok = context.row.status == "ok"
+    if not context.case.network.recurrence.is_linear:
+        return (decode_alone,) if is_ok else ()
+    if not is_ok:
+        return (overflow,)
+    return hard_corners, rounded_inputs, prefill_and_decode, state_range, chunk_products, cure

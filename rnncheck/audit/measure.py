@@ -15,7 +15,7 @@ from rnncheck.audit.checks.context import INCONCLUSIVE, RowContext, Usage
 from rnncheck.audit.checks.suite import run_checks
 from rnncheck.audit.checks.tolerance import Tolerance
 from rnncheck.audit.expected import Expectations, StandIn
-from rnncheck.audit.linear import LINEAR_STAGES, overflow
+from rnncheck.audit.linear import stages_for
 from rnncheck.audit.plain import can_stand_in, is_like
 from rnncheck.audit.plan import Entry
 from rnncheck.audit.policy import bias_figures
@@ -34,9 +34,6 @@ from rnncheck.schema.labels import product_title, setting
 from rnncheck.schema.report import Workload
 from rnncheck.schema.row import Row, RowStatus, WhatRan
 from rnncheck.text import listing
-
-STAGES: tuple[Callable[[RowContext], Section | None], ...] = (bias_figures, *LINEAR_STAGES, sweep)
-"""Experiments that only some rows have. Each gives None where it does not apply, and raising is an error."""
 
 _STATE_IGNORED = "the backend does not go on from the state that it is given"
 
@@ -205,7 +202,8 @@ def _measure(computation: _Computation, shared: _Shared) -> _Measured:
         context = RowContext(
             row, case, box, opening[0], shared.check_inputs, entry.backend, audited, config.run.sweep
         )
-        stages = STAGES if row.status == "ok" else (overflow,)
+        # Experiments that only some rows have. Each gives None where it does not apply.
+        stages = (bias_figures, *stages_for(context), sweep) if row.status == "ok" else stages_for(context)
         sections += filter(None, (stage(context) for stage in stages))
     except (Exception, SystemExit) as error:
         return _Measured(Row.of(*sections, _failed_probe(error)))
