@@ -9,15 +9,17 @@ import torch
 from rnncheck import catalog
 from rnncheck.audit.blackbox import BlackBox
 from rnncheck.audit.case import Case, Objects, find_collector
+from rnncheck.audit.environment import threads_for
 from rnncheck.audit.policy_program import with_own_collector, with_own_setting
 from rnncheck.audit.preparation import Source, find_sources, for_each_module, prepare
 from rnncheck.backends.decoding import decoding
+from rnncheck.backends.kernel import KernelBackend
 from rnncheck.backends.protocol import Backend, Implementation, Request, Unsupported
 from rnncheck.backends.user import find_backend
 from rnncheck.config.model import Config, Matrix, WorkloadConfig
 from rnncheck.errors import InputError
 from rnncheck.formats.flags import resolve
-from rnncheck.formats.modes import EAGER, EXECUTIONS, MODES
+from rnncheck.formats.modes import EAGER, EXECUTIONS, IEEE, MODES
 from rnncheck.schema.labels import setting
 from rnncheck.schema.row import RowSpec
 
@@ -72,6 +74,9 @@ class AuditPlan:
     cases: list[tuple[Case, list[Entry]]]
 
 
+_Axes = tuple[list[str], list[str]]
+
+
 def _distinct(names: Iterable[str]) -> list[str]:
     return list(dict.fromkeys(names))
 
@@ -89,6 +94,26 @@ def _axes(case: Case, matrix: Matrix, device: torch.device) -> tuple[list[str], 
         backends, modes = ("loop",), ("bf16",)
     names = matrix.modes or ([network.mode] if network.mode else modes)
     return list(matrix.backends or backends), _distinct(resolve(name, device).name for name in names)
+
+
+def _without_refused_fp32(
+    case: Case, axes: _Axes, config: Config, objects: Objects, device: torch.device
+) -> tuple[Case, _Axes]:
+    """The case and its axes, with only the 16-bit ones of its default modes if every backend refuses fp32."""
+    backends, modes = axes
+    in_16_bits = [name for name in modes if MODES[name].is_16_bit]
+    if config.matrix.modes or not in_16_bits:
+        return case, axes
+    request = Request(IEEE, IEEE, device, case.network, case.record.batch, grad=config.run.grad)
+    notes = list(case.record.notes)
+    for name in backends:
+        backend = None if name in catalog.BACKENDS else find_backend(name, objects.backends)
+        with threads_for(device, case.record):
+            refusal = backend.refusal_of(request) if isinstance(backend, KernelBackend) else None
+        if refusal is None:
+            return case, axes
+        notes.append(f"{name} refuses fp32 inputs ({refusal}), so it is audited in 16 bits only")
+    return replace(case, record=case.record.model_copy(update={"notes": notes})), (backends, in_16_bits)
 
 
 def _entries(
@@ -173,7 +198,10 @@ def plan_audit(config: Config, objects: Objects, device: torch.device) -> AuditP
         workloads.append(_shared([workload for _, workload in sources]))
         cases += [prepare(*each, config.run, objects, device) for each in sources]
 
-    axes = [_axes(case, matrix, device) for case in cases]
+    pairs = [
+        _without_refused_fp32(case, _axes(case, matrix, device), config, objects, device) for case in cases
+    ]
+    cases, axes = [c for c, _ in pairs], [a for _, a in pairs]
     resolved = {
         "cells": _distinct(case.record.cell for case in cases),
         "backends": _distinct(name for backends, _ in axes for name in backends),

@@ -177,6 +177,17 @@ class KernelBackend:
         """The parameters that the kernels accept and then ignore."""
         return self._try(request)[1]
 
+    def refusal_of(self, request: Request) -> str | None:
+        """The words in which a kernel refuses the request's dtype, if one does."""
+        try:
+            self._try(request)
+        except KernelError as error:
+            if error.__cause__ and error.refuses_the_dtype:
+                return summary(error.__cause__)
+        except Exception:  # Its row will say why.
+            return None
+        return None
+
     def _operator(self, function: Function, request: Request) -> Operator:
         keywords = keywords_for(function, _name(function), request.recurrence)
         parameters = parameters_of(function)

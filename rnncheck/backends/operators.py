@@ -1,7 +1,10 @@
 """Calling a function in flash-linear-attention's convention, with resets as packed or separate sequences."""
 
+import dis
 import inspect
 import math
+import re
+import traceback
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
@@ -30,6 +33,20 @@ _ALIASES = {
 }
 
 
+_NAMES_A_DTYPE = re.compile(r"float(16|32)|fp(16|32)|bf16|\bhalf\b|16.bit", re.IGNORECASE)
+
+
+def _is_raised_on_purpose(error: BaseException) -> bool:
+    """Whether an `assert` or a `raise` statement outside torch and Triton made this error."""
+    last = error.__traceback__
+    while last and last.tb_next:
+        last = last.tb_next
+    assert last is not None
+    is_raise = dis.opname[last.tb_frame.f_code.co_code[last.tb_lasti]] == "RAISE_VARARGS"
+    package = last.tb_frame.f_globals.get("__name__", "").partition(".")[0]
+    return is_raise and package not in ("torch", "triton")
+
+
 class KernelError(RuntimeError):
     """A call to someone's kernel failed. What the kernel raised, if it did, is the cause."""
 
@@ -38,6 +55,14 @@ class KernelError(RuntimeError):
         """Whether the kernel raised as kernels do to say that a size or a dtype is not theirs."""
         is_stated = isinstance(self.__cause__, AssertionError | NotImplementedError | ValueError)
         return is_stated or type(self.__cause__).__module__.startswith("triton")
+
+    @property
+    def refuses_the_dtype(self) -> bool:
+        """Whether the kernel said that it does not take a dtype. A crash that names one does not count."""
+        if (cause := self.__cause__) is None:
+            return False
+        statement = traceback.extract_tb(cause.__traceback__)[-1].line  # A bare `assert` has no message.
+        return _is_raised_on_purpose(cause) and bool(_NAMES_A_DTYPE.search(f"{statement} {cause}"))
 
 
 def parameters_of(function: Callable[..., Any]) -> dict[str, inspect.Parameter]:

@@ -51,6 +51,48 @@ def test_the_manuals_pytest_file_passes(monkeypatch):
         tests[name]()
 
 
+def refuses_fp32(given):
+    assert given["q"].dtype != torch.float32
+    return {}
+
+
+def wants_bf16(given):
+    if given["q"].dtype != torch.bfloat16:
+        raise TypeError("only bf16 is supported")
+    return {}
+
+
+def crashes_in_fp32(given):
+    given["q"] @ given["k"].bfloat16().mT
+    return {}
+
+
+def breaks_in_fp32(given):
+    if given["q"].dtype == torch.float32:
+        raise ValueError("the workspace is too small")
+    return {}
+
+
+def one_line(check, **options):
+    backend = as_backend(altered(chunked, before=check), decode=step)
+    return assert_no_drift(cells="gated-delta", backends=backend, **SMALL | {"modes": None} | options)
+
+
+@pytest.mark.parametrize("check", [refuses_fp32, wants_bf16])
+def test_a_kernel_that_refuses_fp32_is_audited_in_bf16_and_told_so(check):
+    report = one_line(check)
+    assert [(row.mode, row.status) for row in report.rows] == [("bf16", "ok")]
+    assert any("refuses fp32 inputs" in each.text for each in report.verdict)
+
+
+@pytest.mark.parametrize(
+    ("check", "modes"), [(crashes_in_fp32, None), (breaks_in_fp32, None), (refuses_fp32, "ieee,bf16")]
+)
+def test_a_crash_in_fp32_never_passes_nor_does_a_refusal_of_a_mode_that_was_asked_for(check, modes):
+    with pytest.raises(AssertionError, match=r"ieee.*did not run \(error\)"):
+        one_line(check, modes=modes)
+
+
 def test_the_command_line_names_a_backend_or_a_bare_kernel(cli, tmp_path):
     (tmp_path / "my_delta.py").write_text(
         "import rnncheck\nfrom tests.backends.operators import chunked, step\n"
