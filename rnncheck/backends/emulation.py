@@ -56,7 +56,7 @@ class RoundedProducts(Products):
         self.linears: dict[str, RoundedLinear] = {}
 
     def linear(self, name: str, data: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-        if name not in self.linears or not self.linears[name].is_of(weight):
+        if name not in self.linears or self.linears[name].weight is not weight:
             self.linears[name] = RoundedLinear(weight, self.products[name])
         bias = None if bias is None else self.model.stored(bias, torch.float32)
         return self.model.stored(self.linears[name](cast(data, torch.float32), bias), self.model.pointwise)

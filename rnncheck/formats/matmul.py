@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -126,22 +127,22 @@ class Product:
         return cls(arithmetic, arithmetic, arithmetic, arithmetic)
 
 
-def _multiply(a: _Parts, b: _Parts, accumulator: tuple[Format, TensorCore] | None = None) -> Tensor:
-    def dot(left: Tensor, right: Tensor) -> Tensor:
-        if accumulator is None:
-            return left @ right
-        terms = _SPLIT_TERMS if len(a) > 1 else left.shape[1]
-        pieces = zip(left.split(terms, 1), right.split(terms), strict=True)
-        return torch.stack([accumulate(*piece, None, *accumulator) for piece in pieces]).sum(0)
+_PLAIN = Product()
 
-    return _summed(dot, a, b)
+
+def _on_tensor_core(format: Format, core: TensorCore, is_split: bool, left: Tensor, right: Tensor) -> Tensor:
+    terms = _SPLIT_TERMS if is_split else left.shape[1]
+    pieces = zip(left.split(terms, 1), right.split(terms), strict=True)
+    return torch.stack([accumulate(*piece, None, format, core) for piece in pieces]).sum(0)
 
 
 def _summed(dot: Callable[[Tensor, Tensor], Tensor], a: _Parts, b: _Parts) -> Tensor:
     """All products of the two operands' parts, but for low times low."""
-    small = [dot(low, b[0]) for low in a[1:]] + [dot(a[0], low) for low in b[1:]]
     large = dot(a[0], b[0])
-    return large + sum(small[1:], small[0]) if small else large
+    if len(a) == len(b) == 1:
+        return large
+    small = [dot(low, b[0]) for low in a[1:]] + [dot(a[0], low) for low in b[1:]]
+    return large + sum(small[1:], small[0])
 
 
 class _Rounded(torch.autograd.Function):
@@ -159,8 +160,8 @@ class _Rounded(torch.autograd.Function):
         for_weight = for_data if same else operand(grad, product.weight_grad)
         data = operand(ctx.saved_tensors[0], product.weight_grad)
         return (
-            _multiply(for_data, ctx.layer.backward_parts),
-            _multiply(tuple(part.T for part in for_weight), data),
+            _summed(torch.mm, for_data, ctx.layer.backward_parts),
+            _summed(torch.mm, tuple(part.T for part in for_weight), data),
             None,
         )
 
@@ -171,11 +172,12 @@ class RoundedLinear:
     def __init__(self, weight: Tensor, product: Product) -> None:
         self.weight, self.product = weight, product
         self.is_plain = product == _PLAIN
-        self.forward_parts = tuple(part.T for part in operand(_matrix(weight), product.weights))
-        self.backward_parts = operand(_matrix(weight), product.data_grad)
-
-    def is_of(self, weight: Tensor) -> bool:
-        return weight is self.weight
+        self.dot: Callable[[Tensor, Tensor], Tensor] = torch.mm
+        if product.accumulator is not None:
+            self.dot = partial(_on_tensor_core, *product.accumulator, product.data.products > 1)
+        matrix = torch.atleast_2d(weight.detach())
+        self.forward_parts = tuple(part.T for part in operand(matrix, product.weights))
+        self.backward_parts = operand(matrix, product.data_grad)
 
     def __call__(self, data: Tensor, bias: Tensor | None = None) -> Tensor:
         if self.is_plain:
@@ -191,11 +193,7 @@ class RoundedLinear:
         return result if bias is None else result + bias
 
     def times(self, data: Tensor) -> Tensor:
-        return _multiply(operand(data, self.product.data), self.forward_parts, self.product.accumulator)
-
-
-def _matrix(weight: Tensor) -> Tensor:
-    return torch.atleast_2d(weight.detach())
+        return _summed(self.dot, operand(data, self.product.data), self.forward_parts)
 
 
 class _RoundedBilinear(torch.autograd.Function):
@@ -237,6 +235,3 @@ def rounded_product(
     if product == _PLAIN:
         return function(data, weight)
     return _RoundedBilinear.apply(function, product, data, weight)
-
-
-_PLAIN = Product()

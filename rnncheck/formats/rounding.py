@@ -35,7 +35,8 @@ def round_to(x: Tensor, format: Format, rounding: Rounding) -> Tensor:
     if type(x) is Tensor and x.is_cpu and x.ndim:
         values = x.numpy(force=True)
         rounded = _cut(values.view(np.int32), dropped, rounding).view(np.float32)
-        return torch.from_numpy(np.where(np.isnan(values), values, rounded))
+        np.copyto(rounded, values, where=np.isnan(values))
+        return torch.from_numpy(rounded)
     return torch.where(x.isnan(), x, _cut(x.view(torch.int32), dropped, rounding).view(torch.float32))
 
 
