@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from importlib import import_module
-from typing import Any, Generic, TypeVar
+from typing import Any
 
 import numpy as np
 import torch
@@ -34,24 +34,24 @@ from rnncheck.formats.modes import EAGER, EXACT, QUANTISED, Arithmetic, Quantise
 from rnncheck.formats.rounding import StoredInt8, quantise_weight
 from rnncheck.loaders.onnx.network import INSTALL, GraphNetwork, open_session
 
-_Packed = TypeVar("_Packed")
-
 _COPIES = "ran on the CPU, and its time includes copies from and to the GPU: --device cpu leaves them out"
 _SATURATES = "this CPU has no VNNI, so its int8 sums can overflow"
 
+Packer = Callable[[tuple[Layer, ...]], Any]
+"""A function that puts layers' weights into a runtime's own form."""
 
-class Packer(Generic[_Packed]):
-    """A cache that packs layers once for as long as their weights live, so no timed call pays for it."""
 
-    def __init__(self, pack: Callable[[tuple[Layer, ...]], _Packed]) -> None:
-        self.pack = pack
-        self.known = WeakIdKeyDictionary()
+def _cached(pack: Packer) -> Packer:
+    """`pack`, called once for as long as the layers' weights live, so that no timed call pays for it."""
+    known = WeakIdKeyDictionary()
 
-    def __call__(self, layers: tuple[Layer, ...]) -> _Packed:
-        by_count = self.known.setdefault(layers[0].params["weight_ih"], {})
+    def packed(layers: tuple[Layer, ...]) -> Any:
+        by_count = known.setdefault(layers[0].params["weight_ih"], {})
         if len(layers) not in by_count:
-            by_count[len(layers)] = self.pack(layers)
+            by_count[len(layers)] = pack(layers)
         return by_count[len(layers)]
+
+    return packed
 
 
 def frame_by_frame(call: Rollout, network: Network, feed: LayerInputs) -> tuple[Tensor, State]:
@@ -129,6 +129,8 @@ def _float_call(network: Network, feed: LayerInputs) -> tuple[Tensor, State]:
 
 
 class _Witness(TorchDispatchMode):
+    """A dispatch mode that notes whether oneDNN's RNN ran."""
+
     saw_onednn = False
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -136,17 +138,12 @@ class _Witness(TorchDispatchMode):
         return func(*args, **(kwargs or {}))
 
 
-def _try(call: Rollout, request: Request) -> None:
-    """One step of the first layer, on the CPU."""
+def _in_floats(request: Request) -> Implementation:
+    """torch's float RNN. One step of the first layer shows whether it has a oneDNN kernel here."""
     cpu, network = torch.device("cpu"), request.network.first_layer()
     feed = LayerInputs({"x": torch.ones(1, 1, network.recurrence.inputs[0].size)}, network.initial_state(1))
-    with torch.no_grad():
-        call(network.placed(cpu, request.dtype), network.place(feed, cpu, request.dtype))
-
-
-def _in_floats(request: Request) -> Implementation:
-    with _Witness() as witness:
-        _try(_float_call, request)
+    with _Witness() as witness, torch.no_grad():
+        _float_call(network.placed(cpu, request.dtype), network.place(feed, cpu, request.dtype))
     notes = () if witness.saw_onednn else ("torch ran its own step loop, since it has no oneDNN kernel here",)
     found = on_the_cpu(request, _float_call, request.mode.library, notes=notes)
     return replace(found, stepwise=not witness.saw_onednn)
@@ -179,18 +176,14 @@ def _pack(stored: StoredInt8, layers: tuple[Layer, ...]) -> list[Any]:
     return packed
 
 
-def _module_call(
-    kind: str, packer: Packer[list[Any]], network: Network, feed: LayerInputs
-) -> tuple[Tensor, State]:
+def _module_call(kind: str, packer: Packer, network: Network, feed: LayerInputs) -> tuple[Tensor, State]:
     state = to_torch(tuple(part.contiguous() for part in feed.state))
     options = (True, network.depth, 0.0, False, network.bidirectional, True)
     y, *final = getattr(torch.ops.aten, f"quantized_{kind}")(feed.x, state, packer(network.layers), *options)
     return y, tuple(final)
 
 
-def _cell_call(
-    kind: str, packer: Packer[list[Any]], network: Network, feed: LayerInputs
-) -> tuple[Tensor, State]:
+def _cell_call(kind: str, packer: Packer, network: Network, feed: LayerInputs) -> tuple[Tensor, State]:
     operator = getattr(torch.ops.quantized, f"quantized_{kind}_cell_dynamic")
     state = to_torch(tuple(part[0] for part in feed.state))
     final = from_torch(operator(feed.x[:, 0], state, *packer(network.layers)[0]))
@@ -203,7 +196,7 @@ def _in_int8(request: Request, cell: Gates) -> Implementation:
         raise Unsupported("torch has int8 only for nn.GRU, and for nn.LSTM with no projection")
     if "bias_ih" not in request.network.layers[0].params:
         raise Unsupported("torch has no int8 for an RNN without biases")
-    kind, packer = cell.torch_mode.lower(), Packer(partial(_pack, stored))
+    kind, packer = cell.torch_mode.lower(), _cached(partial(_pack, stored))
     call = partial(_cell_call if stored.stepwise else _module_call, kind, packer)
     # qnnpack, which is ARM's engine, ignores `reduce_range`.
     full_range = stored.full_range or torch.backends.quantized.engine == "qnnpack"
@@ -291,7 +284,7 @@ def _session(operator: Operator, stored: StoredInt8 | None, layers: tuple[Layer,
     return open_session(helper.make_model(graph, opset_imports=opsets, ir_version=_IR_VERSION))
 
 
-def _onnx_call(sessions: Packer[Any], network: Network, feed: LayerInputs) -> tuple[Tensor, State]:
+def _onnx_call(sessions: Packer, network: Network, feed: LayerInputs) -> tuple[Tensor, State]:
     x, finals = feed.x.numpy(force=True).swapaxes(0, 1), []
     state = {
         part.name: values.numpy(force=True)
@@ -324,6 +317,6 @@ def onnx_runtime(request: Request) -> Implementation:
     if isinstance(request.network, GraphNetwork) and (failure := request.network.runtime_failure()):
         raise Unsupported(f"ONNX Runtime cannot run this file ({failure}): choose other --backends")
     stored = request.network.stored_int8 if mode.is_quantised else None
-    call = partial(_onnx_call, Packer(partial(_session, operator, stored)))
+    call = partial(_onnx_call, _cached(partial(_session, operator, stored)))
     arithmetic = int8_arithmetic(call, LSTM, ONNX_QUANTISER) if mode.is_quantised else EXACT
     return on_the_cpu(request, call, arithmetic, no_gradients="ONNX Runtime has no backward pass")

@@ -31,14 +31,8 @@ def _call(network: Network, feed: LayerInputs) -> tuple[Tensor, State]:
     """One cuDNN call for all layers, with each episode as a sequence of its own."""
     operator, directions = torch_operator(network.recurrence), network.directions
     has_biases = "bias_ih" in network.layers[0].params
-    options = (
-        network.weights(),
-        has_biases,
-        network.depth,
-        0.0,
-        torch.is_grad_enabled(),
-        network.bidirectional,
-    )
+    is_training, dropout = torch.is_grad_enabled(), 0.0
+    options = network.weights(), has_biases, network.depth, dropout, is_training, network.bidirectional
     state, resets = feed.state, feed.resets
     if resets is not None:
         forwards = torch.arange(len(network.layers), device=resets.device) % directions == 0

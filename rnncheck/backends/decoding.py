@@ -110,23 +110,27 @@ def decode(rollout: Rollout, storage: Storage, network: Network, feed: LayerInpu
     return outputs.stacked(), state
 
 
+def step_by_step(implementation: Implementation, storage: Storage) -> Implementation:
+    """`implementation` called for one step at a time, with its state kept in `storage`."""
+    return replace(
+        implementation,
+        rollout=partial(decode, implementation.rollout, storage),
+        chunk=1,
+        no_gradients="decoding from a stored state has no backward pass",
+        takes_lengths=False,
+        is_function=False,
+        same_as=implementation.same_as and (implementation.same_as, storage.codec),
+    )
+
+
 def decoding(implementation: Implementation, request: Request, state_dtype: str) -> Implementation:
-    """`implementation` called for one step at a time, with its state kept in `state_dtype`."""
-    codec = codec_of(state_dtype)
+    """`step_by_step` with a state dtype. Raises `Unsupported` for a request that cannot have one."""
     request.need_execution([EAGER.name], "a stored state is audited eagerly")
     if request.network.bidirectional:
         raise Unsupported("a bidirectional network cannot be run one step at a time")
     follows_the_mode = any(not part.keep_fp32 for part in request.recurrence.state)
     if follows_the_mode and implementation.dtype != torch.float32:
         raise Unsupported(f"in {request.mode.name} this backend rounds the state itself: use an fp32 mode")
-    return replace(
-        implementation,
-        rollout=partial(
-            decode, implementation.rollout, Storage.on(request.device, codec, request.state_every)
-        ),
-        chunk=1,
-        no_gradients="decoding from a stored state has no backward pass",
-        takes_lengths=False,
-        is_function=False,
-        same_as=implementation.same_as and (implementation.same_as, codec),
+    return step_by_step(
+        implementation, Storage.on(request.device, codec_of(state_dtype), request.state_every)
     )

@@ -9,18 +9,11 @@ from torch import Tensor
 from torch.nn.functional import linear
 
 from rnncheck.backends.emulation import ArithmeticModel, predicted
-from rnncheck.backends.protocol import (
-    Implementation,
-    Request,
-    TorchForm,
-    Unsupported,
-    substitution,
-    with_one_mode,
-)
+from rnncheck.backends.protocol import Implementation, Request, Unsupported, substitution, with_one_mode
 from rnncheck.backends.reference import untimed_loop
 from rnncheck.backends.runner import compiled
 from rnncheck.cells.inputs import LayerInputs, State, Tensors
-from rnncheck.cells.protocol import PLAIN, Bilinear, Layer, Products
+from rnncheck.cells.protocol import PLAIN, Bilinear, Layer, Products, TorchForm
 from rnncheck.cells.stack import checkpointed_loop, loop, run_stack, unroll
 from rnncheck.formats.flags import pinned_cublas
 from rnncheck.formats.matmul import Product
@@ -68,6 +61,7 @@ def _input_products(request: Request, name: str) -> Products:
 
 
 def stepwise(request: Request, name: str, form: TorchForm) -> Implementation:
+    """The implementation of `form`, which calls the cell's step. With no GPU, its TF32 is emulated."""
     mode, recurrence = request.mode, request.recurrence
     products = _input_products(request, name)
     arithmetic = request.arithmetic(request.projection.library, mode.library)

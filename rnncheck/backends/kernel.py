@@ -80,9 +80,8 @@ class _Trial:
             changed = replace(changed, scale=2 * _SCALE)
         usual = operator.call(inputs, state[: len(inputs["q"])], None)
         found = changed.call(inputs, state + (option == "initial_state"), bounds)
-        if [getattr(each, "shape", None) for each in found] != [
-            getattr(each, "shape", None) for each in usual
-        ]:
+        usual_shapes, shapes = ([getattr(each, "shape", None) for each in pair] for pair in (usual, found))
+        if shapes != usual_shapes:
             return True
         return not (found[0] - usual[0]).float().norm() <= _NOTICEABLE * usual[0].float().norm()
 
@@ -109,48 +108,42 @@ class _Trial:
         return None
 
 
-@dataclass(frozen=True)
-class _Findings:
-    """What a trial showed of a function."""
+def _as_tried(operator: Operator, trial: _Trial, *, takes_more: bool, packs: bool) -> Operator:
+    """`operator`, with what a trial shows of its options, its final state and its scale.
 
-    operator: Operator
-    ignored: list[str]
-    """The parameters that it names, and that have no effect."""
-
-    @classmethod
-    def of(cls, operator: Operator, trial: _Trial, *, takes_more: bool, packs: bool) -> "_Findings":
-        """`takes_more` says that it has `**kwargs`, which may pass an option on or swallow it."""
-        named, ignored = operator.options, []
-        for option in OPTIONS if takes_more else ():
-            with suppress(KernelError):
-                wider = replace(operator, options=operator.options | {option})
-                if option == "output_final_state":
-                    operator = operator if trial.results(wider)[1] is None else wider
-                elif option not in named and (packs or option != "cu_seqlens"):
-                    operator = wider if trial.has_effect(operator, option) else operator
-        final = trial.results(operator)[1]
-        if final is None and "output_final_state" in named:
-            ignored.append("output_final_state")
-        elif not operator.options & {"initial_state", "output_final_state"}:  # It may return anything else.
-            is_state = final is not None and final.shape in (trial.state.shape, trial.state.mT.shape)
-            operator = replace(operator, gives_state=is_state)
-        else:
-            operator = replace(operator, gives_state=final is not None)
-        for option in sorted(named & {"scale", "initial_state", *["cu_seqlens"] * packs}):
-            with suppress(KernelError):
-                ignored += [] if trial.has_effect(operator, option) else [option]
-        if "scale" not in operator.options:
-            operator = replace(operator, scale=trial.own_scale(operator))
-        return cls(operator, ignored)
+    `takes_more` says that it has `**kwargs`, which may pass an option on or swallow it.
+    """
+    named, ignored = operator.options, []
+    for option in OPTIONS if takes_more else ():
+        with suppress(KernelError):
+            wider = replace(operator, options=operator.options | {option})
+            if option == "output_final_state":
+                operator = operator if trial.results(wider)[1] is None else wider
+            elif option not in named and (packs or option != "cu_seqlens"):
+                operator = wider if trial.has_effect(operator, option) else operator
+    final = trial.results(operator)[1]
+    if final is None and "output_final_state" in named:
+        ignored.append("output_final_state")
+    elif not operator.options & {"initial_state", "output_final_state"}:  # It may return anything else.
+        is_state = final is not None and final.shape in (trial.state.shape, trial.state.mT.shape)
+        operator = replace(operator, gives_state=is_state)
+    else:
+        operator = replace(operator, gives_state=final is not None)
+    for option in sorted(named & {"scale", "initial_state", *["cu_seqlens"] * packs}):
+        with suppress(KernelError):
+            ignored += [] if trial.has_effect(operator, option) else [option]
+    if "scale" not in operator.options:
+        operator = replace(operator, scale=trial.own_scale(operator))
+    return replace(operator, ignored=tuple(ignored))
 
 
 def _form(
-    prefill: _Findings, decode: _Findings | None, layer: Layer, feed: LayerInputs
+    prefill: Operator, decode: Operator | None, layer: Layer, feed: LayerInputs
 ) -> tuple[Tensor, State]:
     called = decode if decode and feed.steps == 1 and not torch.is_grad_enabled() else prefill
     if "cu_seqlens" in called.ignored:  # It runs through resets, and could not return each episode's state.
         feed = replace(feed, resets=None, stored=None)
-    return called.operator.run(feed)
+    return called.run(feed)
 
 
 @dataclass(eq=False)
@@ -181,11 +174,8 @@ class KernelBackend:
         """The words in which a kernel refuses the request's dtype, if one does."""
         try:
             self._try(request)
-        except KernelError as error:
-            if error.__cause__ and error.refuses_the_dtype:
-                return summary(error.__cause__)
-        except Exception:  # Its row will say why.
-            return None
+        except Exception as error:  # Any other is left for the row to report.
+            return error.dtype_refusal if isinstance(error, KernelError) else None
         return None
 
     def _operator(self, function: Function, request: Request) -> Operator:
@@ -207,55 +197,52 @@ class KernelBackend:
         if request.mode.is_quantised:
             raise Unsupported("a kernel gets q, k and v in the mode's dtype, which int8 does not have")
         cell = request.recurrence.name, request.recurrence.inputs, request.recurrence.steepest_log_decay
-        if (
-            key := (cell, request.mode, request.device, request.grad, request.state_dtype)
-        ) not in self._tried:
+        key = cell, request.mode, request.device, request.grad, request.state_dtype
+        if key in self._tried:
+            return self._tried[key]
+        try:
             with (
                 pinned(tf32=request.mode.allows_tf32, third_party=True),
                 torch.autograd.set_multithreading_enabled(False),
                 torch.no_grad(),
             ):
-                try:
-                    self._tried[key] = self._implement(request)
-                except KernelError as error:
-                    if not request.mode.is_16_bit and error.is_refusal:
-                        raise KernelError(
-                            f'if it takes only 16 bits, give modes="bf16": {error}'
-                        ) from error.__cause__
-                    raise
-        return self._tried[key]
+                return self._tried.setdefault(key, self._implement(request))
+        except KernelError as error:
+            if request.mode.is_16_bit or not error.is_refusal:
+                raise
+            raise KernelError(f'if it takes only 16 bits, give modes="bf16": {error}') from error.__cause__
 
     def _implement(self, request: Request) -> tuple[Implementation, list[str]]:
         operator = replace(self._operator(self.function, request), multiple_of=self.multiple_of)
         decode = None
         if self.decode is not None:
             stepper, step = self._operator(self.decode, request), _Trial.of(request, 1)
-            decode = _Findings.of(stepper, step, takes_more=takes_any_keyword(self.decode), packs=False)
-            if not ("initial_state" in decode.operator.options and decode.operator.gives_state):
+            decode = _as_tried(stepper, step, takes_more=takes_any_keyword(self.decode), packs=False)
+            if not decode.carries_state:
                 raise InputError(
                     f"{_name(self.decode)} cannot decode: it must take initial_state, and return the outputs "
                     "and the final state."
                 )
         steps = 1 if request.state_dtype else _TRIAL_STEPS
         trial = _Trial.of(request, steps + -steps % self.multiple_of)
-        found = _Findings.of(operator, trial, takes_more=takes_any_keyword(self.function), packs=steps > 1)
-        carrier = (decode if decode and request.state_dtype else found).operator
-        if request.state_dtype and not ("initial_state" in carrier.options and carrier.gives_state):
+        prefill = _as_tried(operator, trial, takes_more=takes_any_keyword(self.function), packs=steps > 1)
+        carrier = decode if decode and request.state_dtype else prefill
+        if request.state_dtype and not carrier.carries_state:
             raise Unsupported(
                 "a stored state needs a kernel that takes an initial state and returns a final one"
             )
         implementation = Implementation(
-            partial(run_stack, partial(_form, found, decode)),
+            partial(run_stack, partial(_form, prefill, decode)),
             dtype=request.dtype,
             tf32=request.mode.allows_tf32,
             notes=substitution(request.mode),
             chunk=None,
-            no_gradients=trial.lack_of_gradients(found.operator) if request.grad else None,
+            no_gradients=trial.lack_of_gradients(prefill) if request.grad else None,
             no_initial_state=None if "initial_state" in carrier.options else "it takes no initial_state",
             no_final_state=None if carrier.gives_state else "it returns no final state",
             third_party=True,
         )
-        return implementation, list(dict.fromkeys(found.ignored + (decode.ignored if decode else [])))
+        return implementation, list(dict.fromkeys(prefill.ignored + (decode.ignored if decode else ())))
 
 
 def _name(function: Function) -> str:

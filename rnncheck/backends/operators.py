@@ -57,12 +57,13 @@ class KernelError(RuntimeError):
         return is_stated or type(self.__cause__).__module__.startswith("triton")
 
     @property
-    def refuses_the_dtype(self) -> bool:
-        """Whether the kernel said that it does not take a dtype. A crash that names one does not count."""
-        if (cause := self.__cause__) is None:
-            return False
+    def dtype_refusal(self) -> str | None:
+        """What the kernel raised, if it said that it does not take a dtype. A crash never counts."""
+        cause = self.__cause__
+        if cause is None or not _is_raised_on_purpose(cause):
+            return None
         statement = traceback.extract_tb(cause.__traceback__)[-1].line  # A bare `assert` has no message.
-        return _is_raised_on_purpose(cause) and bool(_NAMES_A_DTYPE.search(f"{statement} {cause}"))
+        return summary(cause) if _NAMES_A_DTYPE.search(f"{statement} {cause}") else None
 
 
 def parameters_of(function: Callable[..., Any]) -> dict[str, inspect.Parameter]:
@@ -130,6 +131,12 @@ class Operator:
     multiple_of: int = 1
     transposes_state: bool = False
     head_first: bool = False
+    ignored: tuple[str, ...] = ()
+    """The parameters that it names, and that have no effect."""
+
+    @property
+    def carries_state(self) -> bool:
+        return "initial_state" in self.options and self.gives_state
 
     def run(self, feed: LayerInputs) -> tuple[Tensor, State]:
         """The outputs and the final state, with resets packed if it takes that, and else in several calls."""

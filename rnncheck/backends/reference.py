@@ -9,12 +9,12 @@ from torch import Tensor
 
 from rnncheck.backends import cudnn
 from rnncheck.backends.emulation import is_built_in, quick_loop
-from rnncheck.backends.protocol import Implementation, Request, TorchForm
+from rnncheck.backends.protocol import Implementation, Request
 from rnncheck.backends.runner import Cotangent, Result, Runner
 from rnncheck.cells.gated import torch_operator
 from rnncheck.cells.inputs import LayerInputs, State, Tensors, cast, is_continuous
 from rnncheck.cells.network import Network
-from rnncheck.cells.protocol import PLAIN, Layer, Products
+from rnncheck.cells.protocol import PLAIN, Layer, Products, TorchForm
 from rnncheck.cells.stack import Rollout, Step, checkpointed_loop, run_stack, unroll
 from rnncheck.formats.modes import IEEE
 
@@ -32,6 +32,7 @@ def _capture_stream(device: int) -> torch.cuda.Stream:
 
 
 def replayed(loop: Loop, state: State, sequences: State) -> tuple[Tensor, State]:
+    """The result of `loop`, from a CUDA graph of one window of steps that is replayed along the rest."""
     whole_windows = len(sequences[0]) // _WINDOW
     if whole_windows < _FEWEST_WINDOWS:
         return loop(state, sequences)
@@ -108,6 +109,7 @@ def run_plainly(
     cotangent: Cotangent | None = None,
     dtype: torch.dtype = torch.float32,
 ) -> Result:
+    """One untimed call of `rollout`, with TF32 off."""
     request = Request(IEEE, IEEE, device, network, feed.batch, timed=False)
     return Runner(Implementation(rollout, dtype=dtype), request, network, feed).run(cotangent)
 
@@ -119,11 +121,8 @@ def reference(
     # torch's own float64 RNN is over ten times quicker than a step loop on a GPU, and twice on a CPU. There
     # its backward through packed episodes takes a time that grows with T².
     is_quicker = device.type == "cuda" or cotangent is None
-    rollout = (
-        cudnn.rollout
-        if is_quicker and torch_operator(network.recurrence)
-        else partial(run_stack, partial(untimed_loop, checkpointed_loop))
-    )
+    step_loop = partial(run_stack, partial(untimed_loop, checkpointed_loop))
+    rollout = cudnn.rollout if is_quicker and torch_operator(network.recurrence) else step_loop
     return run_plainly(rollout, network, feed, device, cotangent, torch.float64)
 
 

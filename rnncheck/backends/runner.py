@@ -3,7 +3,7 @@
 import gc
 import time
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, TypeVar, cast
@@ -18,16 +18,9 @@ from rnncheck.cells.network import Network
 from rnncheck.cells.protocol import Part
 from rnncheck.cells.stack import Rollout
 from rnncheck.formats.flags import pinned
-from rnncheck.formats.modes import Execution, Mode
+from rnncheck.formats.modes import Execution
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
-
-
-def autocast(execution: Execution, mode: Mode, device: torch.device) -> AbstractContextManager[Any]:
-    if not (execution.autocasts and mode.is_16_bit):
-        return nullcontext()
-    dtype = getattr(torch, mode.library.format.dtype)
-    return torch.autocast(device.type, dtype, cache_enabled=execution.weight_cache)
 
 
 def compiled(execution: Execution, function: _Function) -> _Function:
@@ -61,37 +54,6 @@ def _short_timings() -> AbstractContextManager[Any]:
     return mock.patch.object(testing, "do_bench", partial(testing.do_bench, warmup=5, rep=20))
 
 
-_Result = TypeVar("_Result")
-
-
-def timed_call(call: Callable[[], _Result], device: torch.device) -> tuple[_Result, float, int | None]:
-    """The result, the milliseconds and, on a GPU, the peak of bytes allocated beyond those before."""
-    # As in timeit: a collection costs what the whole process holds, not what the call does.
-    collecting = gc.isenabled()
-    gc.disable()
-    try:
-        return _timed_call(call, device)
-    finally:
-        if collecting:
-            gc.enable()
-
-
-def _timed_call(call: Callable[[], _Result], device: torch.device) -> tuple[_Result, float, int | None]:
-    if device.type != "cuda":
-        began = time.perf_counter()
-        result = call()
-        return result, (time.perf_counter() - began) * 1e3, None
-    start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
-    torch.cuda.synchronize(device)
-    torch.cuda.reset_peak_memory_stats(device)
-    before = torch.cuda.memory_allocated(device)
-    start.record(torch.cuda.current_stream(device))
-    result = call()
-    end.record(torch.cuda.current_stream(device))
-    torch.cuda.synchronize(device)
-    return result, start.elapsed_time(end), torch.cuda.max_memory_allocated(device) - before
-
-
 @dataclass(frozen=True)
 class Cotangent:
     """Gradients are those of ⟨outputs, y⟩ + ⟨final state, state⟩."""
@@ -108,6 +70,8 @@ class Cotangent:
 
 @dataclass(frozen=True)
 class Result:
+    """What one call to a backend gave."""
+
     y: Tensor
     """[B, T, features], and real."""
     state: State
@@ -115,6 +79,28 @@ class Result:
     """By the name of the parameter, the input or the part of the initial state."""
     ms: float = 0.0
     peak_bytes: int | None = None
+
+
+def _timed(call: Callable[[], Result], device: torch.device) -> Result:
+    """The call's result, with its milliseconds and, on a GPU, its peak of bytes beyond those held before."""
+    with ExitStack() as stack:
+        if gc.isenabled():  # As in timeit: a collection costs what the process holds, not what the call does.
+            stack.callback(gc.enable)
+            gc.disable()
+        if device.type != "cuda":
+            began = time.perf_counter()
+            result = call()
+            return replace(result, ms=(time.perf_counter() - began) * 1e3)
+        start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+        torch.cuda.synchronize(device)
+        torch.cuda.reset_peak_memory_stats(device)
+        before = torch.cuda.memory_allocated(device)
+        start.record(torch.cuda.current_stream(device))
+        result = call()
+        end.record(torch.cuda.current_stream(device))
+        torch.cuda.synchronize(device)
+        peak_bytes = torch.cuda.max_memory_allocated(device) - before
+        return replace(result, ms=start.elapsed_time(end), peak_bytes=peak_bytes)
 
 
 def initial_name(part: Part) -> str:
@@ -165,31 +151,29 @@ class Runner:
         ):
             if not (self.request.timed or implementation.third_party):  # Others may use streams of their own.
                 return self._execute(cotangent)
-            result, ms, peak_bytes = timed_call(lambda: self._execute(cotangent), self.request.device)
-        return replace(result, ms=ms, peak_bytes=peak_bytes)
+            return _timed(partial(self._execute, cotangent), self.request.device)
 
     def _own_copy(self, cotangent: Cotangent) -> Cotangent:
+        device, copy = self.request.device, self.implementation.third_party
+
         def moved(tensor: Tensor | None) -> Tensor | None:
-            return (
-                None
-                if tensor is None
-                else tensor.to(self.request.device, copy=self.implementation.third_party)
-            )
+            return None if tensor is None else tensor.to(device, copy=copy)
 
         return replace(cotangent, y=moved(cotangent.y), state=tuple(map(moved, cotangent.state)))
 
     def _execute(self, cotangent: Cotangent | None) -> Result:
         if cotangent is None:
             return Result(*self._forward(self.feed))
-        return (
-            self._func_grad(cotangent)
-            if self.request.execution.transform == "grad"
-            else self._autograd(cotangent)
-        )
+        if self.request.execution.transform == "grad":
+            return self._func_grad(cotangent)
+        return self._autograd(cotangent)
 
     def _autocast(self, wanted: bool = True) -> AbstractContextManager[Any]:
-        request = self.request
-        return autocast(request.execution, request.mode, request.device) if wanted else nullcontext()
+        execution, mode = self.request.execution, self.request.mode
+        if not (wanted and execution.autocasts and mode.is_16_bit):
+            return nullcontext()
+        dtype = getattr(torch, mode.library.format.dtype)
+        return torch.autocast(self.request.device.type, dtype, cache_enabled=execution.weight_cache)
 
     def _forward(self, feed: LayerInputs) -> tuple[Tensor, State]:
         with self._autocast():
@@ -216,9 +200,8 @@ class Runner:
         """What the feed holds that is to be differentiated."""
         leaves = dict(self.feed.inputs)
         if cotangent.of_initial_state:
-            leaves |= dict(
-                zip(map(initial_name, self.network.recurrence.state), self.feed.state, strict=True)
-            )
+            names = map(initial_name, self.network.recurrence.state)
+            leaves |= dict(zip(names, self.feed.state, strict=True))
         return {name: leaf.detach() for name, leaf in leaves.items() if is_continuous(leaf)}
 
     def _feed_of(self, leaves: Tensors) -> LayerInputs:

@@ -25,8 +25,6 @@ from rnncheck.cells.protocol import PLAIN, Layer, Products, Recurrence
 from rnncheck.cells.stack import restart_rows
 from rnncheck.formats.modes import EAGER, UNCOMPILED, UNTRANSFORMED
 
-_NO_DYNAMO = "TORCHDYNAMO_DISABLE"
-
 
 class _Transposed(Products):
     """For weights that were transposed beforehand. Otherwise scan saves a copy of each at every step."""
@@ -56,9 +54,8 @@ class _Body:
             state,
             self.products,
         )
-        return tuple(
-            _as_carry(part, old, (*state, *now)) for part, old in zip(new, state, strict=True)
-        ), y.clone()
+        carry = tuple(_as_carry(part, old, (*state, *now)) for part, old in zip(new, state, strict=True))
+        return carry, y.clone()
 
 
 def _as_carry(part: Tensor, old: Tensor, operands: State) -> Tensor:
@@ -70,18 +67,6 @@ def _as_carry(part: Tensor, old: Tensor, operands: State) -> Tensor:
 _Scan = Callable[[_Body, State, State, State], tuple[Tensor, State]]
 
 
-@contextmanager
-def _without_compiler() -> Iterator[None]:
-    """scan calls `compile()` on a graph that it only takes apart. That imports Inductor, for seconds."""
-    before = os.environ.get(_NO_DYNAMO)
-    os.environ[_NO_DYNAMO] = "1"
-    try:
-        yield
-    finally:
-        del os.environ[_NO_DYNAMO]
-        os.environ.update({} if before is None else {_NO_DYNAMO: before})
-
-
 def _eager_scan(body: _Body, state: State, steps: State, fixed: State) -> tuple[Tensor, State]:
     # The operator itself: the `scan` wrapper would start Dynamo, for seconds, to find these same operands.
     carried, scanned = len(state), len(state) + len(steps)
@@ -90,7 +75,8 @@ def _eager_scan(body: _Body, state: State, steps: State, fixed: State) -> tuple[
         new, y = body.step(flat[:carried], flat[carried:scanned], flat[scanned:])
         return [*new, y]
 
-    with _without_compiler():
+    # scan calls `compile()` on a graph that it only takes apart. That imports Inductor, for seconds.
+    with mock.patch.dict(os.environ, TORCHDYNAMO_DISABLE="1"):
         *final, y = scan_op(combine, list(state), list(steps), fixed)
     return y, tuple(final)
 
@@ -193,7 +179,6 @@ def implement(request: Request) -> Implementation:
         request.need_execution(UNCOMPILED, "inductor does not compile a scan of complex values")
     carries_integers = not all(part.dtype.is_floating_point for part in recurrence.state)
     if not found.emulated and (is_complex or carries_integers):
-        return replace(
-            found, no_gradients="torch's scan has no backward pass for complex values or an integer state"
-        )
+        why = "torch's scan has no backward pass for complex values or an integer state"
+        return replace(found, no_gradients=why)
     return found
