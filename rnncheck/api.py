@@ -122,7 +122,8 @@ def audit(
     """
     baseline = judge.load_baseline(config.gate)
 
-    from rnncheck.audit.run import Interrupted, Objects, run_audit
+    from rnncheck.audit.case import Objects
+    from rnncheck.audit.run import Interrupted, run_audit
 
     try:
         report = run_audit(

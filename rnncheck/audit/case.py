@@ -1,10 +1,10 @@
 """A case, which is the networks and inputs that all rows of one cell get, and its fingerprint."""
 
 import hashlib
-from collections import Counter
+import statistics
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
-from functools import cached_property, partial
+from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -13,7 +13,7 @@ from torch import Tensor
 from rnncheck import catalog
 from rnncheck.audit.blackbox import BlackBox
 from rnncheck.audit.policy_head import Policy
-from rnncheck.backends.decoding import Storage, decode
+from rnncheck.backends.decoding import Storage, step_by_step
 from rnncheck.backends.protocol import Implementation, Request
 from rnncheck.backends.reference import stepping
 from rnncheck.backends.runner import Result, Runner
@@ -21,7 +21,7 @@ from rnncheck.backends.user import find_backend
 from rnncheck.cells.inputs import LayerInputs, as_real
 from rnncheck.cells.network import BLOCK, Network, RandomInputs
 from rnncheck.errors import InputError, summary
-from rnncheck.formats.codecs import STATE_DTYPES
+from rnncheck.formats.codecs import WIDE
 from rnncheck.formats.modes import EAGER, EXECUTIONS, MODES
 from rnncheck.schema.report import Workload
 
@@ -41,15 +41,8 @@ def find_collector(
 ) -> Collector:
     """The collector of a backend, a mode and perhaps an execution. `like` is any row's request."""
     name, mode, execution = [*setting.split(), EAGER.name][:3]
-    request = Request(
-        MODES[mode],
-        MODES[projection or mode],
-        like.device,
-        like.network,
-        like.batch,
-        False,
-        EXECUTIONS[execution],
-    )
+    modes = MODES[mode], MODES[projection or mode]
+    request = Request(*modes, like.device, like.network, like.batch, execution=EXECUTIONS[execution])
 
     def refusal(reason: str) -> InputError:
         return InputError(f'--collect "{setting}" cannot run: {reason.rstrip(".")}.')
@@ -64,10 +57,7 @@ def find_collector(
         implementation = backend(request)
     except Exception as error:
         raise refusal(summary(error)) from error
-    unrounded = Storage.on(request.device, STATE_DTYPES["fp32"])
-    by_step = replace(
-        implementation, rollout=partial(decode, implementation.rollout, unrounded), is_function=False
-    )
+    by_step = step_by_step(implementation, Storage.on(request.device, WIDE))
 
     def run(network: Network, feed: LayerInputs, device: torch.device) -> Result:
         try:
@@ -141,16 +131,11 @@ _DENSE_BYTES = 1 << 30
 _DRAWN_TOGETHER = 8 * BLOCK
 
 
-class _Digest:
-    def __init__(self, tensors: Iterable[Tensor | None] = ()) -> None:
-        self.sha = hashlib.sha256()
-        self.add(tensors)
-
-    def add(self, tensors: Iterable[Tensor | None]) -> None:
-        for tensor in tensors:
-            self.sha.update(b"-" if tensor is None else str(tuple(tensor.shape)).encode())
-            if tensor is not None:
-                self.sha.update(as_real(tensor.detach()).contiguous().numpy().data)
+def _hash(digest: "hashlib._Hash", tensors: Iterable[Tensor | None]) -> None:
+    for tensor in tensors:
+        digest.update(b"-" if tensor is None else str(tuple(tensor.shape)).encode())
+        if tensor is not None:
+            digest.update(as_real(tensor.detach()).contiguous().numpy().data)
 
 
 def _stored_states(block: LayerInputs) -> Sequence[Tensor]:
@@ -172,13 +157,13 @@ def ages(feed: LayerInputs, before: Tensor) -> Tensor:
 
 
 class _Episodes:
-    """A count of the episodes' lengths, taken a block at a time. Padding is no part of an episode."""
+    """The episodes' lengths, taken a block at a time. Padding is no part of an episode."""
 
     def __init__(self, batch: int) -> None:
         self.age = torch.zeros(batch, dtype=torch.long)
         self.judged = torch.zeros(batch, dtype=torch.long)
         """The age of each row's last valid step in its present episode."""
-        self.ended: Counter[int] = Counter()
+        self.ended: list[int] = []
 
     def add(self, block: LayerInputs) -> None:
         age = ages(block, self.age)
@@ -188,15 +173,11 @@ class _Episodes:
         lengths.scatter_reduce_(1, number, age if block.valid is None else age * block.valid, "amax")
         self.age, self.judged = age[:, -1], lengths.gather(1, number[:, -1:])[:, 0]
         lengths.scatter_(1, number[:, -1:], 0)
-        self.ended.update(lengths[lengths > 0].tolist())
+        self.ended += lengths[lengths > 0].tolist()
 
-    def median_and_longest(self) -> tuple[int, int]:
-        counts = self.ended + Counter(self.judged[self.judged > 0].tolist()) or Counter([0])
-        lengths, shorter = sorted(counts), 0
-        for length in lengths:
-            if 2 * (shorter := shorter + counts[length]) >= counts.total():
-                break
-        return length, lengths[-1]
+    def lengths(self) -> list[int]:
+        """The length of every episode so far, the unfinished ones included."""
+        return self.ended + self.judged[self.judged > 0].tolist()
 
 
 def _blocks(inputs: RandomInputs | LayerInputs) -> Iterator[tuple[int, LayerInputs]]:
@@ -209,24 +190,24 @@ def _blocks(inputs: RandomInputs | LayerInputs) -> Iterator[tuple[int, LayerInpu
 
 def take_fingerprint(draws: Sequence[Draw]) -> tuple[dict[str, Any], bool]:
     """The fields of `Workload` that identify these draws, and whether any reset falls after step 0."""
-    inputs, episodes = _Digest(), _Episodes(draws[0].inputs.batch)
+    weights, inputs, episodes = hashlib.sha256(), hashlib.sha256(), _Episodes(draws[0].inputs.batch)
     resets, has_resets = 0, False
     for index, draw in enumerate(draws):
-        inputs.add(draw.inputs.state)
+        _hash(weights, draw.network.weights())
+        _hash(inputs, draw.inputs.state)
         for start, block in _blocks(draw.inputs):
-            inputs.add([*block.inputs.values(), block.resets, block.valid, *_stored_states(block)])
+            _hash(inputs, [*block.inputs.values(), block.resets, block.valid, *_stored_states(block)])
             if not index:
                 episodes.add(block)
             if block.resets is not None:
                 resets += 0 if index else int(block.resets.sum())
                 has_resets |= bool(block.resets[:, 0 if start else 1 :].any())
-    weights = _Digest(weight for draw in draws for weight in draw.network.weights())
-    median, longest = episodes.median_and_longest()
+    lengths = episodes.lengths() or [0]
     fields = {
-        "weights_hash": weights.sha.hexdigest(),
-        "inputs_hash": inputs.sha.hexdigest(),
+        "weights_hash": weights.hexdigest(),
+        "inputs_hash": inputs.hexdigest(),
         "resets": resets,
-        "median_episode": median,
-        "longest_episode": longest,
+        "median_episode": statistics.median_low(lengths),
+        "longest_episode": max(lengths),
     }
     return fields, has_resets

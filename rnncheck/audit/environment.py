@@ -68,9 +68,8 @@ def _driver() -> str | None:
         return None
     command = [program, "--query-gpu=driver_version", "--format=csv,noheader"]
     try:
-        return subprocess.run(command, capture_output=True, text=True, timeout=10, check=True).stdout.split()[
-            0
-        ]
+        done = subprocess.run(command, capture_output=True, text=True, timeout=10, check=True)
+        return done.stdout.split()[0]
     except (OSError, subprocess.SubprocessError, IndexError):
         return None
 

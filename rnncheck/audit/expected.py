@@ -7,15 +7,14 @@ from itertools import product
 
 from rnncheck import catalog
 from rnncheck.audit.blackbox import BlackBox
+from rnncheck.audit.case import Case
 from rnncheck.audit.causes import DECODING, Excess
 from rnncheck.audit.checks.context import RowContext
 from rnncheck.audit.checks.tolerance import Tolerance
 from rnncheck.audit.linear import decoded_state_format, hard_corners
 from rnncheck.audit.plain import Errors, errors_of, figures_along, largest, nudged, plain_boxes, plain_mode
 from rnncheck.audit.reference import FP32_UNIT, Reference
-from rnncheck.cells.custom.cell import CustomCell
 from rnncheck.cells.gated import plain_cell
-from rnncheck.cells.protocol import Recurrence
 from rnncheck.errors import summary
 from rnncheck.formats.modes import MODES, Mode
 from rnncheck.metrics import DEFAULT_MAX_EXCESS
@@ -175,7 +174,7 @@ class Expectations:
             high = [name for name, ratio in ratios.items() if ratio > DEFAULT_MAX_EXCESS / 2]
             if any(ratios[name] < _BEYOND_CHANCE for name in high) and _is_down_to_chance(along):
                 raise_to(plain.redrawn(along), high, _LUCKY)
-            if jumpy := [name for name in high if _may_jump(name, along.case.network.recurrence)]:
+            if jumpy := [name for name in high if _may_jump(name, along.case)]:
                 raise_to(plain.pushed(along), jumpy, _JUMP * _JUMP_UNITS)
         return expected
 
@@ -204,14 +203,15 @@ def _own_ratios(row: Row, excess: Excess, plain: _Plain) -> dict[str, float]:
     }
 
 
-def _may_jump(figure: str, recurrence: Recurrence) -> bool:
+def _may_jump(figure: str, case: Case) -> bool:
     """Whether one rounding can change this figure by a jump.
 
     A value that lands on the other side of a kink, as of a ReLU, does that to the gradient. In a user's cell,
     a discrete choice can do it to the outputs too.
     """
+    recurrence = case.network.recurrence
     is_smooth = plain_cell(recurrence) or recurrence.has_matrix_state
-    return isinstance(recurrence, CustomCell) or (figure == "grad_rel_error" and not is_smooth)
+    return case.record.cell not in catalog.CELLS or (figure == "grad_rel_error" and not is_smooth)
 
 
 def _is_down_to_chance(along: Reference) -> bool:

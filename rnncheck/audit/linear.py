@@ -5,7 +5,7 @@ A user's function for any other cell gets one of them, which is decode.
 
 import math
 from bisect import bisect_left
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import wraps
 
@@ -15,7 +15,6 @@ from torch import Tensor
 
 from rnncheck import catalog
 from rnncheck.audit.blackbox import SHORT, BlackBox, ratio, relative_error
-from rnncheck.audit.case import Case
 from rnncheck.audit.checks import mistakes
 from rnncheck.audit.checks.calls import GROSS, CheckCall
 from rnncheck.audit.checks.context import RowContext
@@ -33,12 +32,12 @@ from rnncheck.cells.custom.flips import Flips
 from rnncheck.cells.inputs import LayerInputs, Tensors
 from rnncheck.cells.linear import CHUNK, HUGE, NEAR_ONE
 from rnncheck.cells.network import Network
-from rnncheck.cells.protocol import Recurrence
+from rnncheck.cells.protocol import HardInputs
 from rnncheck.errors import summary
 from rnncheck.formats.codecs import StateCodec, codec_of
 from rnncheck.formats.matmul import Product
 from rnncheck.formats.modes import EXACT, MODES, TF32_NEAREST, Arithmetic
-from rnncheck.schema.figures import ArithmeticFigures, LinearFigures, ProductReading, Section
+from rnncheck.schema.figures import ArithmeticFigures, LinearFigures, Section
 
 _CORNER_STEPS = 320
 """More steps than the longest chunk in use has, which is Mamba-2's 256."""
@@ -68,15 +67,21 @@ class Corner:
         return not all(values.isfinite().all() for values in (found.y, *found.grads.values()))
 
 
-def plant_corners(network: Network, batch: int, device: torch.device) -> dict[str, Corner]:
-    rows, params, corners = min(batch, _CORNER_ROWS), network.layers[0].params, {}
-    for name, hard in network.recurrence.corners(
-        params, np.random.default_rng(0), _CORNER_STEPS, rows
-    ).items():
+def _corners(context: RowContext) -> dict[str, Corner]:
+    """The cell's hard corners, which all the rows of a case share."""
+    network, rows = context.case.network, min(context.case.record.batch, _CORNER_ROWS)
+
+    def as_call(hard: HardInputs) -> Corner:
         alone = Network((hard.layer,))
         feed = LayerInputs(hard.inputs, alone.initial_state(rows)).rearranged(lambda x: x.transpose(0, 1))
-        corners[name] = Corner(alone, feed, reference(alone, feed, device).y, hard.judged)
-    return corners
+        return Corner(alone, feed, reference(alone, feed, context.check_inputs.device).y, hard.judged)
+
+    def plant() -> dict[str, Corner]:
+        params, rng = network.layers[0].params, np.random.default_rng(0)
+        corners = network.recurrence.corners(params, rng, _CORNER_STEPS, rows)
+        return {name: as_call(hard) for name, hard in corners.items()}
+
+    return context.check_inputs.keep(Corner, plant)
 
 
 def corner_figures(box: BlackBox, corners: dict[str, Corner]) -> LinearFigures:
@@ -102,18 +107,17 @@ def corner_figures(box: BlackBox, corners: dict[str, Corner]) -> LinearFigures:
     return figures
 
 
-def overflow_log_decay(box: BlackBox, corners: dict[str, Corner], *, backward: bool = False) -> float | None:
+def overflow_log_decay(box: BlackBox, corners: dict[str, Corner], *, backward: bool) -> float | None:
     """The mildest log decay that makes a result not finite: at every step, or else in the huge corner."""
-    (layer,), recurrence = corners[NEAR_ONE].network.layers, corners[NEAR_ONE].network.recurrence
+    slow = corners[NEAR_ONE]
+    recurrence, params = slow.network.recurrence, slow.network.layers[0].params
 
     def at_every_step(log_decay: float) -> bool:
-        inputs = recurrence.with_log_decays(
-            layer.params, corners[NEAR_ONE].feed.inputs, torch.tensor(log_decay)
-        )
-        return corners[NEAR_ONE].overflows(box, inputs, backward=backward)
+        inputs = recurrence.with_log_decays(params, slow.feed.inputs, torch.tensor(log_decay))
+        return slow.overflows(box, inputs, backward=backward)
 
     def when_bounded(log_decay: float) -> bool:
-        inputs = recurrence.bounded(layer.params, log_decay).in_domain(corners[HUGE].feed.inputs)
+        inputs = recurrence.bounded(params, log_decay).in_domain(corners[HUGE].feed.inputs)
         return corners[HUGE].overflows(box, inputs, backward=backward)
 
     if recurrence.gate is None:
@@ -128,9 +132,8 @@ def overflow_log_decay(box: BlackBox, corners: dict[str, Corner], *, backward: b
 class HeadErrors:
     """The errors of a linear recurrence's heads, summed a segment at a time. Other cells have none."""
 
-    def __init__(self, box: BlackBox, case: Case) -> None:
-        network, recurrence = case.network, case.network.recurrence
-        self.heads = recurrence.heads if recurrence.is_linear else 0
+    def __init__(self, network: Network) -> None:
+        self.heads = network.recurrence.heads if network.recurrence.is_linear else 0
         self.directions = network.directions
         self.squares = torch.zeros(3, self.heads, dtype=torch.float64)
         """The summed squares of the errors, of the output's own rounding, and of the true outputs."""
@@ -166,14 +169,7 @@ def model_of(arithmetic: Mapping[str, Arithmetic], implementation: Implementatio
     return ArithmeticModel(products, implementation.dtype if is_torchs else torch.float32, wide_state=True)
 
 
-def takes_chunk_products(implementation: Implementation, recurrence: Recurrence) -> bool:
-    """Whether it is known to take the matrix products of the cell's chunked form."""
-    return any(
-        name not in recurrence.input_products + recurrence.step_products for name in implementation.arithmetic
-    )
-
-
-def confirmed(box: BlackBox, network: Network, feed: LayerInputs) -> dict[str, ProductReading]:
+def confirmed(box: BlackBox, network: Network, feed: LayerInputs) -> Iterator[str]:
     """The products that are seen to run as they were set: no other arithmetic comes nearly as close."""
     implementation, found = box.implementation, box.run(network, feed).y
 
@@ -182,14 +178,12 @@ def confirmed(box: BlackBox, network: Network, feed: LayerInputs) -> dict[str, P
         emulated = run_plainly(rollout, network, feed, box.request.device, dtype=implementation.dtype)
         return relative_error(found, emulated.y)
 
-    asked, readings = dict(implementation.arithmetic), {}
+    asked = dict(implementation.arithmetic)
     as_set = distance(asked)
     for name, arithmetic in asked.items():
         rivals = [distance(asked | {name: each}) for each in _RIVALS if each.seen_as != arithmetic.seen_as]
         if as_set < _CLEARLY * min(rivals):
-            rounding, bits = arithmetic.seen_as
-            readings[name] = ProductReading(rounding=rounding, bits=bits)
-    return readings
+            yield name
 
 
 _SERVED_STEPS, _SERVED_WITHOUT_DECODE = 4096, 128
@@ -208,6 +202,7 @@ class Server:
 
 
 def _stepped(box: BlackBox) -> BlackBox:
+    """`box`, called for one step at a time with an fp32 state."""
     carrying = replace(box.implementation, no_initial_state=None, no_final_state=None)
     return replace(box, implementation=decoding(carrying, box.request, "fp32"))
 
@@ -216,15 +211,14 @@ def _only_prefills(backend: Backend) -> bool:
     return isinstance(backend, KernelBackend) and backend.decode is None
 
 
-def _cannot_decode(backend: Backend, implementation: Implementation) -> str | None:
-    """Why the backend cannot carry a state from one call of one step to the next, if it cannot."""
-    has_decode = isinstance(backend, KernelBackend) and backend.decode is not None
-    return None if has_decode else implementation.no_initial_state or implementation.no_final_state
+def _has_decode_kernel(backend: Backend) -> bool:
+    return isinstance(backend, KernelBackend) and backend.decode is not None
 
 
 def server_of(name: str, backend: Backend, box: BlackBox, audited: Collection[str]) -> Server:
     """The row's server. A backend with no partner prefills in one call, and decodes in a call a step."""
-    if missing := _cannot_decode(backend, box.implementation):
+    missing = box.implementation.no_initial_state or box.implementation.no_final_state
+    if missing and not _has_decode_kernel(backend):
         raise Unsupported(missing)
     entry, request = catalog.BACKENDS.get(name), replace(box.request, state_dtype=None, state_every=1)
     if entry is None or entry.partner is None:
@@ -310,16 +304,12 @@ def _measures(field: str, purpose: str) -> Callable[[_Stage], _Stage]:
     return decorate
 
 
-def _corners(context: RowContext) -> dict[str, Corner]:
-    case, shared = context.case, context.check_inputs
-    return shared.keep(plant_corners, lambda: plant_corners(case.network, case.record.batch, shared.device))
-
-
 @_measures("corner_errors", "in a hard corner (--min-log-decay bounds the gates)")
 def hard_corners(context: RowContext) -> Section:
-    corners, box, backend = _corners(context), context.box, context.backend
+    """The errors in the hard corners. Where there is a decode kernel, each is the worse of the two."""
+    corners, box = _corners(context), context.box
     figures = corner_figures(box, corners)
-    if not (isinstance(backend, KernelBackend) and backend.decode and box.implementation.is_opaque):
+    if not (_has_decode_kernel(context.backend) and box.implementation.is_opaque):
         return figures
     openings = {name: corner.opening(_DECODED_STEPS) for name, corner in corners.items()}
     decoded = corner_figures(_stepped(box), openings)
@@ -336,13 +326,13 @@ def hard_corners(context: RowContext) -> Section:
 def overflow(context: RowContext) -> Section:
     """The stage for a row whose rollout was not finite, which gets no other."""
     backward = "grad_rel_error" in context.row.not_finite
-    return LinearFigures(
-        overflow_log_decay=overflow_log_decay(context.box, _corners(context), backward=backward)
-    )
+    log_decay = overflow_log_decay(context.box, _corners(context), backward=backward)
+    return LinearFigures(overflow_log_decay=log_decay)
 
 
 @_measures("rounded_inputs", "on a probe's inputs")
 def rounded_inputs(context: RowContext) -> Section:
+    """The formats that the inputs and the state pass through."""
     box, network = context.box, context.case.network
     probe, implementation = prerounding.input_probe(box, network), box.implementation
     in_prefill = prerounding.rounded_inputs(probe)
@@ -406,20 +396,23 @@ def state_range(context: RowContext) -> Section | None:
 
 @_measures("products", "on a probe's inputs")
 def chunk_products(context: RowContext) -> Section | None:
+    """The readings of a chunked form's own products, which have no weight for a probe to round."""
     box, check_inputs, row = context.box, context.check_inputs, context.row
-    if not takes_chunk_products(box.implementation, check_inputs.network.recurrence) or row.state_dtype:
+    recurrence = check_inputs.network.recurrence
+    of_chunks = box.implementation.arithmetic.keys() - {*recurrence.input_products, *recurrence.step_products}
+    if not of_chunks or row.state_dtype:
         return None
     feed = LayerInputs(check_inputs.inputs(2 * CHUNK), check_inputs.state())
     products = dict(row.products)
-    for name, seen in confirmed(box, check_inputs.network, feed).items():
+    for name in confirmed(box, check_inputs.network, feed):
+        rounding, bits = box.implementation.arithmetic[name].seen_as
         reason = row.reasons.get(f"products.{name}.shrink")
-        products[name] = products[name].model_copy(
-            update={"rounding": seen.rounding, "bits": seen.bits, "reason": reason}
-        )
+        reading = {"rounding": rounding, "bits": bits, "reason": reason}
+        products[name] = products[name].model_copy(update=reading)
     return ArithmeticFigures(products=products)
 
 
-def cure(context: RowContext) -> Section:
+def exact_products(context: RowContext) -> Section:
     return LinearFigures(exact_products=context.box.implementation.exact_products)
 
 
@@ -430,4 +423,4 @@ def stages_for(context: RowContext) -> tuple[_Stage, ...]:
         return (decode_alone,) if is_ok else ()
     if not is_ok:
         return (overflow,)
-    return hard_corners, rounded_inputs, prefill_and_decode, state_range, chunk_products, cure
+    return hard_corners, rounded_inputs, prefill_and_decode, state_range, chunk_products, exact_products

@@ -23,7 +23,7 @@ from rnncheck.audit.probes import arithmetic
 from rnncheck.audit.reference import Reference
 from rnncheck.audit.rollout import DriftAccumulator, RowAccumulator, failure
 from rnncheck.audit.sweep import sweep
-from rnncheck.audit.timing import effort_for
+from rnncheck.audit.timing import QUICK, THOROUGH
 from rnncheck.backends.protocol import Implementation, Request
 from rnncheck.config.model import Config
 from rnncheck.errors import InputError, summary
@@ -70,26 +70,6 @@ class _Shared:
         return self.case.record.model_copy(update=shown)
 
 
-@dataclass(frozen=True)
-class _Computation:
-    """A computation that one or more rows name. It runs once, for `entry`, which is the first of them."""
-
-    entry: Entry
-    rollout: RowAccumulator
-    long_episode: DriftAccumulator | None
-
-    @classmethod
-    def of(cls, entry: Entry, implementation: Implementation, case: Case, config: Config) -> "_Computation":
-        # A step loop that knows that it is not timed has a quicker way to the same bits.
-        box = case.box(implementation, entry.request) if config.run.timing else entry.untimed_box(case)
-        long = case.long_episode
-        rollout = RowAccumulator(box, entry.untimed_box(case), case)
-        watch = rollout.flagged.watch_long_episode
-        return cls(
-            entry, rollout, DriftAccumulator(entry.untimed_box(long), long, (), watch) if long else None
-        )
-
-
 class _Measured(NamedTuple):
     """A computation's row without its expected errors, and what those need if it has any errors."""
 
@@ -105,14 +85,17 @@ def audit_case(
     say: Callable[[str], None],
     wait_for_kernels: Callable[[], None],
 ) -> Iterator[tuple[Workload, Row]]:
-    """The row of each entry in turn, with the case's record."""
-    computations: dict[Hashable, _Computation] = {}
+    """The row of each entry in turn, with the case's record.
+
+    Entries that are one computation share a rollout, which runs for the first of them.
+    """
+    rollouts: dict[Hashable, RowAccumulator] = {}
     planned: list[Implementation | RowStatus] = []
     for entry in entries:
         try:
             implementation = entry.implement()
-            if (key := entry.identity(implementation)) not in computations:
-                computations[key] = _Computation.of(entry, implementation, case, config)
+            if (key := entry.identity(implementation)) not in rollouts:
+                rollouts[key] = RowAccumulator(entry, implementation, case, timed=config.run.timing)
             planned.append(implementation)
         except InputError:  # A user's kernel does not fit the cell.
             raise
@@ -121,12 +104,12 @@ def audit_case(
 
     workload, streamed = case.record, case.streamed or bool(case.record.long_call_steps)
     try:
-        if computations:
+        if rollouts:
             say(f"{workload.cell} float64 reference")
             shared = _Shared.of(case, config, entries[0].request.device)
             wait_for_kernels()
             if streamed:  # A reference is too large to keep, so all the rows share one pass over it.
-                _roll_out(list(computations.values()), shared, say)
+                _roll_out(list(rollouts.values()), shared, say)
             workload = shared.workload
     except RuntimeError as error:  # Out of memory, or an earlier row has left the GPU unusable.
         lost = failure(RuntimeError(f"the float64 reference could not run ({summary(error)})"))
@@ -134,18 +117,16 @@ def audit_case(
 
     @cache
     def measured(key: Hashable) -> _Measured:
-        computation = computations[key]
-        is_slow = computation.rollout.box.implementation.slow_start
-        say(computation.entry.label + " (compiles and tunes for minutes)" * is_slow)
+        rollout = rollouts[key]
+        say(rollout.entry.label + " (compiles and tunes for minutes)" * rollout.box.implementation.slow_start)
         if not streamed:
-            _roll_out([computation], shared, say)
-        return _measure(computation, shared)
+            _roll_out([rollout], shared, say)
+        return _measure(rollout, shared)
 
     def stand_in(plain: BlackBox) -> Row | None:
         """The row that is this plain implementation, if there is one. It may be a later one."""
-        for key, computation in computations.items():
-            box = computation.rollout.box
-            if is_like(box, plain) and can_stand_in(measured(key).row, box):
+        for key, rollout in rollouts.items():
+            if is_like(rollout.box, plain) and can_stand_in(measured(key).row, rollout.box):
                 return measured(key).row
         return None
 
@@ -161,29 +142,29 @@ def audit_case(
         yield workload, row.model_copy(update={"dynamics": workload.dynamics})
 
 
-def _roll_out(computations: Sequence[_Computation], shared: _Shared, say: Callable[[str], None]) -> None:
-    """Runs each computation's rollout, and then its long episode, in one pass over each reference."""
+def _roll_out(rollouts: Sequence[RowAccumulator], shared: _Shared, say: Callable[[str], None]) -> None:
+    """Runs each rollout, and then its long episode, in one pass over each reference."""
     record = shared.case.record
     for segment in shared.reference:
         if shared.case.streamed:
             say(f"{record.cell} draw {segment.draw + 1}, step {segment.start:,} of {record.steps:,}")
-        for computation in computations:
-            computation.rollout.take(segment)
+        for rollout in rollouts:
+            rollout.take(segment)
     for segment in shared.long_reference or ():
-        for computation in computations:
-            if computation.long_episode and computation.rollout.error is None:
-                computation.long_episode.take(segment)
+        for rollout in rollouts:
+            if rollout.long_episode and rollout.error is None:
+                rollout.long_episode.take(segment)
 
 
-def _measure(computation: _Computation, shared: _Shared) -> _Measured:
-    """The row of a computation that has been rolled out: its errors, its speed, and every experiment."""
-    entry, rollout, case, config = computation.entry, computation.rollout, shared.case, shared.config
+def _measure(rollout: RowAccumulator, shared: _Shared) -> _Measured:
+    """The row of a rollout that has run: its errors, its speed, and every experiment."""
+    entry, case, config = rollout.entry, shared.case, shared.config
     try:
         if rollout.error is not None:
             raise rollout.error
         sections = [entry.asked, *rollout.sections()]
         if config.run.timing and rollout.repeats is not None:
-            sections.append(rollout.repeats.timed(effort_for(config.gate)))
+            sections.append(rollout.repeats.timed(THOROUGH if config.gate.judges_speed else QUICK))
     except (Exception, SystemExit) as error:
         torch.cuda.empty_cache()
         return _Measured(Row.of(entry.asked, failure(error)))
@@ -193,8 +174,8 @@ def _measure(computation: _Computation, shared: _Shared) -> _Measured:
         for section in _checks_and_probes(tolerance, rollout, shared):
             sections.append(section)  # One by one, so that those before a failure are kept.
         sections.append(_status(rollout, entry.request, shared.reference))
-        if computation.long_episode and shared.long_reference:
-            sections.append(_long_figures(Row.of(*sections), computation.long_episode, shared.long_reference))
+        if rollout.long_episode and shared.long_reference:
+            sections.append(_long_figures(Row.of(*sections), rollout.long_episode, shared.long_reference))
         row, opening = Row.of(*sections), rollout.flagged.opening
         if opening is None or shared.reference.sensitivity.dynamics is None:
             return _Measured(row)

@@ -130,7 +130,9 @@ def nudged(box: BlackBox, unit: float, seed: int) -> BlackBox:
 
 def figures_along(reference: Reference, box: BlackBox) -> list[Section]:
     """The figures of `box`, which must take calls with and without resets alike."""
-    run = DriftAccumulator(box, reference.case, () if reference.is_long else (HeadErrors,))
+    run = DriftAccumulator(
+        box, reference.case, () if reference.is_long else [HeadErrors(reference.case.network)]
+    )
     for segment in reference:
         run.run(segment)
     return [run.drift.of_long_episode()] if reference.is_long else list(run.sections())

@@ -1,6 +1,6 @@
 """The audit's plan: from a config to the sources of weights and inputs, and the rows to run."""
 
-from collections.abc import Hashable, Iterable, Iterator, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -11,7 +11,7 @@ from rnncheck.audit.blackbox import BlackBox
 from rnncheck.audit.case import Case, Objects, find_collector
 from rnncheck.audit.environment import threads_for
 from rnncheck.audit.policy_program import with_own_collector, with_own_setting
-from rnncheck.audit.preparation import Source, find_sources, for_each_module, prepare
+from rnncheck.audit.preparation import find_sources, for_each_module, prepare
 from rnncheck.backends.decoding import decoding
 from rnncheck.backends.kernel import KernelBackend
 from rnncheck.backends.protocol import Backend, Implementation, Request, Unsupported
@@ -56,6 +56,7 @@ class Entry:
         return case.box(self.implement(case), self.request_for(case))
 
     def request_for(self, case: Case) -> Request:
+        """The row's request for untimed calls on `case`."""
         return replace(
             self.request,
             network=case.network,
@@ -74,15 +75,16 @@ class AuditPlan:
     cases: list[tuple[Case, list[Entry]]]
 
 
-_Axes = tuple[list[str], list[str]]
-
-
 def _distinct(names: Iterable[str]) -> list[str]:
     return list(dict.fromkeys(names))
 
 
-def _axes(case: Case, matrix: Matrix, device: torch.device) -> tuple[list[str], list[str]]:
-    """The backends and the modes of a case's rows."""
+def _with_record(case: Case, **fields: Any) -> Case:
+    return replace(case, record=case.record.model_copy(update=fields))
+
+
+def _with_axes(case: Case, matrix: Matrix, device: torch.device) -> Case:
+    """`case`, with the backends and the modes of its rows in its record."""
     network, usual = case.network, catalog.CELLS.get(case.record.cell, catalog.CUSTOM_CELL)
     backends, modes = network.backends or usual.backends, usual.modes
     if case.record.program and case.record.program.from_run:  # scan takes longer than all the rest.
@@ -93,27 +95,25 @@ def _axes(case: Case, matrix: Matrix, device: torch.device) -> tuple[list[str], 
         # Executions differ where 16 bits are in play, and only the step loop supports them all.
         backends, modes = ("loop",), ("bf16",)
     names = matrix.modes or ([network.mode] if network.mode else modes)
-    return list(matrix.backends or backends), _distinct(resolve(name, device).name for name in names)
+    resolved = _distinct(resolve(name, device).name for name in names)
+    return _with_record(case, backends=list(matrix.backends or backends), modes=resolved)
 
 
-def _without_refused_fp32(
-    case: Case, axes: _Axes, config: Config, objects: Objects, device: torch.device
-) -> tuple[Case, _Axes]:
-    """The case and its axes, with only the 16-bit ones of its default modes if every backend refuses fp32."""
-    backends, modes = axes
-    in_16_bits = [name for name in modes if MODES[name].is_16_bit]
+def _without_refused_fp32(case: Case, config: Config, objects: Objects, device: torch.device) -> Case:
+    """`case`, with only its 16-bit default modes if every backend is a kernel that refuses fp32."""
+    record, notes = case.record, list(case.record.notes)
+    in_16_bits = [name for name in record.modes or () if MODES[name].is_16_bit]
     if config.matrix.modes or not in_16_bits:
-        return case, axes
-    request = Request(IEEE, IEEE, device, case.network, case.record.batch, grad=config.run.grad)
-    notes = list(case.record.notes)
-    for name in backends:
-        backend = None if name in catalog.BACKENDS else find_backend(name, objects.backends)
-        with threads_for(device, case.record):
+        return case
+    request = Request(IEEE, IEEE, device, case.network, record.batch, grad=config.run.grad)
+    for name in record.backends or ():
+        backend = find_backend(name, objects.backends)
+        with threads_for(device, record):
             refusal = backend.refusal_of(request) if isinstance(backend, KernelBackend) else None
         if refusal is None:
-            return case, axes
+            return case
         notes.append(f"{name} refuses fp32 inputs ({refusal}), so it is audited in 16 bits only")
-    return replace(case, record=case.record.model_copy(update={"notes": notes})), (backends, in_16_bits)
+    return _with_record(case, modes=in_16_bits, notes=notes)
 
 
 def _entries(
@@ -164,26 +164,11 @@ def _named(workloads: list[WorkloadConfig]) -> list[WorkloadConfig]:
     return named
 
 
-def _shared(configs: Sequence[WorkloadConfig]) -> WorkloadConfig:
+def _common_options(configs: Sequence[WorkloadConfig]) -> WorkloadConfig:
     """The options that a workload's cells agree on. Each may have defaults of its own."""
     first, *others = configs
     differing = [name for name, value in first if any(getattr(other, name) != value for other in others)]
     return first.model_copy(update=dict.fromkeys(differing))
-
-
-def _with_axes(case: Case, own: tuple[list[str], list[str]], matrix: Matrix) -> Case:
-    axes = dict(zip(("backends", "modes"), own, strict=True))
-    differing = {axis: names for axis, names in axes.items() if names != getattr(matrix, axis)}
-    return replace(case, record=case.record.model_copy(update=differing))
-
-
-def _sources(config: Config, objects: Objects, device: torch.device) -> Iterator[list[tuple[Source, Any]]]:
-    """The sources of each workload's cells, each with the workload as its defaults fill it in."""
-    cells = config.matrix.cells
-    asked = [each for given in config.workloads for each in for_each_module(given, cells, objects)]
-    for workload in _named(asked):
-        sources = find_sources(workload, cells, objects)
-        yield [(source, source.with_defaults(workload, device)) for source in sources]
 
 
 def plan_audit(config: Config, objects: Objects, device: torch.device) -> AuditPlan:
@@ -193,24 +178,25 @@ def plan_audit(config: Config, objects: Objects, device: torch.device) -> AuditP
     matrix = matrix.model_copy(
         update={"executions": matrix.executions or [EAGER.name], "projection": projection}
     )
-    workloads, cases = [], []
-    for sources in _sources(config, objects, device):
-        workloads.append(_shared([workload for _, workload in sources]))
-        cases += [prepare(*each, config.run, objects, device) for each in sources]
+    cells, workloads, cases = matrix.cells, [], []
+    asked = [each for given in config.workloads for each in for_each_module(given, cells, objects)]
+    for workload in _named(asked):
+        sources = find_sources(workload, cells, objects)
+        filled_in = [source.with_defaults(workload, device) for source in sources]
+        workloads.append(_common_options(filled_in))
+        for source, options in zip(sources, filled_in, strict=True):
+            case = _with_axes(prepare(source, options, config.run, objects, device), matrix, device)
+            cases.append(_without_refused_fp32(case, config, objects, device))
 
-    pairs = [
-        _without_refused_fp32(case, _axes(case, matrix, device), config, objects, device) for case in cases
-    ]
-    cases, axes = [c for c, _ in pairs], [a for _, a in pairs]
-    resolved = {
-        "cells": _distinct(case.record.cell for case in cases),
-        "backends": _distinct(name for backends, _ in axes for name in backends),
-        "modes": _distinct(name for _, modes in axes for name in modes),
+    axes = {
+        "backends": _distinct(name for case in cases for name in case.record.backends or ()),
+        "modes": _distinct(name for case in cases for name in case.record.modes or ()),
     }
-    matrix = matrix.model_copy(update=resolved)
-    cases = [_with_axes(case, own, matrix) for case, own in zip(cases, axes, strict=True)]
+    matrix = matrix.model_copy(update={"cells": _distinct(case.record.cell for case in cases), **axes})
     planned = []
     for case in cases:
+        # A record keeps an axis only where it differs from the whole audit's.
+        case = _with_record(case, **{axis: None for axis in axes if getattr(case.record, axis) == axes[axis]})
         entries = _entries(case, matrix, config, objects, device)
         if collect := config.run.collect:
             collector = find_collector(collect, entries[0].request, projection, objects.backends)

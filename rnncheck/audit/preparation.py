@@ -129,6 +129,7 @@ def _refuse_unused_options(config: WorkloadConfig, sources: list[Source], option
 
 
 def find_sources(config: WorkloadConfig, cells: Sequence[str] | None, objects: Objects) -> list[Source]:
+    """The source of each of a workload's cells."""
     sources = _sources(config, cells, objects)
     _refuse_unused_options(config, sources, ["min_log_decay"])
     return sources
@@ -261,9 +262,7 @@ class _Preparation:
         Only a forward pass in one direction can be cut. Any other workload that does not fit is refused.
         """
         network = self.source.network
-        is_bidirectional = (
-            network.bidirectional if isinstance(network, Network) else self.config.bidirectional
-        )
+        is_bidirectional = (network if isinstance(network, Network) else self.config).bidirectional
         fits = partial(fits_easily, self.device, size, batch=batch, draws=draws)
         while not (grad or is_bidirectional) and steps > SIZES[self.device.type]["steps"] and not fits(steps):
             steps = -(-steps // 2)

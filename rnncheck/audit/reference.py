@@ -101,6 +101,7 @@ def _perturbation_units(case: Case, network: Network, feed: LayerInputs) -> tupl
 
 
 def _collected(case: Case, network: Network, feed: LayerInputs, device: torch.device) -> Result:
+    """The result of the case's collector, which takes one step at a time."""
     try:
         return case.collector.run(network, feed, device)
     except Exception:

@@ -1,7 +1,7 @@
 """Running a backend along a case's reference, and summing its errors on the way."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Protocol
@@ -14,11 +14,12 @@ from rnncheck.audit.case import Case
 from rnncheck.audit.checks.rollout import FlaggedSegments
 from rnncheck.audit.drift import Drift
 from rnncheck.audit.linear import HeadErrors
+from rnncheck.audit.plan import Entry
 from rnncheck.audit.policy import SteppingGap
 from rnncheck.audit.reference import ReferenceSegment
 from rnncheck.audit.timing import RERUNS, Repeats, moves_the_error
 from rnncheck.backends.cpu import frame_by_frame
-from rnncheck.backends.protocol import Unsupported
+from rnncheck.backends.protocol import Implementation, Unsupported
 from rnncheck.backends.reference import reference
 from rnncheck.backends.runner import Cotangent, Result
 from rnncheck.cells.custom.flips import Flips
@@ -41,22 +42,21 @@ class Tally(Protocol):
 
 
 class Streaming:
-    """An int8 row's errors when it is fed frame by frame. It does nothing for any other row.
+    """An int8 row's errors when it is fed frame by frame.
 
     A call's inputs have one scale, so a runtime that gets one step in each call rounds them otherwise.
     """
 
     def __init__(self, box: BlackBox, case: Case) -> None:
-        self.case, self.is_quantised = case, box.request.mode.is_quantised
         rollout = partial(frame_by_frame, box.implementation.rollout)
-        self.box = replace(box, implementation=replace(box.implementation, rollout=rollout))
+        self.box, self.case = replace(box, implementation=replace(box.implementation, rollout=rollout)), case
         self.drift = Drift(case.record.draws, case.record.batch, case.record.steps)
         self.carried: State | None = None
         self.squared_gap = self.squared_size = 0.0
 
     def add(self, segment: ReferenceSegment, result: Result) -> None:
         """`result` is what the row gave for this segment in one call."""
-        if not self.is_quantised or segment.network.bidirectional:
+        if segment.network.bidirectional:
             return
         feed, expected = segment.feed_after(self.carried), segment.expected.y
         found = self.box.run(segment.network, feed)
@@ -66,8 +66,6 @@ class Streaming:
         self.squared_size += float(feed.judged(expected).square().sum())
 
     def figures(self) -> DeployedFigures:
-        if not self.is_quantised:
-            return DeployedFigures()
         if self.carried is None:
             return DeployedFigures(reasons={"stream_rel_error": "a bidirectional RNN cannot be streamed"})
         drift = self.drift.figures("none")
@@ -84,8 +82,6 @@ class Streaming:
 
 Watch = Callable[[ReferenceSegment, Result, Tensor], None]
 """A function that is shown each segment, with the result and its errors [B, T]."""
-Tallies = tuple[Callable[[BlackBox, Case], Tally], ...]
-TALLIES: Tallies = (SteppingGap.of, Streaming, HeadErrors)
 
 
 def failure(error: BaseException) -> RowStatus:
@@ -122,11 +118,11 @@ def gradient_figures(found: Result, segment: ReferenceSegment) -> GradientFigure
 class DriftAccumulator:
     """A backend's errors, summed over a case's segments in their order."""
 
-    def __init__(self, box: BlackBox, case: Case, tallies: Tallies = (), watch: Watch | None = None) -> None:
-        self.watch = watch
-        self.tallies = [make(box, case) for make in tallies]
-        self.box, self.case, record = box, case, case.record
-        self.drift = Drift(record.draws, record.batch, record.steps)
+    def __init__(
+        self, box: BlackBox, case: Case, tallies: Sequence[Tally] = (), watch: Watch | None = None
+    ) -> None:
+        self.box, self.case, self.tallies, self.watch = box, case, tallies, watch
+        self.drift = Drift(case.record.draws, case.record.batch, case.record.steps)
         self.gradients = GradientFigures()
         self.flips = Flips()
         self.carried: State | None = None
@@ -134,6 +130,7 @@ class DriftAccumulator:
         """The exception that the backend raised, which costs this row alone."""
 
     def take(self, segment: ReferenceSegment) -> None:
+        """As `run`, but an exception is kept in `error`, and ends the rollout."""
         if self.error is not None:
             return
         try:
@@ -161,10 +158,8 @@ class DriftAccumulator:
         if not (found.grads and self.box.is_users and self.case.record.draws == 1):
             return found
         found = replace(found, y=found.y.clone(), state=tuple(part.clone() for part in found.state))
-        inference, judged = (
-            self.box.run(segment.network, segment.feed_after(self.carried)),
-            segment.feed.judged,
-        )
+        inference = self.box.run(segment.network, segment.feed_after(self.carried))
+        judged = segment.feed.judged
         usual, other = (relative_error(judged(r.y), judged(segment.expected.y)) for r in (found, inference))
         is_alike = other <= _FAR_WORSE * usual or not math.isfinite(usual)
         return found if is_alike else replace(found, y=inference.y, state=inference.state)
@@ -206,12 +201,19 @@ class DriftAccumulator:
 
 
 class RowAccumulator(DriftAccumulator):
-    """A row's errors, with its repeats and reruns, and the segments for the checks to replay."""
+    """A row's errors, with its repeats, its reruns, its long episode and the segments for the checks."""
 
-    def __init__(self, box: BlackBox, untimed: BlackBox, case: Case) -> None:
-        """`untimed` is the same row implemented anew, for experiments whose time does not count."""
-        self.untimed, self.flagged = untimed, FlaggedSegments()
-        super().__init__(box, case, TALLIES, self.flagged.watch)
+    def __init__(self, entry: Entry, implementation: Implementation, case: Case, *, timed: bool) -> None:
+        self.entry, self.flagged = entry, FlaggedSegments()
+        self.untimed = entry.untimed_box(case)
+        """The same row implemented anew, for experiments whose time does not count."""
+        # A step loop that knows that it is not timed has a quicker way to the same bits.
+        box = case.box(implementation, entry.request) if timed else entry.untimed_box(case)
+        tallies: list[Tally] = [SteppingGap.of(box, case), HeadErrors(case.network)]
+        tallies += [Streaming(box, case)] if box.request.mode.is_quantised else []
+        super().__init__(box, case, tallies, self.flagged.watch)
+        long, watch = case.long_episode, self.flagged.watch_long_episode
+        self.long_episode = DriftAccumulator(entry.untimed_box(long), long, watch=watch) if long else None
         self.reruns: list[DriftAccumulator] = []
         self.output_dtype: str | None = None
         self.repeats: Repeats | None = None

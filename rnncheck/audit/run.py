@@ -16,12 +16,9 @@ from rnncheck.report import Report
 from rnncheck.schema.labels import setting
 from rnncheck.schema.row import Key, Row, RowStatus
 
-__all__ = ["Interrupted", "Objects", "run_audit", "run_plan"]
-
 Progress = Callable[[int, int, str], None]
 """A callback that gets the rows done, the rows in all, and what is running."""
 
-_NO_OBJECTS = Objects()
 _NOT_RUN = RowStatus(status="error", reason="not run")
 
 
@@ -60,6 +57,7 @@ def run_plan(
     before_rows: Callable[[Report], None] | None = None,
     workers: int | None = None,
 ) -> Report:
+    """Run the rows of `plan`. The other arguments are as for `run_audit`."""
     began = time.perf_counter()
     planned = [Row.of(entry.asked, _NOT_RUN) for _, entries in plan.cases for entry in entries]
     report = Report(
@@ -93,8 +91,7 @@ def run_plan(
 
 def run_audit(
     config: Config,
-    *,
-    objects: Objects = _NO_OBJECTS,
+    objects: Objects,
     progress: Progress | None = None,
     before_rows: Callable[[Report], None] | None = None,
     workers: int | None = None,

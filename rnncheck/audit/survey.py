@@ -1,8 +1,7 @@
 """What this machine can run, and what its settings make of that."""
 
 import warnings
-from collections.abc import Iterator
-from dataclasses import dataclass
+from functools import partial
 
 import torch
 
@@ -20,7 +19,7 @@ from rnncheck.cells.inputs import LayerInputs
 from rnncheck.cells.network import Network, draw_network
 from rnncheck.cells.protocol import Sizes
 from rnncheck.formats.flags import VARIABLE, auto_choice, has_tf32, resolve
-from rnncheck.formats.modes import EAGER, EXECUTIONS, MODES, PRESETS
+from rnncheck.formats.modes import EXECUTIONS, MODES, PRESETS
 from rnncheck.schema.machine import Availability, Machine, Probed
 from rnncheck.schema.report import Environment
 
@@ -31,21 +30,15 @@ def _network(cell: str, hidden: int) -> Network:
     return draw_network(catalog.load(catalog.CELLS[cell]), Sizes(_INPUT_SIZE, hidden), 1, "default", 0, 0)
 
 
-def _availability(backend: str, device: torch.device) -> Iterator[Availability]:
-    """In each mode, for a cell that the backend is made for."""
-    network = _network(catalog.BACKENDS[backend].sample_cell, 64)
-    for name, mode in MODES.items():
-        try:
-            found = find_backend(backend)(Request(mode, mode, device, network, _BATCH, True, EAGER))
-        except Exception as error:
-            yield Availability(backend=backend, mode=name, status="unavailable", reason=failure(error).reason)
-            continue
-        if found.emulated:
-            yield Availability(
-                backend=backend, mode=name, status="emulated", ran=found.ran, reason="needs a GPU"
-            )
-        else:
-            yield Availability(backend=backend, mode=name, status="available", ran=found.ran)
+def _availability(backend: str, request: Request) -> Availability:
+    record = partial(Availability, backend=backend, mode=request.mode.name)
+    try:
+        found = find_backend(backend)(request)
+    except Exception as error:
+        return record(status="unavailable", reason=failure(error).reason)
+    if found.emulated:
+        return record(status="emulated", ran=found.ran, reason="needs a GPU")
+    return record(status="available", ran=found.ran)
 
 
 def _warnings(environment: Environment, auto: str, decided_by: str, device: torch.device) -> list[str]:
@@ -67,35 +60,27 @@ def _warnings(environment: Environment, auto: str, decided_by: str, device: torc
         found.append(f"{VARIABLE} makes auto {auto}, whatever torch's matmul precision ({level}) says.")
     elif VARIABLE in variables and decided_by.startswith("set_"):
         found.append(f"{decided_by} overrides {VARIABLE}.")
-    for effect in _EFFECTS:
-        if (value := variables.get(effect.variable)) is not None and effect.applies(value):
-            found.append(f"{effect.variable}={value} {effect.text}.")
+    for name, value in variables.items():
+        effects = _WHEN_OFF if value.lower() in ("0", "false", "off") else _WHEN_ON
+        if value and name in effects:
+            found.append(f"{name}={value} {effects[name]}.")
     return found
 
 
-@dataclass(frozen=True)
-class _Effect:
-    variable: str
-    text: str
-    when_off: bool = False
-
-    def applies(self, value: str) -> bool:
-        return bool(value) and (value.lower() in ("0", "false", "off")) == self.when_off
-
-
-_EFFECTS = (
-    _Effect(
-        "NVIDIA_TF32_OVERRIDE", "keeps TF32 out of cuBLAS and cuDNN whatever torch says; not of Triton", True
-    ),
-    _Effect("NVIDIA_TF32_OVERRIDE", "may force TF32 on cuBLAS and cuDNN, also in ieee"),
-    _Effect("TORCH_ALLOW_TF32_CUBLAS_OVERRIDE", "makes TF32 torch's default for matmul"),
-    _Effect("TRITON_F32_DEFAULT", "sets the precision of every tl.dot that names none"),
-    _Effect("TRITON_INTERPRET", "runs Triton's kernels on the CPU, where input_precision is ignored"),
-    _Effect("TRITON_DEFAULT_FP_FUSION", "stops Triton from fusing multiplications with additions", True),
-    _Effect("CUBLAS_EMULATE_SINGLE_PRECISION", "lets cuBLAS build fp32 products from bf16 ones"),
-    _Effect("CUBLAS_EMULATE_DOUBLE_PRECISION", "lets cuBLAS emulate float64, which the reference relies on"),
-    _Effect("TORCHINDUCTOR_EMULATE_PRECISION_CASTS", "makes compiled code round between operations"),
-)
+# What each environment variable does, when it is switched off and when it is set otherwise.
+_WHEN_OFF = {
+    "NVIDIA_TF32_OVERRIDE": "keeps TF32 out of cuBLAS and cuDNN whatever torch says; not of Triton",
+    "TRITON_DEFAULT_FP_FUSION": "stops Triton from fusing multiplications with additions",
+}
+_WHEN_ON = {
+    "NVIDIA_TF32_OVERRIDE": "may force TF32 on cuBLAS and cuDNN, also in ieee",
+    "TORCH_ALLOW_TF32_CUBLAS_OVERRIDE": "makes TF32 torch's default for matmul",
+    "TRITON_F32_DEFAULT": "sets the precision of every tl.dot that names none",
+    "TRITON_INTERPRET": "runs Triton's kernels on the CPU, where input_precision is ignored",
+    "CUBLAS_EMULATE_SINGLE_PRECISION": "lets cuBLAS build fp32 products from bf16 ones",
+    "CUBLAS_EMULATE_DOUBLE_PRECISION": "lets cuBLAS emulate float64, which the reference relies on",
+    "TORCHINDUCTOR_EMULATE_PRECISION_CASTS": "makes compiled code round between operations",
+}
 
 # (backend, mode, execution, hidden size, resets): where the arithmetic is known to surprise.
 _PROBES = (
@@ -114,41 +99,44 @@ _PROBES = (
 def _probe(
     backend: str, mode: str, execution: str, hidden: int, resets: bool, device: torch.device
 ) -> Probed:
-    asked = Probed(
-        backend=backend, mode=mode, execution=execution, batch=_BATCH, hidden=hidden, resets=resets
+    """The arithmetic that an LSTM is seen to run in, for one entry of `_PROBES`."""
+    probed = partial(
+        Probed, backend=backend, mode=mode, execution=execution, batch=_BATCH, hidden=hidden, resets=resets
     )
     network = _network(LSTM.name, hidden)
     request = Request(MODES[mode], MODES[mode], device, network, _BATCH, resets, EXECUTIONS[execution])
     try:
         implementation = find_backend(backend)(request)
         if implementation.emulated:
-            return asked.model_copy(update={"reason": "needs a GPU"})
+            return probed(reason="needs a GPU")
         box = BlackBox(implementation, request, None, _STEPS)
-        y = box.run(
-            network,
-            LayerInputs({"x": torch.ones(_BATCH, _STEPS, _INPUT_SIZE)}, network.initial_state(_BATCH)),
-        ).y
+        feed = LayerInputs({"x": torch.ones(_BATCH, _STEPS, _INPUT_SIZE)}, network.initial_state(_BATCH))
+        y = box.run(network, feed).y
         seen = {
             name: CraftedWeightProbe(box, LSTM, network, name).observe() for name in implementation.arithmetic
         }
     except Exception as error:
-        return asked.model_copy(update={"reason": failure(error).reason})
+        return probed(reason=failure(error).reason)
     dtype = str(y.dtype).removeprefix("torch.")
-    found = {"output_dtype": dtype, "mismatch": mismatch(readings(seen, {}), dtype, implementation, request)}
+    differs = mismatch(readings(seen, {}), dtype, implementation, request)
     figures = {f"{f}_{n}": getattr(each, f) for n, each in seen.items() for f in ("rounding", "bits")}
-    return asked.model_copy(update=found | figures)
+    return probed(output_dtype=dtype, mismatch=differs, **figures)
 
 
 def survey(device_name: str, probe: bool, progress: Progress | None = None, *, whole: bool = True) -> Machine:
-    """Unless it is `whole`, it tries only the default audit's backends, and so imports no other library."""
+    """What `device-info` shows. Unless `whole`, only the default backends are tried, to import no others."""
     names = catalog.BACKENDS if whole else catalog.CELLS[catalog.DEFAULT_CELLS[0]].backends
     device = choose_device(device_name)
     environment = describe(device)
     presets = {name: resolve(name, device).name for name in (*PRESETS, "auto")}
     _, decided_by = auto_choice()
+    backends: list[Availability] = []
     probes: list[Probed] = []
     with isolated(device), warnings.catch_warnings(action="ignore"):
-        backends = [each for backend in names for each in _availability(backend, device)]
+        for name in names:
+            network = _network(catalog.BACKENDS[name].sample_cell, 64)
+            for mode in MODES.values():
+                backends.append(_availability(name, Request(mode, mode, device, network, _BATCH, True)))
         for case in _PROBES if probe else ():
             if progress is not None:
                 progress(len(probes), len(_PROBES), f"probing {case[0]} {case[1]}")

@@ -7,7 +7,6 @@ from dataclasses import dataclass, replace
 from rnncheck.audit.blackbox import BlackBox, relative_error, worst_gradient
 from rnncheck.audit.reference import ReferenceSegment
 from rnncheck.backends.runner import Cotangent, Result, Runner
-from rnncheck.config.model import Gate
 from rnncheck.schema.figures import RepeatFigures, Throughput
 
 QUICK = ((50, 0), (5, 50), (3, 400), (2, 800), (1, 2000))
@@ -16,10 +15,6 @@ THOROUGH = ((100, 0), (9, 500), (5, 2000))
 """The same, where speed is gated."""
 
 Effort = tuple[tuple[int, int], ...]
-
-
-def effort_for(gate: Gate) -> Effort:
-    return THOROUGH if gate.judges_speed else QUICK
 
 
 @dataclass(frozen=True)
