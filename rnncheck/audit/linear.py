@@ -359,7 +359,9 @@ def decode_alone(context: RowContext) -> Section | None:
     That is how a policy collects. Such a kernel may round its state, which builds up too slowly for a check.
     """
     row, box, first = context.row, context.box, context.first
-    if not box.is_users or row.wrong or {"initial_state", "split"} & set(row.informing_checks):
+    cannot_pass = row.wrong or "wrong" in row.reasons
+    drops_its_state = {"initial_state", "split"} & set(row.informing_checks)
+    if not box.is_users or cannot_pass or drops_its_state:
         return None
     feed, expected = _to_serve(first.network, first.feed.window(0, _SERVED_STEPS)), first.expected
     if feed.steps < first.feed.steps:  # Flips are looked for in the final state too.
