@@ -7,15 +7,14 @@ from itertools import product
 
 from rnncheck import catalog
 from rnncheck.audit.blackbox import BlackBox
+from rnncheck.audit.case import Case
 from rnncheck.audit.causes import DECODING, Excess
 from rnncheck.audit.checks.context import RowContext
 from rnncheck.audit.checks.tolerance import Tolerance
-from rnncheck.audit.linear import hard_corners
+from rnncheck.audit.linear import decoded_state_format, hard_corners
 from rnncheck.audit.plain import Errors, errors_of, figures_along, largest, nudged, plain_boxes, plain_mode
 from rnncheck.audit.reference import FP32_UNIT, Reference
-from rnncheck.cells.custom.cell import CustomCell
 from rnncheck.cells.gated import plain_cell
-from rnncheck.cells.protocol import Recurrence
 from rnncheck.errors import summary
 from rnncheck.formats.modes import MODES, Mode
 from rnncheck.metrics import DEFAULT_MAX_EXCESS
@@ -112,6 +111,10 @@ class Expectations:
             expected={name: _or_null(expected[name]) for name in shown},
         )
         excess = Excess(context, tolerance, self.references, ratios)
+        decode_stands_out = ratios.get("decode_error", 0.0) > _ABOVE_BOTH_FORMS
+        if decode_stands_out and not context.case.network.recurrence.is_linear:
+            # The probe that `Excess` would use draws a linear cell's inputs.
+            excess.decode_state_format = decoded_state_format(context)
         if not row.wrong:
             figures.unexplained = excess.unexplained() | excess.wrong_corners(expected)
         if not ratios:
@@ -136,7 +139,8 @@ class Expectations:
         return self._plain[mode]
 
     def _run(self, box: BlackBox, context: RowContext) -> list[Section]:
-        corners = hard_corners(replace(context, box=box))
+        is_linear = context.case.network.recurrence.is_linear
+        corners = hard_corners(replace(context, box=box)) if is_linear else None
         sections = [section for along in self.references for section in figures_along(along, box)]
         return [*sections, corners or Section()]
 
@@ -170,7 +174,7 @@ class Expectations:
             high = [name for name, ratio in ratios.items() if ratio > DEFAULT_MAX_EXCESS / 2]
             if any(ratios[name] < _BEYOND_CHANCE for name in high) and _is_down_to_chance(along):
                 raise_to(plain.redrawn(along), high, _LUCKY)
-            if jumpy := [name for name in high if _may_jump(name, along.case.network.recurrence)]:
+            if jumpy := [name for name in high if _may_jump(name, along.case)]:
                 raise_to(plain.pushed(along), jumpy, _JUMP * _JUMP_UNITS)
         return expected
 
@@ -199,14 +203,15 @@ def _own_ratios(row: Row, excess: Excess, plain: _Plain) -> dict[str, float]:
     }
 
 
-def _may_jump(figure: str, recurrence: Recurrence) -> bool:
+def _may_jump(figure: str, case: Case) -> bool:
     """Whether one rounding can change this figure by a jump.
 
     A value that lands on the other side of a kink, as of a ReLU, does that to the gradient. In a user's cell,
     a discrete choice can do it to the outputs too.
     """
+    recurrence = case.network.recurrence
     is_smooth = plain_cell(recurrence) or recurrence.has_matrix_state
-    return isinstance(recurrence, CustomCell) or (figure == "grad_rel_error" and not is_smooth)
+    return case.record.cell not in catalog.CELLS or (figure == "grad_rel_error" and not is_smooth)
 
 
 def _is_down_to_chance(along: Reference) -> bool:
