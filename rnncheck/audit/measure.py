@@ -15,6 +15,7 @@ from rnncheck.audit.checks.context import INCONCLUSIVE, RowContext, Usage
 from rnncheck.audit.checks.suite import run_checks
 from rnncheck.audit.checks.tolerance import Tolerance
 from rnncheck.audit.expected import Expectations, StandIn
+from rnncheck.audit.failing_call import failing_call
 from rnncheck.audit.linear import stages_for
 from rnncheck.audit.plain import can_stand_in, is_like
 from rnncheck.audit.plan import Entry
@@ -201,7 +202,8 @@ def _with_expected(measured: _Measured, expectations: Expectations, stand_in: St
     if measured.context is None or measured.tolerance is None:
         return measured.row
     try:
-        return Row.of(measured.row, expectations.figures(measured.context, measured.tolerance, stand_in))
+        row = Row.of(measured.row, expectations.figures(measured.context, measured.tolerance, stand_in))
+        return Row.of(row, failing_call(replace(measured.context, row=row)))
     except (Exception, SystemExit) as error:
         return Row.of(measured.row, _failed_probe(error))
 

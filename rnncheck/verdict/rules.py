@@ -23,6 +23,7 @@ RULES: tuple[Rule, ...] = (
     soundness.did_not_run,
     soundness.not_finite,
     soundness.excess,
+    soundness.failing_calls,
     soundness.chaos,
     soundness.flips,
     soundness.mismatches,

@@ -81,6 +81,14 @@ def wrong(rows: Rows) -> Iterator[Claim]:
         yield Claim("wrong", group, text, fault=first.wrong, first=first, checks=checks)
 
 
+def failing_calls(rows: Rows) -> Iterator[Claim]:
+    """The file that repeats a failure, unless the words for a wrong computation name it."""
+    for row in rows.named:
+        if row.failing_call and row.failing_call not in (row.wrong or ""):
+            text = "--inputs {path} repeats the smallest call that was found to show this in {rows}."
+            yield Claim("excess", row, text, path=row.failing_call)
+
+
 def did_not_run(rows: Rows) -> Iterator[Claim]:
     for row in rows.report.rows:
         if row.status != "ok":

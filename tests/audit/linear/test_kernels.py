@@ -196,6 +196,36 @@ def test_a_failure_comes_with_the_smallest_call_which_inputs_repeats():
         again(backends=backend)
 
 
+def gates_in_bf16(given):
+    return {"g": given["g"].bfloat16().float()}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("prefill", "decode", "figure"),
+    [
+        (lambda given: {"beta": given["beta"].clamp(max=1)}, None, "rel_error"),
+        (dict, lambda given: {"beta": given["beta"].clamp(max=1)}, "decode_error"),
+        (gates_in_bf16, None, "rel_error"),
+        (dict, gates_in_bf16, "decode_error"),
+    ],
+    ids=["a corner", "a corner in decode", "excess", "excess in decode"],
+)
+def test_a_failure_that_no_check_shows_comes_with_a_call_that_fails_again(prefill, decode, figure):
+    backend = as_backend(altered(chunked, before=prefill), decode and altered(step, before=decode))
+    with pytest.raises(AssertionError) as failure:
+        assert_no_drift(cells="gated-delta", backends=backend, **SMALL)
+    assert "The smallest call that shows a fault" not in str(failure.value)
+    path = re.search(r"--inputs (\S+)", str(failure.value))[1]
+    assert np.load(path)["q"].shape[:2] == (1, 8)
+    again = partial(rnncheck.compare, inputs=path, modes="ieee", device="cpu", max_excess=5, timing=False)
+    right, report = again(backends=as_backend(chunked, step)), again(backends=backend)
+    assert (right.gate.status, right.rows[0].failing_call, report.gate.status) == ("pass", None, "fail")
+    # The file's own inputs show it, and not just the corners that every audit plants.
+    row = report.rows[0]
+    assert figure in row.not_finite or getattr(row, figure) > 5 * row.expected[figure]
+
+
 def gradient_at_64(given):
     g = given["g"]
     return {"g": g + 0.02 * (g - g.detach())} if given["k"].shape[-1] == 64 else {}
