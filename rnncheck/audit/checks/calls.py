@@ -16,6 +16,7 @@ from rnncheck.backends.reference import noisy_reference, perturbed_values, refer
 from rnncheck.backends.runner import Cotangent, Result
 from rnncheck.cells.inputs import LayerInputs, State, Tensors, along, as_real, cast, is_continuous
 from rnncheck.cells.network import Network, RandomInputs
+from rnncheck.cells.protocol import PLAIN
 from rnncheck.cells.stack import checkpointed_loop, run_stack
 
 GROSS = 0.05
@@ -85,6 +86,14 @@ class CheckCall(_Cache):
                 return None
 
         return self.keep(dtype, run)
+
+    @cached_property
+    def chunked(self) -> Result | None:
+        """The result of the cell's chunked form in fp32, if it has one."""
+        if (form := self.network.recurrence.forms().get("chunk")) is None:
+            return None
+        rollout = partial(run_stack, partial(form, products=PLAIN))
+        return run_plainly(rollout, self.network, self.feed, self.device, self.cotangent)
 
     def jittered(self, size: float) -> "CheckCall":
         """This call with its weights and inputs moved by up to `size`, so that they round afresh."""

@@ -383,6 +383,8 @@ class Tolerance:
         if first_deviation(errors, allowed, _GRADIENT_TOO_MUCH):
             own = gradient_noise(call, self.run, max(each.size for each in self.noises))
             allowed = allowed.maximum(self.floor + _GRADIENT_MARGIN * torch.tensor([own[n] for n in leaves]))
+            if call.chunked:  # In any chunked form, the gradient of a steep gate is lost in sums that cancel.
+                allowed = allowed.maximum(self.floor + _GRADIENT_MARGIN * measure(call.chunked))
         order = errors.argsort(descending=True)
         if deviation := first_deviation(errors[order], allowed[order], _GRADIENT_TOO_MUCH):
             return leaves[int(order[deviation.index])], deviation

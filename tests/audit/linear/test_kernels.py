@@ -226,6 +226,13 @@ def test_a_failure_that_no_check_shows_comes_with_a_call_that_fails_again(prefil
     assert figure in row.not_finite or getattr(row, figure) > 5 * row.expected[figure]
 
 
+def test_steep_decays_at_every_step_accuse_no_chunked_form():
+    inputs = dict(drawn("gated-delta", batch=1, steps=8, sizes=Sizes(1, 6, 1))[1].inputs)
+    inputs["g"] = inputs["g"] - 15
+    report = rnncheck.compare(inputs=inputs, backends="chunk", modes="ieee", device="cpu", timing=False)
+    assert report.rows[0].wrong is None
+
+
 def gradient_at_64(given):
     g = given["g"]
     return {"g": g + 0.02 * (g - g.detach())} if given["k"].shape[-1] == 64 else {}
