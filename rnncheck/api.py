@@ -26,10 +26,10 @@ def compare(**options: Any) -> Report:
     A failed gate raises nothing: see `report.gate`. Bad input raises `InputError`. After Ctrl-C, the
     `KeyboardInterrupt` has the finished rows as its `report`.
     """
-    targets = {name: path for name in formats.FORMATS if (path := options.pop(name, None)) is not None}
-    if formats.STDOUT in targets.values():
+    outputs = formats.OutputFiles.taken_from(options)
+    if formats.STDOUT in outputs.targets.values():
         raise InputError("compare() prints nothing, so an output cannot be '-'. Give a file name.")
-    with formats.OutputFiles(targets, options=options) as outputs:
+    with outputs:
         config, objects = _config_and_objects(options)
         outputs.check(*files_read(config))
         outputs.set_aside()

@@ -207,7 +207,7 @@ _ALL = (
     _served_error(
         "decode_error",
         "decode error",
-        "The relative error of a linear cell when it is called for one step at a time",
+        "The relative error in calls of one step, of a linear cell or of your backend",
     ),
     _served_error(
         "handover_error",

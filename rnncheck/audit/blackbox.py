@@ -1,6 +1,5 @@
 """A row's backend as something to experiment on, and the sizes of differences in its results."""
 
-import dis
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
@@ -14,7 +13,7 @@ from rnncheck.backends.runner import Cotangent, Result, Runner
 from rnncheck.cells.inputs import LayerInputs, State, Stored, Tensors, as_real
 from rnncheck.cells.network import Network
 from rnncheck.cells.stack import Rollout
-from rnncheck.errors import summary
+from rnncheck.errors import is_raised_on_purpose, summary
 from rnncheck.formats.modes import EAGER, IEEE
 
 _NO_GRADIENT = 1e-12
@@ -83,16 +82,6 @@ SHORT = 8
 """The number of steps in which rounding has no time to build up."""
 
 
-def _is_declared(error: BaseException) -> bool:
-    """Whether a `raise` statement outside torch made this error, and not a crash inside torch."""
-    last = error.__traceback__
-    while last and last.tb_next:
-        last = last.tb_next
-    assert last is not None
-    is_raise = dis.opname[last.tb_frame.f_code.co_code[last.tb_lasti]] == "RAISE_VARARGS"
-    return is_raise and last.tb_frame.f_globals.get("__name__", "").partition(".")[0] != "torch"
-
-
 @dataclass(frozen=True)
 class BlackBox:
     """A row's backend, to be called on any network and feed.
@@ -124,7 +113,7 @@ class BlackBox:
         except Exception as error:
             if self.implementation.third_party:  # A kernel's refusal of a shape often does not name it.
                 error.add_note(f"(in a call with B={feed.batch} and T={feed.steps})")
-            if self.is_users and isinstance(error, NotImplementedError) and not _is_declared(error):
+            if self.is_users and isinstance(error, NotImplementedError) and not is_raised_on_purpose(error):
                 raise RuntimeError(summary(error)) from error
             raise
 

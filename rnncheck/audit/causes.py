@@ -12,7 +12,7 @@ from rnncheck.audit.blackbox import BlackBox
 from rnncheck.audit.checks.calls import GROSS, CheckCall
 from rnncheck.audit.checks.context import RowContext
 from rnncheck.audit.checks.tolerance import MARGIN, TOO_MUCH, Tolerance, measure_noise
-from rnncheck.audit.linear import server_of
+from rnncheck.audit.linear import decoded_state_format, server_of
 from rnncheck.audit.plain import SERVING, Errors, errors_of, figures_along, nudged, plain_boxes, plain_mode
 from rnncheck.audit.probes.prerounding import input_probe, state_format
 from rnncheck.audit.reference import FP32_UNIT, PARTED, TF32_UNIT, Reference
@@ -227,6 +227,8 @@ class Excess:
         has_no_decode = isinstance(context.backend, KernelBackend) and context.backend.decode is None
         if has_no_decode or not _is_users(context):
             return None
+        if not context.case.network.recurrence.is_linear:
+            return decoded_state_format(context)
         return state_format(input_probe(self._decode.tolerance.box, context.case.network))
 
     def _measured_cause(self, figure: str, rounding: _Rounding) -> str | None:

@@ -11,7 +11,7 @@ from rnncheck.audit.case import Case
 from rnncheck.audit.causes import DECODING, Excess
 from rnncheck.audit.checks.context import RowContext
 from rnncheck.audit.checks.tolerance import Tolerance
-from rnncheck.audit.linear import decoded_state_format, hard_corners
+from rnncheck.audit.linear import hard_corners
 from rnncheck.audit.plain import Errors, errors_of, figures_along, largest, nudged, plain_boxes, plain_mode
 from rnncheck.audit.reference import FP32_UNIT, Reference
 from rnncheck.cells.gated import plain_cell
@@ -111,10 +111,6 @@ class Expectations:
             expected={name: _or_null(expected[name]) for name in shown},
         )
         excess = Excess(context, tolerance, self.references, ratios)
-        decode_stands_out = ratios.get("decode_error", 0.0) > _ABOVE_BOTH_FORMS
-        if decode_stands_out and not context.case.network.recurrence.is_linear:
-            # The probe that `Excess` would use draws a linear cell's inputs.
-            excess.decode_state_format = decoded_state_format(context)
         if not row.wrong:
             figures.unexplained = excess.unexplained() | excess.wrong_corners(expected)
         if not ratios:

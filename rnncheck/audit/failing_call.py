@@ -17,7 +17,7 @@ from rnncheck.audit.blackbox import SHORT, BlackBox
 from rnncheck.audit.case import Case, Draw
 from rnncheck.audit.checks.calls import GROSS
 from rnncheck.audit.checks.context import RowContext
-from rnncheck.audit.linear import plant_corners, server_of
+from rnncheck.audit.linear import corners_of, server_of
 from rnncheck.audit.plain import Errors, errors_of, figures_along, largest, plain_boxes, plain_mode
 from rnncheck.audit.reference import FP32_UNIT, Reference
 from rnncheck.backends.kernel import KernelBackend
@@ -90,7 +90,7 @@ def _failures(context: RowContext) -> Iterator[_Failure]:
     for name in row.corner_errors:
         overflows = (figure := f"corner_errors.{name}") in row.not_finite
         if overflows or figure in row.unexplained:
-            corner = plant_corners(case.network, case.record.batch, context.box.request.device)[name]
+            corner = corners_of(context)[name]
             yield _Failure(corner.network, corner.feed, math.inf if overflows else GROSS)
     if row.excess and row.excess > DEFAULT_MAX_EXCESS:
         long = case.long_episode if row.excess_figure == "long_rel_error" else None

@@ -67,7 +67,7 @@ class Corner:
         return not all(values.isfinite().all() for values in (found.y, *found.grads.values()))
 
 
-def _corners(context: RowContext) -> dict[str, Corner]:
+def corners_of(context: RowContext) -> dict[str, Corner]:
     """The cell's hard corners, which all the rows of a case share."""
     network, rows = context.case.network, min(context.case.record.batch, _CORNER_ROWS)
 
@@ -307,7 +307,7 @@ def _measures(field: str, purpose: str) -> Callable[[_Stage], _Stage]:
 @_measures("corner_errors", "in a hard corner (--min-log-decay bounds the gates)")
 def hard_corners(context: RowContext) -> Section:
     """The errors in the hard corners. Where there is a decode kernel, each is the worse of the two."""
-    corners, box = _corners(context), context.box
+    corners, box = corners_of(context), context.box
     figures = corner_figures(box, corners)
     if not (_has_decode_kernel(context.backend) and box.implementation.is_opaque):
         return figures
@@ -326,7 +326,7 @@ def hard_corners(context: RowContext) -> Section:
 def overflow(context: RowContext) -> Section:
     """The stage for a row whose rollout was not finite, which gets no other."""
     backward = "grad_rel_error" in context.row.not_finite
-    log_decay = overflow_log_decay(context.box, _corners(context), backward=backward)
+    log_decay = overflow_log_decay(context.box, corners_of(context), backward=backward)
     return LinearFigures(overflow_log_decay=log_decay)
 
 

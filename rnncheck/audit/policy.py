@@ -43,7 +43,7 @@ def _ratio_variance(old: Distribution, new: Distribution) -> Tensor:
         return _per_step(terms.sum(-1).log1p()).expm1()
     if isinstance(old, Normal) and isinstance(new, Normal) and torch.equal(old.scale, new.scale):
         return _per_step(((new.loc - old.loc) / old.scale).square()).expm1()
-    return _ratio_less_one(old, new, old.sample()).square()
+    return _ratio_less_one(old, new, repeatable_sample(old)).square()
 
 
 class _RelativeError:

@@ -105,7 +105,9 @@ def implement(request: Request) -> Implementation:
     )
     arithmetic, notes = request.arithmetic(mode.library, mode.library), substitution(mode)
     if not request.on_gpu:
-        notes += ("cuDNN picks its kernels by shape, so this is a weaker prediction",)
+        notes += (
+            "a weaker prediction: cuDNN picks its kernels by shape, and its sigmoid's bias is left out",
+        )
         return with_one_mode(predicted(request, _model(request), arithmetic, notes), request)
     request.need_hardware(mode.library)
     if reason := _why_not(cell, "projection" in recurrence.sizes, request.dtype, request.device):

@@ -1,6 +1,5 @@
 """Calling a function in flash-linear-attention's convention, with resets as packed or separate sequences."""
 
-import dis
 import inspect
 import math
 import re
@@ -19,7 +18,7 @@ from rnncheck.cells.episodes import Sequences, by_sequence
 from rnncheck.cells.inputs import LayerInputs, State, Tensors
 from rnncheck.cells.linear import CHUNK
 from rnncheck.cells.protocol import Recurrence
-from rnncheck.errors import InputError, summary
+from rnncheck.errors import InputError, is_raised_on_purpose, summary
 
 OPTIONS = ("scale", "initial_state", "output_final_state", "cu_seqlens")
 _ALIASES = {
@@ -36,17 +35,6 @@ _ALIASES = {
 _NAMES_A_DTYPE = re.compile(r"float(16|32)|fp(16|32)|bf16|\bhalf\b|16.bit", re.IGNORECASE)
 
 
-def _is_raised_on_purpose(error: BaseException) -> bool:
-    """Whether an `assert` or a `raise` statement outside torch and Triton made this error."""
-    last = error.__traceback__
-    while last and last.tb_next:
-        last = last.tb_next
-    assert last is not None
-    is_raise = dis.opname[last.tb_frame.f_code.co_code[last.tb_lasti]] == "RAISE_VARARGS"
-    package = last.tb_frame.f_globals.get("__name__", "").partition(".")[0]
-    return is_raise and package not in ("torch", "triton")
-
-
 class KernelError(RuntimeError):
     """A call to someone's kernel failed. What the kernel raised, if it did, is the cause."""
 
@@ -60,7 +48,7 @@ class KernelError(RuntimeError):
     def dtype_refusal(self) -> str | None:
         """What the kernel raised, if it said that it does not take a dtype. A crash never counts."""
         cause = self.__cause__
-        if cause is None or not _is_raised_on_purpose(cause):
+        if cause is None or not is_raised_on_purpose(cause):
             return None
         statement = traceback.extract_tb(cause.__traceback__)[-1].line  # A bare `assert` has no message.
         return summary(cause) if _NAMES_A_DTYPE.search(f"{statement} {cause}") else None

@@ -140,7 +140,8 @@ def _words(used: Setting) -> str:
     """`tf32 (cudnn)`, or `fp16 (cudnn, under bfloat16 autocast)`."""
     autocast = used.autocast and f"under {used.autocast} autocast"
     details = filter(None, [used.backend, autocast, "compiled" if used.compiled else None])
-    return f"{used.mode.replace('ieee', 'fp32')} ({', '.join(details)})"
+    mode = "float64" if used.dtype == "float64" else used.mode.replace("ieee", "fp32")
+    return f"{mode} ({', '.join(details)})"
 
 
 def _as_audited(rows: Rows, row: Row, program: Program) -> Program:
