@@ -201,7 +201,9 @@ class Excess:
         """A clause that says why this figure is above a plain implementation's, if that was seen."""
         context, request, ratio = self.context, self.context.box.request, self.ratios[figure]
         in_fp32 = request.mode.library == IEEE.library
-        if context.row.backend == "log-scan" and in_fp32:
+        if context.row.backend == "log-scan" and (
+            in_fp32 or figure == "grad_rel_error"
+        ):  # The worst, by far.
             return _LOGARITHMS
         forward = max((each for name, each in self.ratios.items() if name != "grad_rel_error"), default=0.0)
         if ratio > MARGIN * forward:  # All that is seen of a backend's arithmetic is its forward pass.

@@ -50,8 +50,14 @@ class Gradients(NamedTuple):
 
 
 class Folded(NamedTuple):
-    sums: Any  # d_gates with every FOLD rows added up
+    """The buffers of the `fold` kernel."""
+
+    d_gates: Any
     narrow: Any  # d_gates in 16 bits, or None
+    parts: Any  # d_gates with every FOLD rows added up
+    arrivals: Any  # a zero for each direction and FOLD columns
+    db_ih: Any
+    db_hh: Any
 
 
 @triton.jit
@@ -121,15 +127,15 @@ def products(
 
 
 @triton.jit
-def corner(number: tl.tensor, WIDTH: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr) -> tl.tuple:
+def corner(number: tl.tensor, width: tl.tensor, ROWS: tl.constexpr, COLUMNS: tl.constexpr) -> tl.tuple:
     """The first row and column of a tile of a matrix, where tiles are numbered row by row."""
-    across: tl.constexpr = (WIDTH + COLUMNS - 1) // COLUMNS
+    across = (width + COLUMNS - 1) // COLUMNS
     return (number // across).to(tl.int64) * ROWS, number % across * COLUMNS
 
 
 @triton.jit
-def _tile(number: tl.tensor, WIDTH: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr) -> tl.tuple:
-    top, left = corner(number, WIDTH, ROWS, COLUMNS)
+def _tile(number: tl.tensor, width: tl.tensor, ROWS: tl.constexpr, COLUMNS: tl.constexpr) -> tl.tuple:
+    top, left = corner(number, width, ROWS, COLUMNS)
     return top + tl.arange(0, ROWS)[:, None], left + tl.arange(0, COLUMNS)[None, :]
 
 
@@ -171,14 +177,20 @@ def project(
 
 
 @triton.jit
+def _plane_of(line: tl.tensor, period: tl.tensor, H: tl.constexpr, GATES: tl.constexpr) -> tl.tensor:
+    """The place of a weight row's gradient in d_gates. The period is GATES·H for W_ih, and 4·H for W_hh."""
+    return line if GATES == 4 else tl.where(line + H < period, line + H, line + H - period)
+
+
+@triton.jit
 def _weight_gradient(
-    results: tl.tuple,
+    result: tl.tensor,
     d_gates: tl.tensor,
     data: tl.tensor,
     number: tl.tensor,
     N: tl.tensor,
-    SIZE: tl.constexpr,
-    PERIOD: tl.constexpr,
+    size: tl.tensor,
+    period: tl.tensor,
     H: tl.constexpr,
     GATES: tl.constexpr,
     FORMAT: tl.constexpr,
@@ -187,32 +199,25 @@ def _weight_gradient(
     COLUMNS: tl.constexpr,
     CHUNK: tl.constexpr,
 ) -> None:
-    """A tile of d_gatesᵀ·data, for data [N, SIZE]."""
-    if results is not None:
-        line, column = _tile(number, SIZE, ROWS, COLUMNS)
-        live = line < GATES * H
-        planes = Vectors(_own_rows(d_gates, N, 4 * H) + _plane_of(line, PERIOD, H, GATES), live, 4 * H)
-        columns = Vectors(data + column, column < SIZE, SIZE)
-        total = products(planes, (columns,), N, FORMAT, ROUNDING, CHUNK)[0]
-        tl.store(_own(results) + line * SIZE + column, total, live & (column < SIZE))
-
-
-@triton.jit
-def _plane_of(line: tl.tensor, PERIOD: tl.constexpr, H: tl.constexpr, GATES: tl.constexpr) -> tl.tensor:
-    """The place of a weight row's gradient in d_gates. PERIOD is GATES·H for W_ih, and 4·H for W_hh."""
-    return line if GATES == 4 else (line + H) % PERIOD
+    """A tile of d_gatesᵀ·data, for data [N, size]."""
+    line, column = _tile(number, size, ROWS, COLUMNS)
+    live = line < GATES * H
+    planes = Vectors(_own_rows(d_gates, N, 4 * H) + _plane_of(line, period, H, GATES), live, 4 * H)
+    total = products(planes, (Vectors(data + column, column < size, size),), N, FORMAT, ROUNDING, CHUNK)[0]
+    tl.store(result + line * size + column, total, live & (column < size))
 
 
 @triton.jit
 def _bias_gradients(
-    io: Gradients, line: tl.tensor, N: tl.tensor, H: tl.constexpr, GATES: tl.constexpr
+    io: tl.tuple, summands: tl.tensor, line: tl.tensor, N: tl.tensor, H: tl.constexpr, GATES: tl.constexpr
 ) -> None:
-    """Store the biases' gradients at `line`, which counts through all four planes."""
-    d_gates = _own_rows(io.d_gates, N, 4 * H)
-    sums = tl.zeros([128, line.shape[0]], tl.float32)
-    for first in range(0, N, 128):
-        row = first + tl.arange(0, 128)[:, None]
-        sums += tl.load(d_gates + row * (4 * H) + line[None, :], (row < N) & (line[None, :] < 4 * H), 0.0)
+    """Store the sums of `summands` [D, N, 4·H] as the biases' gradients, at `line` of the four planes."""
+    height: tl.constexpr = 4096 // line.shape[0]
+    start = _own_rows(summands, N, 4 * H) + line[None, :]
+    sums = tl.zeros([height, line.shape[0]], tl.float32)
+    for first in range(0, N, height):
+        row = first + tl.arange(0, height)[:, None]
+        sums += tl.load(start + row * (4 * H), (row < N) & (line[None, :] < 4 * H), 0.0, cache_modifier=".cg")
     total = tl.sum(sums, 0)
     turn: tl.constexpr = (4 - GATES) * H
     if io.db_ih is not None:
@@ -226,36 +231,39 @@ def _input_gradient(
     io: Gradients,
     number: tl.tensor,
     N: tl.tensor,
-    INPUTS: tl.constexpr,
+    inputs: tl.tensor,
     H: tl.constexpr,
     GATES: tl.constexpr,
     FORMAT: tl.constexpr,
     ROUNDING: tl.constexpr,
     CHUNK: tl.constexpr,
 ) -> None:
-    if io.dx is not None:
-        row, column = _tile(number, INPUTS, INPUT_ROWS, INPUT_COLUMNS)
-        total = tl.zeros([INPUT_ROWS, INPUT_COLUMNS], tl.float32)
-        for direction in tl.static_range(len(io.w_ih)):
-            d_gates, w_ih = io.d_gates + (row + direction * N) * (4 * H), io.w_ih[direction]
-            for first in range(0, GATES * H, CHUNK):
-                across = first + tl.arange(0, CHUNK)[None, :]
-                down = first + tl.arange(0, CHUNK)[:, None]
-                plane = _plane_of(across, GATES * H, H, GATES)
-                left = tl.load(d_gates + plane, (row < N) & (across < GATES * H), 0.0)
-                right = tl.load(w_ih + down * INPUTS + column, (column < INPUTS) & (down < GATES * H), 0.0)
-                total = add_product(left, right, total, FORMAT, ROUNDING)
-        tl.store(io.dx + row * INPUTS + column, total, (row < N) & (column < INPUTS))
+    row, column = _tile(number, inputs, INPUT_ROWS, INPUT_COLUMNS)
+    both = tl.zeros([INPUT_ROWS, INPUT_COLUMNS], tl.float32)
+    for direction in range(len(io.w_ih)):
+        d_gates = io.d_gates + (row + direction * N) * (4 * H)
+        w_ih = tl.where(direction == 0, io.w_ih[0], io.w_ih[len(io.w_ih) - 1])
+        total = tl.zeros_like(both)  # Apart, the directions have the bits that they have when traced.
+        for first in range(0, GATES * H, CHUNK):
+            across = first + tl.arange(0, CHUNK)[None, :]
+            down = first + tl.arange(0, CHUNK)[:, None]
+            plane = _plane_of(across, GATES * H, H, GATES)
+            left = tl.load(d_gates + plane, (row < N) & (across < GATES * H), 0.0)
+            right = tl.load(w_ih + down * inputs + column, (column < inputs) & (down < GATES * H), 0.0)
+            total = add_product(left, right, total, FORMAT, ROUNDING)
+        both += total
+    tl.store(io.dx + row * inputs + column, both, (row < N) & (column < inputs))
 
 
-@triton.jit(do_not_specialize=["N", "dx_end", "ih_end", "hh_end"])
+@triton.jit(do_not_specialize=["N", "inputs", "dx_end", "ih_end", "hh_end"])
 def gradients(
     io: Gradients,
     N: tl.tensor,
+    inputs: tl.tensor,
     dx_end: tl.tensor,
     ih_end: tl.tensor,
     hh_end: tl.tensor,
-    INPUTS: tl.constexpr,
+    ALIGNED: tl.constexpr,
     H: tl.constexpr,
     GATES: tl.constexpr,
     FORMAT: tl.constexpr,
@@ -264,41 +272,42 @@ def gradients(
     COLUMNS: tl.constexpr,
     CHUNK: tl.constexpr,
 ) -> None:
-    """The gradients of x, W_ih, W_hh and the biases in one launch. Programs take tiles in that order."""
-    number = tl.program_id(0)
+    """The gradients of x, W_ih, W_hh and the biases in one launch. Programs take tiles in that order.
+
+    One compiled kernel serves all the layers of a stack, since it knows only that ALIGNED divides `inputs`.
+    """
+    number, inputs = tl.program_id(0), inputs // ALIGNED * ALIGNED
     if number < dx_end:
         if tl.program_id(2) == 0:
-            _input_gradient(io, number, N, INPUTS, H, GATES, FORMAT, ROUNDING, CHUNK)
-    elif number < ih_end:
-        _weight_gradient(
-            io.dw_ih, io.d_gates, io.x, number - dx_end, N,
-            INPUTS, GATES * H, H, GATES, FORMAT, ROUNDING, ROWS, COLUMNS, CHUNK,
-        )  # fmt: skip
+            _input_gradient(io, number, N, inputs, H, GATES, FORMAT, ROUNDING, CHUNK)
     elif number < hh_end:
-        entered = None if io.entered is None else _own_rows(io.entered, N, H)
+        is_input = number < ih_end
+        result = tl.where(is_input, _own(io.dw_ih), _own(io.dw_hh))
+        data = tl.where(is_input, io.x, _own_rows(io.entered, N, H))
         _weight_gradient(
-            io.dw_hh, io.d_gates, entered, number - ih_end, N,
-            H, 4 * H, H, GATES, FORMAT, ROUNDING, ROWS, COLUMNS, CHUNK,
+            result, io.d_gates, data, number - tl.where(is_input, dx_end, ih_end), N,
+            tl.where(is_input, inputs, H), tl.where(is_input, GATES * H, 4 * H),
+            H, GATES, FORMAT, ROUNDING, ROWS, COLUMNS, CHUNK,
         )  # fmt: skip
     else:
-        _bias_gradients(io, (number - hh_end) * BIAS_TILE + tl.arange(0, BIAS_TILE), N, H, GATES)
+        _bias_gradients(io, io.d_gates, (number - hh_end) * BIAS_TILE + tl.arange(0, BIAS_TILE), N, H, GATES)
 
 
 @triton.jit(do_not_specialize=["N"])
-def fold(io: Folded, d_gates: tl.tensor, N: tl.tensor, WIDTH: tl.constexpr, FORMAT: tl.constexpr) -> None:
-    """The first round of a tall column sum, which `gradients` then finishes."""
-    block = tl.program_id(0).to(tl.int64)
+def fold(io: Folded, N: tl.tensor, H: tl.constexpr, GATES: tl.constexpr, FORMAT: tl.constexpr) -> None:
+    """The biases' gradients as a tall column sum. The last program of a column adds up all its parts."""
+    block, width = tl.program_id(0).to(tl.int64), 4 * H
     column = tl.program_id(1) * FOLD + tl.arange(0, FOLD)
     sums = tl.zeros([32, FOLD], tl.float32)
     for first in tl.static_range(0, FOLD, 32):
         row = block * FOLD + first + tl.arange(0, 32)[:, None]
-        here, live = row * WIDTH + column[None, :], (row < N) & (column[None, :] < WIDTH)
-        values = tl.load(_own_rows(d_gates, N, WIDTH) + here, live, 0.0)
+        here, live = row * width + column[None, :], (row < N) & (column[None, :] < width)
+        values = tl.load(_own_rows(io.d_gates, N, 4 * H) + here, live, 0.0)
         sums += values
         if io.narrow is not None:
-            tl.store(_own_rows(io.narrow, N, WIDTH) + here, operand(values, 0, FORMAT, "nearest")[0], live)
-    tl.store(
-        _own_rows(io.sums, tl.num_programs(0), WIDTH) + block * WIDTH + column,
-        tl.sum(sums, 0),
-        column < WIDTH,
-    )
+            tl.store(_own_rows(io.narrow, N, 4 * H) + here, operand(values, 0, FORMAT, "nearest")[0], live)
+    blocks = tl.num_programs(0)
+    tl.store(_own_rows(io.parts, blocks, 4 * H) + block * width + column, tl.sum(sums, 0), column < width)
+    tl.debug_barrier()
+    if tl.atomic_add(io.arrivals + tl.program_id(2) * tl.num_programs(1) + tl.program_id(1), 1) == blocks - 1:
+        _bias_gradients(io, io.parts, column, blocks, H, GATES)

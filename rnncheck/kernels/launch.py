@@ -1,5 +1,6 @@
 """From a plan to kernel launches: grids, scratch memory, and what runs when a launch is refused."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -121,19 +122,35 @@ def gradients(io: direct.Gradients, arithmetic: Arithmetic, plan: Plan) -> None:
     dx_end = 0 if io.dx is None else _tiles(rows, inputs, direct.INPUT_ROWS.value, direct.INPUT_COLUMNS.value)
     ih_end = dx_end + (0 if io.dw_ih is None else _tiles(width, inputs, plan.rows, plan.units))
     hh_end = ih_end + (0 if io.dw_hh is None else _tiles(width, hidden, plan.rows, plan.units))
-    end = hh_end + ceil_div(planes, direct.BIAS_TILE.value)
-    constants = (inputs, hidden, width // hidden, *_named(arithmetic), plan.rows, plan.units, plan.chunk)
-    _start(direct.gradients, (end, 1, directions), plan, io, (), (rows, dx_end, ih_end, hh_end), constants)
+    grid = (hh_end + ceil_div(planes, direct.BIAS_TILE.value), 1, directions)
+    if not 0 < dx_end < ih_end < hh_end:  # An unwanted result has no tiles, so an input can stand in for it.
+        io = io._replace(
+            dx=io.x if io.dx is None else io.dx, dw_ih=io.dw_ih or io.w_ih, dw_hh=io.dw_hh or io.w_ih
+        )
+    constants = (
+        math.gcd(inputs, 4),
+        hidden,
+        width // hidden,
+        *_named(arithmetic),
+        plan.rows,
+        plan.units,
+        plan.chunk,
+    )
+    _start(direct.gradients, grid, plan, io, (), (rows, inputs, dx_end, ih_end, hh_end), constants)
 
 
-def fold(d_gates: Tensor, arithmetic: Arithmetic) -> direct.Folded:
-    """One pass over the gates' gradients, for both the biases and cuBLAS."""
-    (directions, rows, planes), dtype = d_gates.shape, _operand_dtype(arithmetic)
+def fold(io: direct.Gradients, arithmetic: Arithmetic) -> Tensor:
+    """Fill the biases' gradients. The same pass gives those of the gates in the dtype that cuBLAS takes."""
+    d_gates, dtype = io.d_gates, _operand_dtype(arithmetic)
+    directions, rows, planes = d_gates.shape
     grid = (ceil_div(rows, direct.FOLD.value), ceil_div(planes, direct.FOLD.value), directions)
     narrow = d_gates.new_empty(d_gates.shape, dtype=dtype) if arithmetic.format in (FP16, BF16) else None
-    folded = direct.Folded(d_gates.new_empty((directions, grid[0], planes)), narrow)
-    _start(direct.fold, grid, _LAST_RESORT, folded, (d_gates,), (rows,), (planes, arithmetic.format.name))
-    return folded
+    parts = d_gates.new_empty((directions, grid[0], planes))
+    arrivals = d_gates.new_zeros(grid[1] * directions, dtype=torch.int32)
+    buffers = direct.Folded(d_gates, narrow, parts, arrivals, io.db_ih, io.db_hh)
+    constants = (planes // 4, 4 * len(io.w_ih[0]) // planes, arithmetic.format.name)
+    _start(direct.fold, grid, _LAST_RESORT, buffers, (), (rows,), constants)
+    return d_gates if narrow is None else narrow
 
 
 def resize(copies: Sequence[padding.Copy | None]) -> list[Any]:
@@ -174,7 +191,7 @@ def _step(work: Pass, plan: Plan, source: Source) -> None:
             scalars,
             constants,
             maxnreg=plan.registers,
-            launch_pdl=plan.rounds_ahead,
+            launch_pdl=plan.starts_early,
         )
 
 

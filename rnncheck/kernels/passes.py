@@ -106,7 +106,7 @@ def _input_product(x: Tensor, w_ih: tuple[Tensor, ...], problem: Problem, projec
     flat = _cast(x.view(rows, inputs), projection)
     with flags.pinned_cublas(tf32=projection.allows_tf32):
         for weight, result in zip(w_ih, (gates,) if len(w_ih) == 1 else gates.tensor_split(2), strict=True):
-            _product(flat, _cast(weight, projection).T, result)
+            _product(flat, _cast(weight, projection).t(), result)
     return gates
 
 
@@ -266,10 +266,7 @@ def _gradients_by_cublas(io: Gradients, projection: Mode) -> Gradients:
         for bias in (*(io.db_ih or ()), *(io.db_hh or ())):
             bias.zero_()
     elif io.db_ih or io.db_hh:
-        sums, narrow = launch.fold(d_gates, projection.library)
-        of_biases = Gradients(sums, None, None, io.w_ih, db_ih=io.db_ih, db_hh=io.db_hh)
-        launch.gradients(of_biases, projection.library, plans.GRADIENTS)
-        d_gates = d_gates if narrow is None else narrow
+        d_gates = launch.fold(io, projection.library)
     # A GRU's planes for the input product are torch's gates turned by one: see `cells.cell_backward`.
     turn = planes - width
     x = _cast(io.x.view(rows, inputs), projection) if io.dw_ih else None
@@ -280,9 +277,9 @@ def _gradients_by_cublas(io: Gradients, projection: Mode) -> Gradients:
             d_input, d_recurrent = (own[:, :width], own[:, turn:]) if turn else (own, own)
             if entered is not None:
                 own_rows = entered if directions == 1 else entered[direction * rows : (direction + 1) * rows]
-                _product(d_recurrent.T, own_rows, io.dw_hh[direction])
+                _product(d_recurrent.t(), own_rows, io.dw_hh[direction])
             if x is not None:
-                _product(d_input.T, x, io.dw_ih[direction])
+                _product(d_input.t(), x, io.dw_ih[direction])
             if dx is not None:
                 w_ih = io.w_ih[direction].roll(turn, 0) if turn else io.w_ih[direction]
                 if inputs <= 32 and width >= 1024 and projection.library == EXACT:

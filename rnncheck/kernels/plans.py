@@ -54,6 +54,8 @@ class Plan:
     """Whether the input product goes on in the recurrent product's sums, which changes their bits."""
     pieces: int = 1
     """In the single plan, the parts in which a tile is finished, to keep within the registers."""
+    starts_early: bool = False
+    """Whether programs take their places while the operands are rounded. Too few would crowd on some SMs."""
     transposes: bool = False
     """Whether the input product copies its weight into the other order first."""
 
@@ -219,37 +221,36 @@ def _single(problem: Problem, limits: Limits) -> Plan | None:
     # Rounding many weights ahead for few rows pays only in 16 bits, where it also halves what is read.
     if is_tf32 and problem.hidden >= 2 * problem.batch and _programs(plan, problem) <= 2 * limits.processors:
         return plan
-    middle = Plan("single", 64, 32, 32, 4, 4, pieces=2) if is_gru else Plan("single", 128, 16, 32, 8, 4)
-    large = Plan("single", 128, 32, 32, 4 if is_gru and is_tf32 else 8, 3, pieces=2 if is_gru else 4)
-    tiles = (Plan("single", 64, 16, 32, 4, 4), middle)
-    plan = next(
-        (
-            plan
-            for plan in tiles
-            if problem.batch <= plan.rows or _programs(plan, problem) <= limits.processors
-        ),
-        large,
-    )
-    # Joined sums take half the registers, so that one program can multiply while another finishes.
-    joins = _may_join_input(problem, limits)
-    return replace(_by_bytes(plan, problem), joins_input=joins, per_sm=2 if joins else 1)
+    plan = Plan("single", 64, 16, 32, 4, 4)
+    if problem.batch > plan.rows and _programs(plan, problem) > 1.5 * limits.processors:
+        plan = Plan("single", 64, 32, 32, 4, 4, pieces=2) if is_gru else Plan("single", 128, 16, 32, 8, 4)
+        if problem.batch > plan.rows and _programs(plan, problem) > limits.processors:
+            plan = Plan("single", 128, 32, 32, 4 if is_gru and is_tf32 else 8, 3, pieces=2 if is_gru else 4)
+    if _may_join_input(problem, limits):
+        # Joined sums take half the registers, so that one program can multiply while another finishes.
+        fills_the_gpu = _programs(plan, problem) > 2 * limits.processors
+        plan = replace(plan, joins_input=True, per_sm=2, starts_early=fills_the_gpu)
+    return _by_bytes(plan, problem)
 
 
 def _resident(problem: Problem, limits: Limits) -> Plan | None:
     width, arithmetic = tile_width(problem.hidden), problem.arithmetic
     if width > _WIDEST_ROW or not _has_one_sum(problem):
         return None
-    features = tile_width(problem.inputs)
-    joins = _may_join_input(problem, limits) and max(width, features) * _operand_bytes(arithmetic) <= 256
+    # With W_ih on chip too, a step takes longer. The input product that this saves grows with the batch.
+    features, batch = tile_width(problem.inputs), problem.batch * problem.directions
+    both_are_wide = min(width, features) == _WIDEST_ROW
+    has_room = max(width, features) * _operand_bytes(arithmetic) <= 256
+    pays = batch > (4 if both_are_wide else 2) * limits.processors
+    joins = _may_join_input(problem, limits) and has_room and pays
     heights: tuple[int, ...]
     if arithmetic.format == TF32:
         # An LSTM's widest weights fit only with half of them in registers, which leaves room for 8 rows.
         heights, pinned = ((4, 8), 2) if _overflows_a_row(problem) else ((4, 8, 16), 0)
     else:
         heights, pinned = (2, 4, 8, 16), problem.gates
-    if joins and min(width, features) < _WIDEST_ROW:
+    if joins and not both_are_wide:
         heights = heights[:-1]
-    batch = problem.batch * problem.directions
     rows = next((rows for rows in heights if batch <= rows * limits.processors), heights[-1])
     if limits.tensor_memory or (rows == 16 and _overflows_a_row(problem)):
         pinned = 2 if joins else 0
@@ -329,7 +330,11 @@ _WIDE_BACKWARD = (
     Plan("streamed", 16, 16, 64, 4, 6, splits=4),
     _LEFT(32, 16, 64, 4, 5, splits=4),
     Plan("streamed", 64, 16, 32, 4, 6, splits=4),
-    _LEFT(32, 32, 64, 4, 5, splits=2),
+)
+_TF32_BACKWARD = (*_WIDE_BACKWARD, Plan("streamed", 128, 16, 32, 8, 6, splits=8))
+_16_BIT_BACKWARD = (
+    *_WIDE_BACKWARD,
+    _LEFT(32, 32, 32, 8, 3, splits=4, held=10),
     Plan("streamed", 64, 32, 32, 8, 6, splits=2),
 )
 _LARGE_FORWARD, _LARGE_BACKWARD = Plan("streamed", 128, 32, 32, 8, 4), Plan("streamed", 64, 64, 32, 8, 5)
@@ -357,9 +362,10 @@ def _wide(problem: Problem, limits: Limits, share: float) -> Plan | None:
     """A plan that rounds ahead and streams its weights, for wide layers, and in 16 bits for large batches."""
     is_tf32 = problem.arithmetic.format == TF32
     tiles: tuple[Plan, ...] = ()
-    if problem.hidden > 512:
-        forward = (_FEW_ROWS_FORWARD if share < 200 else ()) + (_TF32_FORWARD if is_tf32 else _16_BIT_FORWARD)
-        tiles = _WIDE_BACKWARD if problem.backward else forward
+    if problem.hidden > 512 and problem.backward:
+        tiles = _TF32_BACKWARD if is_tf32 else _16_BIT_BACKWARD
+    elif problem.hidden > 512:
+        tiles = (_FEW_ROWS_FORWARD if share < 200 else ()) + (_TF32_FORWARD if is_tf32 else _16_BIT_FORWARD)
     is_large = not is_tf32 and (problem.hidden > 512 or share >= 3000)
     if is_large:
         tiles += (_LARGE_BACKWARD if problem.backward else _LARGE_FORWARD,)
@@ -522,10 +528,10 @@ def for_input_product(
 def for_gradients(problem: Problem, steps: int, inputs: int) -> Plan | None:
     """The tile of our own kernel, or None for cuBLAS."""
     most_rows = 2048 if _has_one_sum(problem) else 1024
-    return GRADIENTS if not _forced and _is_small(problem, steps, inputs, most_rows) else None
+    return _GRADIENTS if not _forced and _is_small(problem, steps, inputs, most_rows) else None
 
 
 _SMALL_PRODUCT = Plan("direct", 32, 64, FP32_CHUNK, 4, 4)
 _LARGE_FP32_PRODUCT = Plan("direct", 64, 64, FP32_CHUNK, 4, 3, transposes=True)
 _LARGE_PRODUCT = Plan("direct", 128, 128, 32, 8, 3)
-GRADIENTS = Plan("direct", 32, 64, 64, 4, 3)
+_GRADIENTS = Plan("direct", 32, 64, 64, 4, 3)

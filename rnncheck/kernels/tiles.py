@@ -137,9 +137,13 @@ def _load_chunk(
     """All blocks of a tile as [units, CHUNK]. A block of zeros pads three, and a chunk past the end."""
     chunks: tl.constexpr = (K + CHUNK - 1) // CHUNK
     unit = tl.arange(0, UNITS * (4 if BLOCKS == 3 else BLOCKS))[:, None]
-    live = unit < BLOCKS * UNITS if chunks % SPLITS == 0 else (unit < BLOCKS * UNITS) & (chunk < chunks)
     start = packed.high + (tl.cast(tile // SPLITS, tl.int64) * chunks + chunk) * (BLOCKS * UNITS * CHUNK)
-    return tl.load(start + unit * CHUNK + tl.arange(0, CHUNK)[None, :], live, 0.0)
+    pointer = start + unit * CHUNK + tl.arange(0, CHUNK)[None, :]
+    if BLOCKS == 3:
+        weights = tl.load(pointer, unit < BLOCKS * UNITS, 0.0)
+    else:
+        weights = tl.load(pointer) if chunks % SPLITS == 0 else tl.load(pointer, chunk < chunks, 0.0)
+    return weights
 
 
 @triton.jit
