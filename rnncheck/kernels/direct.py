@@ -14,7 +14,7 @@ from rnncheck.kernels.products import multiply, operand, peak_of, scale_of
 
 # The sums of x's gradient are the longest, so its tiles are the smallest.
 INPUT_ROWS, INPUT_COLUMNS = tl.constexpr(16), tl.constexpr(32)
-BIAS_TILE = tl.constexpr(32)
+BIAS_TILE, _BIAS_ROWS = tl.constexpr(8), tl.constexpr(512)
 FOLD = tl.constexpr(128)
 
 
@@ -55,7 +55,6 @@ class Folded(NamedTuple):
     d_gates: Any
     narrow: Any  # d_gates in 16 bits, or None
     parts: Any  # d_gates with every FOLD rows added up
-    arrivals: Any  # a zero for each direction and FOLD columns
     db_ih: Any
     db_hh: Any
 
@@ -209,15 +208,15 @@ def _weight_gradient(
 
 @triton.jit
 def _bias_gradients(
-    io: tl.tuple, summands: tl.tensor, line: tl.tensor, N: tl.tensor, H: tl.constexpr, GATES: tl.constexpr
+    io: tl.tuple, summands: tl.tensor, number: tl.tensor, N: tl.tensor, H: tl.constexpr, GATES: tl.constexpr
 ) -> None:
-    """Store the sums of `summands` [D, N, 4·H] as the biases' gradients, at `line` of the four planes."""
-    height: tl.constexpr = 4096 // line.shape[0]
+    """A tile of the biases' gradients, which are the column sums of `summands` [D, N, 4·H]."""
+    line = number * BIAS_TILE + tl.arange(0, BIAS_TILE)
     start = _own_rows(summands, N, 4 * H) + line[None, :]
-    sums = tl.zeros([height, line.shape[0]], tl.float32)
-    for first in range(0, N, height):
-        row = first + tl.arange(0, height)[:, None]
-        sums += tl.load(start + row * (4 * H), (row < N) & (line[None, :] < 4 * H), 0.0, cache_modifier=".cg")
+    sums = tl.zeros([_BIAS_ROWS, BIAS_TILE], tl.float32)
+    for first in range(0, N, _BIAS_ROWS):
+        row = first + tl.arange(0, _BIAS_ROWS)[:, None]
+        sums += tl.load(start + row * (4 * H), (row < N) & (line[None, :] < 4 * H), 0.0)
     total = tl.sum(sums, 0)
     turn: tl.constexpr = (4 - GATES) * H
     if io.db_ih is not None:
@@ -290,24 +289,29 @@ def gradients(
             H, GATES, FORMAT, ROUNDING, ROWS, COLUMNS, CHUNK,
         )  # fmt: skip
     else:
-        _bias_gradients(io, io.d_gates, (number - hh_end) * BIAS_TILE + tl.arange(0, BIAS_TILE), N, H, GATES)
+        _bias_gradients(io, io.d_gates, number - hh_end, N, H, GATES)
 
 
-@triton.jit(do_not_specialize=["N"])
-def fold(io: Folded, N: tl.tensor, H: tl.constexpr, GATES: tl.constexpr, FORMAT: tl.constexpr) -> None:
-    """The biases' gradients as a tall column sum. The last program of a column adds up all its parts."""
-    block, width = tl.program_id(0).to(tl.int64), 4 * H
-    column = tl.program_id(1) * FOLD + tl.arange(0, FOLD)
-    sums = tl.zeros([32, FOLD], tl.float32)
-    for first in tl.static_range(0, FOLD, 32):
-        row = block * FOLD + first + tl.arange(0, 32)[:, None]
-        here, live = row * width + column[None, :], (row < N) & (column[None, :] < width)
-        values = tl.load(_own_rows(io.d_gates, N, 4 * H) + here, live, 0.0)
-        sums += values
-        if io.narrow is not None:
-            tl.store(_own_rows(io.narrow, N, 4 * H) + here, operand(values, 0, FORMAT, "nearest")[0], live)
-    blocks = tl.num_programs(0)
-    tl.store(_own_rows(io.parts, blocks, 4 * H) + block * width + column, tl.sum(sums, 0), column < width)
-    tl.debug_barrier()
-    if tl.atomic_add(io.arrivals + tl.program_id(2) * tl.num_programs(1) + tl.program_id(1), 1) == blocks - 1:
-        _bias_gradients(io, io.parts, column, blocks, H, GATES)
+@triton.jit(do_not_specialize=["N", "finishes"])
+def fold(
+    io: Folded, N: tl.tensor, finishes: tl.tensor, H: tl.constexpr, GATES: tl.constexpr, FORMAT: tl.constexpr
+) -> None:
+    """The biases' gradients as a tall column sum, in two launches of one kernel, which compiles sooner."""
+    blocks = tl.cdiv(N, FOLD)
+    if finishes != 0:
+        _bias_gradients(io, io.parts, tl.program_id(0), blocks, H, GATES)
+    else:
+        block, column = tl.program_id(0).to(tl.int64), tl.program_id(1) * FOLD + tl.arange(0, FOLD)
+        sums = tl.zeros([32, FOLD], tl.float32)
+        for first in tl.static_range(0, FOLD, 32):
+            row = block * FOLD + first + tl.arange(0, 32)[:, None]
+            here, live = row * (4 * H) + column[None, :], (row < N) & (column[None, :] < 4 * H)
+            values = tl.load(_own_rows(io.d_gates, N, 4 * H) + here, live, 0.0)
+            sums += values
+            if io.narrow is not None:
+                tl.store(
+                    _own_rows(io.narrow, N, 4 * H) + here, operand(values, 0, FORMAT, "nearest")[0], live
+                )
+        tl.store(
+            _own_rows(io.parts, blocks, 4 * H) + block * (4 * H) + column, tl.sum(sums, 0), column < 4 * H
+        )

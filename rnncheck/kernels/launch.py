@@ -146,10 +146,11 @@ def fold(io: direct.Gradients, arithmetic: Arithmetic) -> Tensor:
     grid = (ceil_div(rows, direct.FOLD.value), ceil_div(planes, direct.FOLD.value), directions)
     narrow = d_gates.new_empty(d_gates.shape, dtype=dtype) if arithmetic.format in (FP16, BF16) else None
     parts = d_gates.new_empty((directions, grid[0], planes))
-    arrivals = d_gates.new_zeros(grid[1] * directions, dtype=torch.int32)
-    buffers = direct.Folded(d_gates, narrow, parts, arrivals, io.db_ih, io.db_hh)
+    buffers = direct.Folded(d_gates, narrow, parts, io.db_ih, io.db_hh)
     constants = (planes // 4, 4 * len(io.w_ih[0]) // planes, arithmetic.format.name)
-    _start(direct.fold, grid, _LAST_RESORT, buffers, (), (rows,), constants)
+    _start(direct.fold, grid, _LAST_RESORT, buffers, (), (rows, 0), constants)
+    grid = (ceil_div(planes, direct.BIAS_TILE.value), 1, directions)
+    _start(direct.fold, grid, _LAST_RESORT, buffers, (), (rows, 1), constants)
     return d_gates if narrow is None else narrow
 
 

@@ -217,7 +217,8 @@ def _backward(
         width // hidden, batch, hidden, mode.kernel, True, one_step, False, needs_product, False, directions
     )
     plan = plans.choose(problem, plans.limits_of(dy.device))
-    saved, size = [given.x, None, *map(dense, buffers)], len(given.weights) // layers
+    saved = [given.x, None, *map(dense, buffers)]  # Five for each layer.
+    size = len(given.weights) // layers
     d_weights: list[Any] = [None] * len(given.weights)
     for layer in reversed(range(layers)):
         x, mask, gates, extra, entered = saved[5 * layer : 5 * layer + 5]
@@ -225,6 +226,7 @@ def _backward(
         io = Backward(gates, extra, entered, dy, d_gates, w_hh, resets, d_final, d_stored, d_initial)
         launch.run(Pass(io, problem, layer * directions, (batch, steps)), plan)
         start = layer * size
+        # Nothing below needs a gradient if those layers are frozen.
         goes_on = wanted.x or (layer > 0 and (wanted.h or wanted.c or any(wanted.weights[:start])))
         wants = [any(kind or ()) for kind in _of_layer(wanted.weights, layer, settings)]
         dy, *found = _gradients(Gradients(d_gates, x, entered, w_ih), problem, projection, goes_on, wants)
@@ -235,9 +237,8 @@ def _backward(
             break
         if mask is not None:
             dy = torch.ops.aten.native_dropout_backward(dy, mask, 1 / (1 - dropout) if dropout < 1 else 0.0)
-    return Inputs(
-        dy, d_initial[0] if wanted.h else None, d_initial[-1] if wanted.c else None, d_stored, d_weights
-    )
+    dh, dc = d_initial[0] if wanted.h else None, d_initial[-1] if wanted.c else None
+    return Inputs(dy, dh, dc, d_stored, d_weights)
 
 
 def _gradients(
@@ -252,7 +253,7 @@ def _gradients(
         tuple([x.new_empty(shape) for _ in w_ih]) if want else None
         for shape, want in zip(shapes, wants, strict=True)
     ]
-    io = Gradients(*given[:4], x.new_empty(x.shape) if wants_x else None, *results)  # type: ignore[call-arg]
+    io = Gradients._make((*given[:4], x.new_empty(x.shape) if wants_x else None, *results))
     if plan := plans.for_gradients(problem, steps, inputs):
         launch.gradients(io, projection.library, plan)
         return io[4:]

@@ -323,7 +323,7 @@ _TF32_FORWARD = (
 _16_BIT_FORWARD = (
     _LEFT(32, 16, 64, 4, 5),
     Plan("streamed", 64, 16, 32, 4, 6),
-    _LEFT(32, 32, 32, 8, 3, held=10),
+    _LEFT(32, 32, 32, 8, 5, held=6),
     Plan("streamed", 128, 16, 32, 8, 8),
 )
 _WIDE_BACKWARD = (
@@ -527,11 +527,13 @@ def for_input_product(
 
 def for_gradients(problem: Problem, steps: int, inputs: int) -> Plan | None:
     """The tile of our own kernel, or None for cuBLAS."""
-    most_rows = 2048 if _has_one_sum(problem) else 1024
-    return _GRADIENTS if not _forced and _is_small(problem, steps, inputs, most_rows) else None
+    if _forced or not _is_small(problem, steps, inputs, 4096 if _has_one_sum(problem) else 1024):
+        return None
+    return _GRADIENTS if steps * problem.batch <= 1024 else _TALL_GRADIENTS
 
 
 _SMALL_PRODUCT = Plan("direct", 32, 64, FP32_CHUNK, 4, 4)
 _LARGE_FP32_PRODUCT = Plan("direct", 64, 64, FP32_CHUNK, 4, 3, transposes=True)
 _LARGE_PRODUCT = Plan("direct", 128, 128, 32, 8, 3)
 _GRADIENTS = Plan("direct", 32, 64, 64, 4, 3)
+_TALL_GRADIENTS = Plan("direct", 32, 32, 128, 4, 3)

@@ -114,23 +114,18 @@ def _gate_products(
 
 
 @triton.jit
-def _in_pieces(totals: tl.tuple, PIECES: tl.constexpr) -> tl.tuple:
-    """Each of the sums, cut into pieces."""
-    pieces = ()
+def _by_gate(totals: tl.tuple, piece: tl.constexpr, zeros: tl.tensor, UNITS: tl.constexpr) -> tl.tuple:
+    """One piece of a tile's sums, as wide as `zeros`."""
+    pieces: tl.constexpr = UNITS // zeros.shape[1]
+    gates = ()
     for index in tl.static_range(len(totals)):
-        total = totals[index]
-        pieces += ((total,) if PIECES == 1 else blocks_of(total, total.shape[1] // PIECES),)
-    return pieces
-
-
-@triton.jit
-def _take_piece(pieces: tl.tuple, zeros: tl.tensor) -> tl.tuple:
-    """The gates of the first piece, and the pieces with the next one first."""
-    gates, turned = (), ()
-    for index in tl.static_range(len(pieces)):
-        gates += blocks_of(pieces[index][0], zeros.shape[1])
-        turned += (pieces[index][1:] + pieces[index][:1],)
-    return steps.anchored((gates[0], gates[1], gates[2], gates[len(gates) - 1]), zeros), turned
+        own = (
+            totals[index]
+            if pieces == 1
+            else blocks_of(totals[index], totals[index].shape[1] // pieces)[piece]
+        )
+        gates += blocks_of(own, zeros.shape[1])
+    return steps.anchored((gates[0], gates[1], gates[2], gates[len(gates) - 1]), zeros)
 
 
 @triton.jit(do_not_specialize=["layer", "B", "T", "save"])
@@ -181,18 +176,18 @@ def forward(
         x, w_ih, at, left, INPUTS, H, GATES, INPUT_FORMAT, input_rounding, UNITS, PIECE, chunk, starts
     )
 
-    input_pieces, state_pieces = _in_pieces(of_input, UNITS // PIECE), _in_pieces(of_state, UNITS // PIECE)
-    whole = at
-    for piece in range(UNITS // PIECE):
-        at = steps.at_units(whole, unit + piece * PIECE, H)
+    for piece in tl.static_range(UNITS // PIECE):
+        at = steps.at_units(at, unit + piece * PIECE, H)
         if ROUNDED:
             h, c = steps.load_state(io.initial, at, H, GATES)
             bias = steps.load_bias(io, at, H, GATES)
             if GATES == 4:  # An LSTM needs h again only to save it.
                 h = tl.load(io.initial[0] + steps.in_state(at, H), at.live & (save != 0), 0.0)
         zeros = steps.anchor(io.y, at, H)
-        from_input, input_pieces = _take_piece(input_pieces, zeros)
-        from_state, state_pieces = _take_piece(state_pieces, zeros)
+        from_input, from_state = (
+            _by_gate(of_input, piece, zeros, UNITS),
+            _by_gate(of_state, piece, zeros, UNITS),
+        )
         if JOINS_INPUT:
             from_state = (0.0, 0.0, from_state[2] if GATES == 3 else 0.0, 0.0)
         h, c = steps.restart(at, order, h, c)

@@ -1,8 +1,9 @@
 """The streamed plan: every step is a tiled matrix product with the cell as its epilogue.
 
-Weights and state stream through L2, so any size fits. The programs along the grid's first axis form a
-team, which shares out the hidden units of ROWS batch rows and meets at a counter once per step. A team
-of several needs a cooperative launch. A team of one waits for nobody.
+The state streams through L2, and so do the weights that a program cannot hold, so any size fits. The
+programs along the grid's first axis form a team, which shares out the hidden units of ROWS batch rows and
+meets at a counter once per step. A team of several needs a cooperative launch. A team of one waits for
+nobody.
 
 Whatever does not depend on the others is loaded before the wait, and whatever they do not need is stored
 after the arrival. A team's mail is a counter on a cache line of its own, then [2, ROWS] words for the

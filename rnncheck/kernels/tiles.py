@@ -138,7 +138,7 @@ def _load_chunk(
     chunks: tl.constexpr = (K + CHUNK - 1) // CHUNK
     unit = tl.arange(0, UNITS * (4 if BLOCKS == 3 else BLOCKS))[:, None]
     start = packed.high + (tl.cast(tile // SPLITS, tl.int64) * chunks + chunk) * (BLOCKS * UNITS * CHUNK)
-    pointer = start + unit * CHUNK + tl.arange(0, CHUNK)[None, :]
+    pointer = start + (unit * CHUNK + tl.arange(0, CHUNK)[None, :])
     if BLOCKS == 3:
         weights = tl.load(pointer, unit < BLOCKS * UNITS, 0.0)
     else:
@@ -174,8 +174,9 @@ def _load_terms(
     CHUNK: tl.constexpr,
     SPLITS: tl.constexpr,
 ) -> tl.tensor:
-    k = chunk * CHUNK + tl.arange(0, CHUNK)[None, :]
-    return tl.load(vectors + k, live if K % (CHUNK * SPLITS) == 0 else live & (k < K), 0.0)
+    k = tl.arange(0, CHUNK)[None, :]
+    wanted = live if K % (CHUNK * SPLITS) == 0 else live & (chunk * CHUNK + k < K)
+    return tl.load(vectors + chunk * CHUNK + k, wanted, 0.0)
 
 
 @triton.jit

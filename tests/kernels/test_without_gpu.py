@@ -7,9 +7,11 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
 
 pytest.importorskip("triton")
 
+from rnncheck import nn
 from rnncheck.kernels import launch, plans
 from rnncheck.kernels.plans import Limits, forced_plan
 from tests.kernels import oracle
@@ -95,6 +97,26 @@ def test_plans_compile_and_fit_the_card(card, cell, mode, batch, steps, hidden, 
         assert 2 * (kernel.metadata.tmem_size or 0) <= 512
         found = {"".join(match) for match in TENSOR_CORE_OPERANDS.findall(kernel.asm["ptx"])}
         assert found == set((operands or "").split())
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("kind", "mode", "steps"),
+    [
+        ("single", "fp16", 1),
+        ("row", "ieee", 2),
+        ("resident", "fp16", 2),
+        ("stationary", "tf32-rn", 2),
+        ("streamed", "fp16x3", 2),
+    ],
+)
+def test_every_plan_compiles_for_both_directions(kind, mode, steps, monkeypatch):
+    monkeypatch.setattr(nn.base, "_has_tensor_cores", lambda device: True)
+    with compiling_for(*CARDS["H100"]) as launches, forced_plan(kind):
+        nn.GRU(5, 19, bidirectional=True, precision=mode)(torch.zeros(steps, 3, 5))[0].sum().backward()
+    # A launch takes both directions along its grid's third axis, or else there are two.
+    for name in ("forward", "backward"):
+        assert sum(grid[2] for grid, kernel in launches if kernel.name == name) == 2
 
 
 def test_the_row_plan_sums_inside_threads(by_cublas):
