@@ -54,7 +54,9 @@ def run_time_major(
     save = torch.is_grad_enabled() and any(each is not None and each.requires_grad for each in tensors)
     if not torch.compiler.is_compiling():
         _refuse_other_derivatives(tensors)
-    if is_traced(x):
+    if _is_traced(x):
+        if layers * directions > 1:
+            raise ValueError("a stack must be traced layer by layer")
         names = (m if isinstance(m, str) else m.name for m in (mode, projection))
         resets = x.new_zeros((x.shape[1], x.shape[0]), dtype=torch.bool) if resets is None else resets
         w_ih, w_hh, b_ih, b_hh = (*weights, None, None)[:4]
@@ -95,7 +97,14 @@ def _concrete(mode: Mode | str, device: torch.device) -> Mode:
     return FLOAT_MODES.get(mode) or FLOAT_MODES[float_mode_name(resolve(mode, device).name, "precision")]
 
 
-def is_traced(x: Tensor) -> bool:
+def takes_stack(x: Tensor, hidden: int, directions: int, batch_invariant: bool) -> bool:
+    """Whether a stack may be one call. If not, each layer and direction must be a call of its own."""
+    # In one call, padding would lie between the directions' outputs, and regroup the next layer's sums.
+    regroups = batch_invariant and directions > 1 and plans.padded_hidden(hidden) != hidden
+    return not (regroups or _is_traced(x))
+
+
+def _is_traced(x: Tensor) -> bool:
     return (
         torch.compiler.is_compiling()
         or type(x) is not Tensor
@@ -125,7 +134,8 @@ class _Eager(torch.autograd.Function):
         x = passes.dense(x)  # One copy serves both passes.
         y, final, buffers = passes.forward(Inputs(x, h, c, stored, weights), resets, settings, True)
         ctx.settings, ctx.shapes = settings, (y.shape, h.shape)
-        ctx.save_for_backward(x, resets, *weights, *buffers)
+        matrices = [weight if weight.dim() == 2 else None for weight in weights]
+        ctx.save_for_backward(x, resets, *matrices, *buffers)
         ctx.set_materialize_grads(False)
         return y, *final
 
@@ -185,9 +195,10 @@ def backward(
     """The wanted gradients alone, in the order of `forward`'s arguments."""
     x, w_ih, w_hh, resets, *buffers = saved
     settings = Settings(*_resolved(mode, projection, dy.device))
-    marks = Inputs._make((wanted[0], *wanted[5:], wanted[1:5]))
+    of_x, *of_weights, of_h, of_c, of_stored = wanted
+    marks = Inputs(of_x, of_h, of_c, of_stored, of_weights)
     found = passes.backward(dy, tuple(d_final), x, (w_ih, w_hh, None, None), resets, buffers, settings, marks)
-    return [each for each in (found.x, *found.weights, *found[1:-1]) if each is not None]
+    return [each for each in (found.x, *found.weights, found.h, found.c, found.stored) if each is not None]
 
 
 @backward.register_fake

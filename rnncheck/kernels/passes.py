@@ -5,6 +5,7 @@ All layers and directions are one call, since small ones take the host longer th
 
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -76,9 +77,10 @@ def _resized(
         padding.of_vectors(x, *features),
         *[padding.of_vectors(each, *units) for each in (h, c, stored, *outputs)],
     ]
-    in_first_layer = len(weights) // settings.layers
+    per_direction = len(weights) // (settings.layers * settings.directions)
     for index, weight in enumerate(weights):
-        reads_x = index in (0, in_first_layer // settings.directions * (settings.directions - 1))
+        is_w_ih, in_first_layer = index % per_direction == 0, index < per_direction * settings.directions
+        reads_x = is_w_ih and in_first_layer
         copies.append(padding.of_weight(weight, *units, *(features if reads_x else units)))
     x, h, c, stored, *rest = launch.resize(copies)
     return Inputs(x, h, c, stored, tuple(rest[len(outputs) :])), rest[: len(outputs)]
@@ -140,10 +142,19 @@ def _forward(
     x, h, c, stored, weights = inputs
     mode, projection, invariant, layers, directions, dropout = settings
     (steps, batch, _), (width, hidden) = x.shape, weights[1].shape
-    one_step = steps == 1 and stored is None
-    mixed = projection.library.format != mode.kernel.format
     arithmetic = plans.for_any_batch(mode.kernel, hidden) if invariant else mode.kernel
-    facts = width // hidden, batch, hidden, arithmetic, False, one_step, invariant, True, mixed, directions
+    problem_for = partial(
+        Problem,
+        width // hidden,
+        batch,
+        hidden,
+        arithmetic,
+        backward=False,
+        one_step=steps == 1 and stored is None,
+        invariant=invariant,
+        mixed=projection.library.format != mode.kernel.format,
+        directions=directions,
+    )
     initial = (h,) if c is None else (h, c)
     final = tuple([x.new_empty(h.shape) for _ in initial])
     rows, limits = directions * steps * batch, plans.limits_of(x.device)
@@ -152,7 +163,7 @@ def _forward(
         if layer:
             x, mask = torch.native_dropout(x, dropout, True) if dropout else (x, None)
             buffers += (x, mask) if save else ()
-        problem = Problem(*facts, inputs=x.shape[2])
+        problem = problem_for(inputs=x.shape[2])
         plan = plans.choose(problem, limits)
         w_ih, w_hh, b_ih, b_hh = _of_layer(weights, layer, settings)
         # y stands in for any buffer that the kernel does not touch.
@@ -212,9 +223,15 @@ def _backward(
     d_stored = dy.new_empty((len(d_final), steps, batch, hidden)) if wanted.stored else None
     d_gates = dy.new_empty((directions, steps * batch, 4 * hidden))
     one_step = steps == 1 and not wanted.stored
-    needs_product = wanted.h or not one_step
     problem = Problem(
-        width // hidden, batch, hidden, mode.kernel, True, one_step, False, needs_product, False, directions
+        width // hidden,
+        batch,
+        hidden,
+        mode.kernel,
+        backward=True,
+        one_step=one_step,
+        needs_product=wanted.h or not one_step,
+        directions=directions,
     )
     plan = plans.choose(problem, plans.limits_of(dy.device))
     saved = [given.x, None, *map(dense, buffers)]  # Five for each layer.

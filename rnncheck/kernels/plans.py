@@ -198,6 +198,7 @@ def _may_join_input(problem: Problem, limits: Limits) -> bool:
     return _steps_at_any_size(problem, limits) and not problem.invariant
 
 
+# From small to large. These prepare nothing, and larger steps round their operands ahead.
 _SMALL_STEPS = (
     Plan("single", 16, 16, 64, 4, 4),
     Plan("single", 32, 16, 64, 4, 4),
@@ -240,7 +241,7 @@ def _resident(problem: Problem, limits: Limits) -> Plan | None:
     # With W_ih on chip too, a step takes longer. The input product that this saves grows with the batch.
     features, batch = tile_width(problem.inputs), problem.batch * problem.directions
     both_are_wide = min(width, features) == _WIDEST_ROW
-    has_room = max(width, features) * _operand_bytes(arithmetic) <= 256
+    has_room = max(width, features) * _operand_bytes(arithmetic) <= 256  # 128 KB of W_ih at the most.
     pays = batch > (4 if both_are_wide else 2) * limits.processors
     joins = _may_join_input(problem, limits) and has_room and pays
     heights: tuple[int, ...]

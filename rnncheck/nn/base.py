@@ -26,7 +26,7 @@ OWN_ATTRIBUTES = ("precision", "batch_invariant", "_recurrences", "_weight_names
 
 _HAS_TRITON = find_spec("triton") is not None
 if _HAS_TRITON:
-    from rnncheck.kernels.layer import is_traced, kernel_form, run_time_major
+    from rnncheck.kernels.layer import kernel_form, run_time_major, takes_stack
 
 
 @cache
@@ -137,8 +137,12 @@ class Recurrent(torch.nn.Module):
             return self._by_torch((x,), state, batch_first)
         weights, dtype, working = self._weights(x)
         x, state = _as(x, working), tuple([_as(part, working) for part in state])
-        dropout = self.dropout if self.training else 0.0
-        if mask is None and _runs_kernels(x.device, working) and (len(weights) == 1 or not is_traced(x)):
+        dropout, directions = self.dropout if self.training else 0.0, 2 if self.bidirectional else 1
+        if (
+            mask is None
+            and _runs_kernels(x.device, working)
+            and (len(weights) == 1 or takes_stack(x, self.hidden_size, directions, self.batch_invariant))
+        ):
             y, final = run_time_major(
                 self._recurrences[0].name,
                 _swapped(x, batch_first),
@@ -150,7 +154,7 @@ class Recurrent(torch.nn.Module):
                 projection=self.precision,
                 batch_invariant=self.batch_invariant,
                 layers=self.num_layers,
-                directions=2 if self.bidirectional else 1,
+                directions=directions,
                 dropout=dropout,
             )
             return _swapped(_as(y, dtype), batch_first), tuple([_as(part, dtype) for part in final])

@@ -167,6 +167,16 @@ def test_a_stack_in_one_call_matches_torch(plan, cell, steps, hidden, options, m
                 assert_alike({"y": ours(x, resets=resets)[0]}, {"y": apart})
 
 
+def test_a_mask_changes_no_bit_of_an_invariant_stack_that_needs_padding(monkeypatch):
+    monkeypatch.setattr(nn.base, "_has_tensor_cores", lambda device: True)
+    rnn, x = (
+        nn.GRU(3, 131, 2, bidirectional=True, precision="ieee", batch_invariant=True),
+        torch.randn(1, 1, 3),
+    )
+    with plans.forced_plan(plans.Plan("streamed", 8, 64, 256, 4)), torch.no_grad():
+        assert torch.equal(rnn(x)[0], rnn(x, mask=torch.ones(1, 1))[0])
+
+
 def test_dropout_and_frozen_layers_in_a_stack(monkeypatch):
     """The layers one by one are the oracle, with the same random numbers between them."""
     monkeypatch.setattr(nn.base, "_has_tensor_cores", lambda device: True)

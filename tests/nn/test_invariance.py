@@ -79,6 +79,15 @@ def test_at_the_ends_of_the_sizes(cell, hidden, mode):
 
 
 @gpu
+@pytest.mark.parametrize("hidden", [53, 131, 136])
+def test_a_stack_in_one_call_has_the_bits_of_its_layers_one_by_one(hidden):
+    """A mask makes it run them one by one."""
+    rnn = nn.GRU(5, hidden, 2, bidirectional=True, precision="tf32-rn", batch_invariant=True, device="cuda")
+    x = torch.randn(4, 300, 5, device="cuda")
+    assert torch.equal(rnn(x)[0], rnn(x, mask=torch.ones_like(x[..., 0]))[0])
+
+
+@gpu
 def test_the_ordinary_plans_do_differ():
     assert differences(nn.GRU(5, 19, precision="bf16", device="cuda"), [1, 80, 1300])
 
