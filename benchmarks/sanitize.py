@@ -10,6 +10,7 @@ drivers refuse, and then goes on without it.
 
 import os
 import sys
+from dataclasses import replace
 
 # In torch's pool, an overrun would land in a neighbouring tensor and go unseen.
 os.environ["PYTORCH_NO_CUDA_MEMORY_CACHING"] = "1"
@@ -20,6 +21,7 @@ from rnncheck import nn
 from rnncheck.kernels.layer import run_layer
 from rnncheck.kernels.plans import Plan, forced_plan
 
+LARGE_STEP = Plan("single", 128, 32, 64, 8, 3, 2, rounds_ahead=True, joins_input=True, pieces=2)
 CASES = [
     ("lstm", "tf32-rn", 53, "row"),
     ("gru", "fp16x3", 100, "row"),
@@ -41,8 +43,10 @@ CASES = [
     ("gru", "fp16x3", 75, "single"),
     ("gru", "tf32-rn", 75, Plan("single", 32, 32, 32, 4, 4)),
     ("lstm", "tf32-rn", 75, Plan("single", 64, 16, 32, 4, 4, rounds_ahead=True)),
-    ("gru", "fp16", 75, Plan("single", 128, 32, 64, 8, 3, 2, rounds_ahead=True, joins_input=True, pieces=2)),
-    ("lstm", "fp16", 75, Plan("single", 128, 32, 64, 8, 3, 2, rounds_ahead=True, joins_input=True, pieces=4)),
+    ("gru", "fp16", 75, LARGE_STEP),
+    ("gru", "fp16", 100, Plan("resident", 8, 128, 128, 8, pinned=3, joins_input=True)),
+    ("lstm", "tf32-rn", 53, Plan("resident", 4, 64, 64, 4, joins_input=True)),
+    ("lstm", "fp16", 75, replace(LARGE_STEP, pieces=4, starts_early=True)),
     ("lstm", "fp16", 75, "stationary"),
     ("lstm", "fp16", 328, Plan("streamed", 32, 32, 64, 8, 3, rounds_ahead=True, held=2, weights_left=True)),
     # With no plan forced, our own kernels stand in for cuBLAS.
