@@ -48,7 +48,13 @@ CASES = [
     ("lstm", "tf32-rn", 53, Plan("resident", 4, 64, 64, 4, joins_input=True)),
     ("lstm", "fp16", 75, replace(LARGE_STEP, pieces=4, starts_early=True)),
     ("lstm", "fp16", 75, "stationary"),
-    ("lstm", "fp16", 328, Plan("streamed", 32, 32, 64, 8, 3, rounds_ahead=True, held=2, weights_left=True)),
+    ("lstm", "fp16", 136, Plan("streamed", 32, 32, 64, 8, 3, rounds_ahead=True, held=1, weights_left=True)),
+    (
+        "gru",
+        "fp16",
+        131,
+        Plan("streamed", 16, 16, 64, 4, rounds_ahead=True, splits=4, held=2, weights_left=True),
+    ),
     # With no plan forced, our own kernels stand in for cuBLAS.
     ("gru", "tf32-rn", 53, None),
     # These hold their weights, or are too wide for that, and need padding.

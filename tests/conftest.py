@@ -1,4 +1,6 @@
 import os
+import sys
+from importlib import import_module
 from pathlib import Path
 
 import pytest
@@ -55,3 +57,16 @@ def replay():
     from rnncheck.cells.stack import loop, run_stack
 
     return lambda network, feed: run_stack(loop, network, feed)[0]
+
+
+@pytest.fixture
+def torch_delta_rule(monkeypatch):
+    """Keeps transformers' Qwen layers on its own torch functions. On a GPU it would call fla's, in TF32."""
+    pytest.importorskip("transformers")
+    from rnncheck.backends.transformers import _torch_path
+
+    for family in ("qwen3_next", "qwen3_5"):
+        module = import_module(f"transformers.models.{family}.modeling_{family}")
+        for name in ("torch_chunk_gated_delta_rule", "torch_recurrent_gated_delta_rule"):
+            monkeypatch.setattr(module, name, _torch_path(module, name))
+    monkeypatch.delitem(sys.modules, "examples.serving_kernel", raising=False)

@@ -528,7 +528,10 @@ def for_input_product(
 
 def for_gradients(problem: Problem, steps: int, inputs: int) -> Plan | None:
     """The tile of our own kernel, or None for cuBLAS."""
-    if _forced or not _is_small(problem, steps, inputs, 4096 if _has_one_sum(problem) else 1024):
+    most_rows = 2048 if _has_one_sum(problem) else 1024
+    if problem.gates == 3 and problem.arithmetic.format == TF32 and steps > 1:
+        most_rows = 4096  # A GRU's way through cuBLAS is longer, since its gates must be turned.
+    if _forced or not _is_small(problem, steps, inputs, most_rows):
         return None
     return _GRADIENTS if steps * problem.batch <= 1024 else _TALL_GRADIENTS
 

@@ -229,7 +229,7 @@ def test_a_kl_that_is_still_growing_is_said_to_be(log_rate, trend):
     assert ("still growing" in found(report, "recommendation")[0].text) == (trend == "growing")
 
 
-def test_in_bf16_the_paths_are_still_compared_in_fp32(device):
+def test_in_bf16_the_paths_are_still_compared_in_fp32(device, torch_delta_rule):
     report = audit(remembering().to(device), state_dtypes="bf16-sr,fp8", dtype="bf16", max_kl=1)
     assert [row.mode for row in report.rows] == ["bf16"] * 2 and report.gate.status == "pass"
     assert report.workloads[0].language_model.path_kl < 1e-9 < report.rows[0].logit_kl

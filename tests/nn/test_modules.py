@@ -107,6 +107,7 @@ def test_a_reset_equals_running_the_episodes_apart(cell, device, options):
         ("tf32-rn", 9, 5, 200),
         ("tf32-rn", 70, 40, 200),
         ("tf32-rn", 125, 31, 53),
+        ("fp16", 125, 15, 53),
         ("fp16", 125, 4, 381),
         ("fp16x3", 125, 4, 381),
         ("fp16", 1301, 1, 382),

@@ -64,8 +64,7 @@ def test_a_gru_can_have_a_stored_state_too():
 
 
 @pytest.mark.slow
-def test_the_example_wraps_a_decode_kernel(device):
-    pytest.importorskip("transformers")
+def test_the_example_wraps_a_decode_kernel(device, torch_delta_rule):
     report, *rows = audit(
         "gated-delta",
         "examples.serving_kernel:qwen3_next",
