@@ -29,13 +29,10 @@ SHAPES = [
     Shape(1000, 32, 64, 96),
     # Single steps.
     Shape(128, 1, 256, 256),
-    Shape(256, 1, 300, 300),
     Shape(256, 1, 1024, 1024),
-    Shape(1024, 1, 512, 512),
     Shape(4096, 1, 512, 512),
     # Wide layers, large batches, and a width that needs padding.
     Shape(2048, 16, 128, 128),
-    Shape(128, 32, 512, 512),
     Shape(32, 80, 256, 640),
     Shape(64, 35, 650, 650),
     Shape(16, 64, 256, 1024),
@@ -43,7 +40,6 @@ SHAPES = [
     Shape(80, 70, 400, 1152, layers=2),
     # Long rollouts.
     Shape(64, 1024, 32, 64),
-    Shape(64, 1024, 32, 128),
     Shape(64, 1024, 32, 256),
     Shape(4096, 64, 32, 256),
 ]

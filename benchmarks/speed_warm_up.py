@@ -17,6 +17,7 @@ from typing import Any
 
 import speed_contenders as contenders
 import torch
+import torch._dynamo  # Our first layer imports it, which every worker would do again.
 import triton
 from speed_contenders import CELLS, MODES, Calls, Shape
 
