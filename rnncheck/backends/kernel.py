@@ -1,5 +1,6 @@
 """`as_backend`: a user's kernel as a backend, with what its signature and a few trial calls show of it."""
 
+import inspect
 import re
 from collections.abc import Callable, Hashable
 from contextlib import suppress
@@ -42,12 +43,23 @@ _NOTICEABLE = 0.01
 _NO_BACKWARD = re.compile("not implemented|no autograd formula|modified by an inplace operation")
 
 
-def _on_copies(function: Function, state_is_optional: bool, **arguments: Any) -> Any:
+def _by_position(function: Function) -> list[str]:
+    """A wrapper's leading query, key and value. transformers' hands them to fla, which has other names."""
+    inner = getattr(function, "func", function)
+    code = getattr(getattr(inner, "forward", inner), "__code__", None)
+    is_wrapper = code is not None and code.co_flags & inspect.CO_VARARGS
+    leading = list(parameters_of(function))[:3]
+    return leading if is_wrapper and leading == ["query", "key", "value"] else []
+
+
+def _on_copies(function: Function, state_is_optional: bool, by_position: list[str], **arguments: Any) -> Any:
     """A call that may write to its arguments. A state of zeros is left to the default, as models leave it."""
     state = arguments.get("initial_state")
     if state_is_optional and state is not None and not (state.requires_grad or state.any()):
         del arguments["initial_state"]
-    return function(**{name: x.clone() if isinstance(x, Tensor) else x for name, x in arguments.items()})
+    copies = {name: x.clone() if isinstance(x, Tensor) else x for name, x in arguments.items()}
+    leading = [copies.pop(name) for name in by_position]
+    return function(*leading, **copies)
 
 
 @dataclass(frozen=True)
@@ -183,8 +195,9 @@ class KernelBackend:
         parameters = parameters_of(function)
         if "head_first" in parameters:
             function = partial(function, head_first=self.head_first)
+        state_is_optional = getattr(parameters.get("initial_state"), "default", 0) is None
         return Operator(
-            partial(_on_copies, function, getattr(parameters.get("initial_state"), "default", 0) is None),
+            partial(_on_copies, function, state_is_optional, _by_position(function)),
             keywords,
             frozenset(parameters.keys() & OPTIONS),
             _SCALE,

@@ -71,6 +71,8 @@ FORMS = {
     "passes keywords on": (passes_on, {}),
     "swallows keywords": (swallows, {}),
     "decorated": (wraps(chunked)(lambda *args, **kwargs: chunked(*args, **kwargs)), {}),
+    "handed on under other names": (wraps(swallows)(lambda *args, **kwargs: chunked(*args, **kwargs)), {}),
+    "decorated for keywords alone": (wraps(swallows)(lambda **kwargs: swallows(**kwargs)), {}),
     "decorated without wraps": (lambda *args, **kwargs: chunked(*args, **kwargs), {}),
     "partial": (partial(Module(), carry=torch.clone), {}),
     "module": (Module(), {}),
