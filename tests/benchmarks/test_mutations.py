@@ -79,6 +79,12 @@ def test_a_baseline_sees_the_step_weights_gradient_behind_a_worse_one():
     assert run_trial("regressions", 9, name, modes="bf16", cells="gru").problem is None
 
 
+@pytest.mark.slow
+def test_a_dead_unit_is_caught_though_it_is_small_enough_for_rounding():
+    outcome = run_trial("planted", 9000913, "single places: the last unit zero", modes="bf16")
+    assert (outcome.status, outcome.by_a_check) == ("fail", True)
+
+
 def chaotic(fault, cell, mode, seed):
     options = {"regime": "chaotic", "cells": cell, "modes": mode, "seed": seed}
     return audit(FAULTS[fault].backend, SIZES | options)

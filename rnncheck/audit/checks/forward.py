@@ -197,6 +197,11 @@ def outliers(context: CheckContext) -> CheckResult:
         if deviation := tolerance.deviation(call, found, measure, usual):
             where = f"{what} {deviation.index + 1}"
             return violated(f"wrong in {where} alone, within {context.steps} steps: {deviation}")
+    # In 16 bits, a small unit may be within its allowance even if it was never written.
+    ours, truth = (result.y.cpu().flatten(0, 1) != 0 for result in (found, call.expected))
+    is_dead = (~ours.any(0) & truth.all(0)).flatten()
+    if len(dead := (is_dead & (of_units > max(GROSS, MARGIN * float(of_units.median())))).nonzero()):
+        return violated(f"unit {int(dead[0]) + 1} is zero in every row, for all {context.steps} steps")
     return _unless_far_off(torch.cat([of_rows, of_units]))
 
 
