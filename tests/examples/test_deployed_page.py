@@ -24,12 +24,12 @@ def blocks(language):
     return "\n".join(code_blocks(section("your-model", "Audit a deployed model"), language))
 
 
-def run_commands(cli, folder, speech, minutes):
+def run_commands(cli, folder, speech, minutes, count=None):
     """Their outputs, with another file of speech or another length of stream."""
     silero_file("silero_vad.onnx")
     shutil.copytree(ROOT / "examples", folder / "examples")
     outputs = []
-    for program, *arguments in map(shlex.split, blocks("sh").splitlines()):
+    for program, *arguments in map(shlex.split, blocks("sh").splitlines()[:count]):
         if program == "python":
             result = python(arguments[0], str(speech), minutes or arguments[2], cwd=folder)
             assert result.returncode == 0, result.stderr
@@ -42,7 +42,9 @@ def run_commands(cli, folder, speech, minutes):
 
 @pytest.mark.slow
 def test_ten_minutes_of_speech(cli, tmp_path, shared):
-    outputs, (exact, small) = run_commands(cli, tmp_path, shared / "data/speech.npz", None)
+    # Where int8 sums saturate, the page's figures do not hold, and its last command takes minutes.
+    count = -1 if saturates("onnxruntime") else None
+    outputs, (exact, small) = run_commands(cli, tmp_path, shared / "data/speech.npz", None, count)
     assert "18750 frames" in outputs[0] and "every 8192 frames" in outputs[0]
     assert exact["rel_error"] < 1e-6 and exact["wrong"] is None
     if not saturates("onnxruntime"):
