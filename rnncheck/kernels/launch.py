@@ -45,12 +45,13 @@ class Pass(NamedTuple):
 
     io: Forward | Backward
     problem: Problem
-    layer: int
-    """The place of its first direction along the first axis of the state."""
     scalars: tuple[int, ...]
-    """The kernel's last scalar arguments: (B, T, save) forward, and (B, T) backward."""
+    """The kernel's last scalars: the layer's place in the state, B, T, and in the forward pass `save`."""
     source: Source | None = None
     """The input, for a plan that takes it and not its product."""
+
+    def second_direction(self) -> "Pass":
+        return self._replace(scalars=(self.scalars[0] + 1, *self.scalars[1:]))
 
 
 _COMPILED: dict[tuple[Any, ...], Any] = {}
@@ -62,29 +63,30 @@ def _start(
     kernel: Any,
     grid: tuple[int, int, int],
     plan: Plan,
+    directions: int,
     buffers: tuple[Any, ...],
     arguments: tuple[Any, ...],
     scalars: tuple[int, ...],
     constants: tuple[Any, ...],
     **options: Any,
 ) -> None:
-    """Launch `kernel(buffers, *arguments, *scalars, *constants)`.
+    """Launch `kernel(buffers, *arguments, *scalars, *constants)`, with weights for so many `directions`.
 
     Triton's search for the compiled kernel takes the host longer than the launch, so its answer is kept.
     Every buffer is aligned and no integer is specialised, which leaves it only the key below to go by.
     """
     if grid[0] == 0:
         return
-    counts = tuple([len(each) if type(each) is tuple else each is not None for each in buffers])
-    wide = tuple([value >= 1 << 31 for value in scalars]) if max(scalars, default=0) >= 1 << 31 else ()
+    wide = tuple([value >= 1 << 31 for value in scalars]) if sum(scalars) >= 1 << 31 else ()
     device = buffers[0].get_device()
     tuning = (plan.warps, plan.stages, plan.rounds_ahead, *options.values())
-    key = (kernel.fn, constants, device, counts, wide, tuning)
+    key = (kernel.fn, constants, device, directions, wide, tuning, *map(type, buffers))
     if compiled := _COMPILED.get(key):
         where = torch._C._cuda_getCurrentRawStream(device), compiled.function, compiled.packed_metadata
         compiled.run(*grid, *where, *_NO_HOOKS, buffers, *arguments, *scalars, *constants)
     else:
-        options |= {"num_warps": plan.warps, "num_stages": plan.stages}
+        # Outside its debug mode, Triton builds a check of every integer sum only to drop it.
+        options |= {"num_warps": plan.warps, "num_stages": plan.stages, "sanitize_overflow": False}
         _COMPILED[key] = kernel[grid](buffers, *arguments, *scalars, *constants, **options)
 
 
@@ -93,7 +95,7 @@ def _named(arithmetic: Arithmetic) -> tuple[str, str]:
     return arithmetic.format.name, "split" if arithmetic.products > 1 else arithmetic.rounding
 
 
-def _constants(problem: Problem, *tile: int) -> tuple[Any, ...]:
+def _constants(problem: Problem, *tile: Any) -> tuple[Any, ...]:
     return problem.hidden, problem.gates, *_named(problem.arithmetic), *tile
 
 
@@ -103,40 +105,33 @@ def _operand_dtype(arithmetic: Arithmetic) -> torch.dtype:
 
 
 def _tiles(rows: int, columns: int, tile_rows: int, tile_columns: int) -> int:
-    return ceil_div(rows, tile_rows) * ceil_div(columns, tile_columns)
+    return (-rows // tile_rows) * (-columns // tile_columns)  # Both are rounded up, and the signs cancel.
 
 
-def project(io: direct.Projection, arithmetic: Arithmetic, plan: Plan) -> None:
-    width, inputs = io.w_ih[0].shape
-    rows = io.x.numel() // inputs
+def project(io: direct.Projection, problem: Problem, rows: int, arithmetic: Arithmetic, plan: Plan) -> None:
+    width, inputs, directions = problem.gates * problem.hidden, problem.inputs, problem.directions
     if plan.transposes:
         io = io._replace(w_ih=tuple([weight.T.contiguous() for weight in io.w_ih]))
-    grid = (_tiles(rows, width, plan.rows, plan.units), 1, len(io.w_ih))
+    grid = (_tiles(rows, width, plan.rows, plan.units), 1, directions)
     constants = (inputs, width, *_named(arithmetic), plan.rows, plan.units, plan.chunk, plan.transposes)
-    _start(direct.project, grid, plan, io, (), (rows,), constants)
+    _start(direct.project, grid, plan, directions, io, (), (rows,), constants)
 
 
-def gradients(io: direct.Gradients, arithmetic: Arithmetic, plan: Plan) -> None:
-    (width, inputs), (directions, rows, planes) = io.w_ih[0].shape, io.d_gates.shape
-    hidden = planes // 4
+def gradients(io: direct.Gradients, problem: Problem, rows: int, arithmetic: Arithmetic, plan: Plan) -> None:
+    gates, hidden, inputs, directions = problem.gates, problem.hidden, problem.inputs, problem.directions
+    width = gates * hidden
     dx_end = 0 if io.dx is None else _tiles(rows, inputs, direct.INPUT_ROWS.value, direct.INPUT_COLUMNS.value)
     ih_end = dx_end + (0 if io.dw_ih is None else _tiles(width, inputs, plan.rows, plan.units))
     hh_end = ih_end + (0 if io.dw_hh is None else _tiles(width, hidden, plan.rows, plan.units))
-    grid = (hh_end + ceil_div(planes, direct.BIAS_TILE.value), 1, directions)
+    grid = (hh_end + ceil_div(4 * hidden, direct.BIAS_TILE.value), 1, directions)
     if not 0 < dx_end < ih_end < hh_end:  # An unwanted result has no tiles, so an input can stand in for it.
         io = io._replace(
             dx=io.x if io.dx is None else io.dx, dw_ih=io.dw_ih or io.w_ih, dw_hh=io.dw_hh or io.w_ih
         )
-    constants = (
-        math.gcd(inputs, 4),
-        hidden,
-        width // hidden,
-        *_named(arithmetic),
-        plan.rows,
-        plan.units,
-        plan.chunk,
+    constants = (math.gcd(inputs, 4), hidden, gates, *_named(arithmetic), plan.rows, plan.units, plan.chunk)
+    _start(
+        direct.gradients, grid, plan, directions, io, (), (rows, inputs, dx_end, ih_end, hh_end), constants
     )
-    _start(direct.gradients, grid, plan, io, (), (rows, inputs, dx_end, ih_end, hh_end), constants)
 
 
 def fold(io: direct.Gradients, arithmetic: Arithmetic) -> Tensor:
@@ -144,19 +139,19 @@ def fold(io: direct.Gradients, arithmetic: Arithmetic) -> Tensor:
     d_gates, dtype = io.d_gates, _operand_dtype(arithmetic)
     directions, rows, planes = d_gates.shape
     grid = (ceil_div(rows, direct.FOLD.value), ceil_div(planes, direct.FOLD.value), directions)
-    narrow = d_gates.new_empty(d_gates.shape, dtype=dtype) if arithmetic.format in (FP16, BF16) else None
-    parts = d_gates.new_empty((directions, grid[0], planes))
+    narrow = d_gates.new_empty(*d_gates.shape, dtype=dtype) if arithmetic.format in (FP16, BF16) else None
+    parts = d_gates.new_empty(directions, grid[0], planes)
     buffers = direct.Folded(d_gates, narrow, parts, io.db_ih, io.db_hh)
     constants = (planes // 4, 4 * len(io.w_ih[0]) // planes, arithmetic.format.name)
-    _start(direct.fold, grid, _LAST_RESORT, buffers, (), (rows, 0), constants)
+    _start(direct.fold, grid, _LAST_RESORT, directions, buffers, (), (rows, 0), constants)
     grid = (ceil_div(planes, direct.BIAS_TILE.value), 1, directions)
-    _start(direct.fold, grid, _LAST_RESORT, buffers, (), (rows, 1), constants)
+    _start(direct.fold, grid, _LAST_RESORT, directions, buffers, (), (rows, 1), constants)
     return d_gates if narrow is None else narrow
 
 
 def resize(copies: Sequence[padding.Copy | None]) -> list[Any]:
     """The tensors in their new shapes. None passes through."""
-    results: list[Any] = [copy and copy.source.new_empty(copy.shape) for copy in copies]
+    results: list[Any] = [copy and copy.source.new_empty(*copy.shape) for copy in copies]
     work = []
     for copy, result in zip(copies, results, strict=True):
         if copy and (lines := result.numel() // copy.new_columns):
@@ -167,27 +162,26 @@ def resize(copies: Sequence[padding.Copy | None]) -> list[Any]:
         targets, sources, sizes = zip(*group, *group[:1] * (padding.AT_ONCE - len(group)), strict=True)
         most_lines = max(size[0] for size in sizes) // 2
         grid = (ceil_div(most_lines, padding.LINES.value), len(group), 1)
-        _start(padding.resize, grid, _LAST_RESORT, targets, (sources, sizes), (), ())
+        _start(padding.resize, grid, _LAST_RESORT, 1, targets, (sources, sizes), (), ())
     return results
 
 
 def _step(work: Pass, plan: Plan, source: Source) -> None:
-    x, w_ih, projection = source
-    problem, of_input, states = work.problem, (x.shape[2], *_named(projection)), work.io.initial[0]  # type: ignore[union-attr]
+    (io, problem, _, _), (x, w_ih, projection) = work, source
     grid = (_tiles(problem.batch, problem.hidden, plan.rows, plan.units), 1, 1)
-    tile = _constants(problem, plan.rows, plan.units, plan.chunk)
-    for direction, w_hh in enumerate(work.io.w_hh):
-        layer = work.layer + direction
-        operands = single.Operands(x, w_ih[direction], states, w_hh)
+    of_input = (problem.inputs, *_named(projection), plan.rounds_ahead, plan.joins_input)
+    constants = _constants(problem, plan.rows, plan.units, plan.chunk, *of_input, plan.units // plan.pieces)
+    for direction, w_hh in enumerate(io.w_hh):
+        scalars = (work.second_direction() if direction else work).scalars
+        operands = single.Operands(x, w_ih[direction], io.initial[0], w_hh)  # type: ignore[union-attr]
         if plan.rounds_ahead:
-            operands = _rounded(operands, layer, problem, plan, projection)
-        constants = (*tile, *of_input, plan.rounds_ahead, plan.joins_input, plan.units // plan.pieces)
-        scalars = (layer, *work.scalars)
+            operands = _rounded(operands, scalars[0], problem, plan, projection)
         _start(
             single.forward,
             grid,
             plan,
-            work.io,
+            problem.directions,
+            io,
             (operands,),
             scalars,
             constants,
@@ -203,11 +197,11 @@ def _rounded(
     shapes = x.shape, w_ih.shape, (problem.batch, problem.hidden), w_hh.shape
     dtypes = [_operand_dtype(projection)] * 2 + [_operand_dtype(problem.arithmetic)] * 2
     rounded = single.Operands(
-        *[x.new_empty(shape, dtype=dtype) for shape, dtype in zip(shapes, dtypes, strict=True)]
+        *[x.new_empty(*shape, dtype=dtype) for shape, dtype in zip(shapes, dtypes, strict=True)]
     )
     grid = (ceil_div(max(map(Tensor.numel, rounded)), single.ROUNDED_AT_ONCE.value), 4, 1)
     constants = (*_constants(problem), x.shape[2], *_named(projection))
-    _start(single.round_operands, grid, plan, rounded, (operands,), (layer, problem.batch), constants)
+    _start(single.round_operands, grid, plan, 1, rounded, (operands,), (layer, problem.batch), constants)
     return rounded
 
 
@@ -230,8 +224,9 @@ def _side_by_side(
     kernel: Any, programs: int, work: Pass, plan: Plan, arguments: tuple[Any, ...], *tile: Any, **options: Any
 ) -> None:
     """Launch programs that share nothing, for all directions at once."""
-    grid, constants = (programs, 1, work.problem.directions), _constants(work.problem, *tile)
-    _start(kernel, grid, plan, work.io, arguments, (work.layer, *work.scalars), constants, **options)
+    io, problem, scalars, _ = work
+    grid, constants = (programs, 1, problem.directions), _constants(problem, *tile)
+    _start(kernel, grid, plan, problem.directions, io, arguments, scalars, constants, **options)
 
 
 def _single(work: Pass, plan: Plan) -> None:
@@ -290,9 +285,10 @@ def _in_teams(
             kernel,
             (members, count, directions),
             plan,
+            problem.directions,
             work.io,
             (*arguments, mail),
-            (first_row, work.layer, *work.scalars),
+            (first_row, *work.scalars),
             _constants(problem, plan.rows, plan.units, plan.chunk, *constants),
             # Without a limit, ptxas saves registers for occupancy, and sends loads out one after another.
             maxnreg=plan.registers,
@@ -310,7 +306,7 @@ def _stationary(work: Pass, plan: Plan) -> None:
         _in_teams(
             stationary.backward if problem.backward else stationary.forward,
             (problem.hidden,) if problem.backward else (),
-            work._replace(layer=work.layer + direction) if direction else work,
+            work.second_direction() if direction else work,
             plan,
             members=members,
             teams=teams,
@@ -325,14 +321,14 @@ def _pack(w_hh: Tensor, problem: Problem, plan: Plan) -> tiles.Packed:
     hidden, arithmetic = problem.hidden, problem.arithmetic
     blocks, depth = (1, problem.gates * hidden) if problem.backward else (problem.gates, hidden)
     grid = (ceil_div(hidden, plan.product_units), ceil_div(depth, plan.chunk), blocks)
-    high = w_hh.new_empty((*grid, plan.product_units, plan.chunk), dtype=_operand_dtype(arithmetic))
+    high = w_hh.new_empty(*grid, plan.product_units, plan.chunk, dtype=_operand_dtype(arithmetic))
     low = torch.empty_like(high) if arithmetic.products > 1 else None
     peaks = None
     if arithmetic.products > 1 and arithmetic.format == FP16:
         peaks = torch.linalg.vector_norm(w_hh, torch.inf, 0 if problem.backward else 1).view(torch.int32)
     packed = tiles.Packed(high, low, peaks)
     constants = (problem.backward, *_constants(problem, plan.product_units, plan.chunk))
-    _start(tiles.pack, grid, _LAST_RESORT, packed, (w_hh,), (), constants)
+    _start(tiles.pack, grid, _LAST_RESORT, 1, packed, (w_hh,), (), constants)
     return packed
 
 
@@ -345,16 +341,16 @@ def _streamed(work: Pass, plan: Plan, alone: bool = False) -> None:
     relay = shares = None
     if plan.rounds_ahead:
         depth = problem.hidden * (problem.gates if problem.backward else 1)
-        relay = like.new_empty((2, problem.batch, depth), dtype=_operand_dtype(problem.arithmetic))
+        relay = like.new_empty(2, problem.batch, depth, dtype=_operand_dtype(problem.arithmetic))
     if plan.splits > 1:
-        shares = like.new_empty((plan.splits, problem.batch, problem.hidden))
+        shares = like.new_empty(plan.splits, problem.batch, problem.hidden)
     constants = (plan.warps, plan.held, plan.weights_left)
     for direction, w_hh in enumerate(work.io.w_hh):
         packed = _pack(w_hh, problem, plan)
         _in_teams(
             streamed.backward if problem.backward else streamed.forward,
             (packed, relay, shares) if problem.backward else (packed, relay),
-            work._replace(layer=work.layer + direction) if direction else work,
+            work.second_direction() if direction else work,
             plan,
             members=members,
             # CUDA caps the second axis of a grid.

@@ -19,7 +19,8 @@ from rnncheck.cells.protocol import Layer
 from rnncheck.formats.flags import resolve
 from rnncheck.formats.modes import FLOAT_MODES, Mode, float_mode_name
 from rnncheck.kernels import passes, plans
-from rnncheck.kernels.passes import Inputs, Settings
+from rnncheck.kernels.passes import Inputs
+from rnncheck.kernels.schedules import Settings
 
 
 def run_time_major(
@@ -64,7 +65,7 @@ def run_time_major(
         return y, tuple(final[: len(state)])
     settings = Settings(*_resolved(mode, projection, x.device), batch_invariant, layers, directions, dropout)
     if not save:
-        return passes.forward(Inputs(x, h, c, stacked, weights), resets, settings, False)[:2]
+        return passes.forward(Inputs(x, h, c, stacked, tuple(weights)), resets, settings, False)[:2]
     y, *final = _Eager.apply(settings, resets, *tensors)
     return y, tuple(final)
 
@@ -123,16 +124,16 @@ def _seeds(ctx: Any, gradients: Sequence[Any], like: Tensor) -> tuple[Tensor, St
     # The derivative of an operation such as `sgn` is a tensor of zeros that has no memory.
     dy, *d_final = [None if g is None or g._is_zerotensor() else g for g in gradients]
     y_shape, state_shape = ctx.shapes
-    zeros = like.new_zeros(state_shape) if d_final[0] is None or d_final[-1] is None else None
-    return like.new_zeros(y_shape) if dy is None else dy, tuple([zeros if g is None else g for g in d_final])  # type: ignore[misc]
+    zeros = like.new_zeros(*state_shape) if d_final[0] is None or d_final[-1] is None else None
+    return like.new_zeros(*y_shape) if dy is None else dy, tuple([zeros if g is None else g for g in d_final])  # type: ignore[misc]
 
 
 class _Eager(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, settings: Settings, resets: Tensor | None, *tensors: Any) -> tuple[Tensor, ...]:
         x, h, c, stored, *weights = tensors
-        x = passes.dense(x)  # One copy serves both passes.
-        y, final, buffers = passes.forward(Inputs(x, h, c, stored, weights), resets, settings, True)
+        (x,) = passes.dense([x])  # One copy serves both passes.
+        y, final, buffers = passes.forward(Inputs(x, h, c, stored, tuple(weights)), resets, settings, True)
         ctx.settings, ctx.shapes = settings, (y.shape, h.shape)
         matrices = [weight if weight.dim() == 2 else None for weight in weights]
         ctx.save_for_backward(x, resets, *matrices, *buffers)
@@ -196,7 +197,7 @@ def backward(
     x, w_ih, w_hh, resets, *buffers = saved
     settings = Settings(*_resolved(mode, projection, dy.device))
     of_x, *of_weights, of_h, of_c, of_stored = wanted
-    marks = Inputs(of_x, of_h, of_c, of_stored, of_weights)
+    marks = Inputs(of_x, of_h, of_c, of_stored, tuple(of_weights))
     found = passes.backward(dy, tuple(d_final), x, (w_ih, w_hh, None, None), resets, buffers, settings, marks)
     return [each for each in (found.x, *found.weights, found.h, found.c, found.stored) if each is not None]
 
@@ -262,29 +263,30 @@ def _check(
     directions: int,
 ) -> None:
     """Raise on any wrong argument, since the kernels trust theirs."""
-    (steps, batch, inputs), device = x.shape, x.device
-    hidden, parts = weights[1].shape[1], len(CELLS[cell].state_names)
-    width, count = len(CELLS[cell].gates) * hidden, layers * directions
+    (steps, batch, inputs), device, dtype, definition = x.shape, x.device, torch.float32, CELLS[cell]
+    hidden, parts = weights[1].shape[1], len(definition.state_names)
+    width, count = len(definition.gates) * hidden, layers * directions
     if steps == 0 or len(state) != parts or (stored and len(stored) != parts):
         raise ValueError(f"a {cell} layer needs at least one step, and a state of {parts} part(s)")
-
-    def expect(
-        name: str, tensors: Sequence[Tensor], shapes: Sequence[Any], dtype: Any = torch.float32
-    ) -> None:
-        for tensor, shape in zip(tensors, shapes, strict=True):
-            if tensor.shape != shape or tensor.dtype != dtype or tensor.device != device:
-                raise ValueError(
-                    f"{name} must be {dtype} {shape} on {device}, "
-                    f"but is {tensor.dtype} {tuple(tensor.shape)} on {tensor.device}"
-                )
-
-    expect("x", (x,), (x.shape,))
-    others = [(width, hidden), (width,), (width,)][: 3 if len(weights) == 4 * count else 1]
+    others = [(width, hidden), (width,), (width,)] if len(weights) == 4 * count else [(width, hidden)]
     upper = [(width, directions * hidden), *others] * (count - directions)
-    expect("a weight", weights, [(width, inputs), *others] * directions + upper)
+    for weight, shape in zip(weights, [(width, inputs), *others] * directions + upper, strict=True):
+        _expect("a weight", weight, shape, dtype, device)
+    _expect("x", x, (steps, batch, inputs), dtype, device)
     is_bare = count == 1 and state[0].dim() == 2
-    expect("the state", state, [(batch, hidden) if is_bare else (count, batch, hidden)] * parts)
-    if stored:
-        expect("the stored state", stored, [(batch, steps, hidden)] * parts)
+    for part in state:
+        _expect("the state", part, (batch, hidden) if is_bare else (count, batch, hidden), dtype, device)
+    for part in stored or ():
+        _expect("the stored state", part, (batch, steps, hidden), dtype, device)
     if resets is not None:
-        expect("resets", (resets,), ((batch, steps),), torch.bool)
+        _expect("resets", resets, (batch, steps), torch.bool, device)
+
+
+def _expect(
+    name: str, tensor: Tensor, shape: tuple[int, ...], dtype: torch.dtype, device: torch.device
+) -> None:
+    if tensor.shape != shape or tensor.dtype != dtype or tensor.device != device:
+        raise ValueError(
+            f"{name} must be {dtype} {shape} on {device}, "
+            f"but is {tensor.dtype} {tuple(tensor.shape)} on {tensor.device}"
+        )

@@ -1,11 +1,11 @@
 """A stack's forward and backward passes: buffers and cuBLAS around the fused kernels. No autograd here.
 
-All layers and directions are one call, since small ones take the host longer than they take the GPU.
+All layers and directions are one call, since small ones take the host longer than they take the GPU. For the
+same reason `new_empty` gets its sizes one by one, which torch parses in half the time of a shape.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -14,10 +14,10 @@ from torch import Tensor
 from rnncheck.cells.inputs import State
 from rnncheck.formats import flags
 from rnncheck.formats.modes import EXACT, Mode
-from rnncheck.kernels import launch, padding, plans
+from rnncheck.kernels import launch, padding, plans, schedules
 from rnncheck.kernels.direct import Gradients, Projection
 from rnncheck.kernels.launch import Pass, Source
-from rnncheck.kernels.plans import Problem, Sizes
+from rnncheck.kernels.schedules import Settings, Sizes, Stage
 from rnncheck.kernels.steps import Backward, Forward
 
 _STAY = nullcontext()
@@ -31,26 +31,18 @@ class Inputs(NamedTuple):
     c: Any = None
     stored: Any = None
     """The parts of the stored state, stacked: [S, T, B, H]."""
-    weights: Sequence[Any] = ()
+    weights: tuple[Any, ...] = ()
     """W_ih, W_hh and any two biases of each layer and direction, in torch's order."""
 
 
-class Settings(NamedTuple):
-    mode: Mode
-    """Its `kernel` is the arithmetic of the recurrent product, forward and backward."""
-    projection: Mode
-    """Its `library` is that of the input product and of the gradients of x and the weights."""
-    invariant: bool = False
-    layers: int = 1
-    directions: int = 1
-    dropout: float = 0.0
-
-
-def dense(tensor: Any) -> Any:
-    """The tensor, contiguous and aligned: Triton compiles again for an odd address. None passes through."""
-    if tensor is None or (tensor.is_contiguous() and tensor.data_ptr() % 16 == 0):
-        return tensor
-    return tensor.clone(memory_format=torch.contiguous_format)
+def dense(tensors: Iterable[Any]) -> list[Any]:
+    """The tensors, contiguous and aligned: Triton compiles again for an odd address. None passes through."""
+    return [
+        tensor
+        if tensor is None or (tensor.is_contiguous() and tensor.data_ptr() % 16 == 0)
+        else tensor.clone(memory_format=torch.contiguous_format)
+        for tensor in tensors
+    ]
 
 
 def _on(device: torch.device) -> AbstractContextManager[Any]:
@@ -59,7 +51,7 @@ def _on(device: torch.device) -> AbstractContextManager[Any]:
     return _STAY if is_current else torch.cuda.device(device)
 
 
-def _of_layer(weights: Sequence[Any], layer: int, settings: Settings) -> tuple[Any, ...]:
+def _of_layer(weights: tuple[Any, ...], layer: int, settings: Settings) -> tuple[Any, ...]:
     """A layer's W_ih, W_hh, b_ih and b_hh: each as a tuple by direction, or None."""
     size = len(weights) // settings.layers
     own = weights[layer * size : (layer + 1) * size]
@@ -98,12 +90,12 @@ def _product(a: Tensor, b: Tensor, result: Tensor, add: bool = False) -> Tensor:
     return torch.addmm(result, *operands, out=result) if add else torch.mm(*operands, out=result)
 
 
-def _input_product(x: Tensor, w_ih: tuple[Tensor, ...], problem: Problem, projection: Mode) -> Tensor:
+def _input_product(x: Tensor, w_ih: tuple[Tensor, ...], stage: Stage, projection: Mode) -> Tensor:
     steps, batch, inputs = x.shape
     rows = steps * batch
-    gates = x.new_empty((len(w_ih) * rows, problem.gates * problem.hidden))
-    if plan := plans.for_input_product(problem, steps, inputs, projection.library, plans.limits_of(x.device)):
-        launch.project(Projection(x, w_ih, gates), projection.library, plan)
+    gates = x.new_empty(len(w_ih) * rows, stage.problem.gates * stage.problem.hidden)
+    if stage.products:
+        launch.project(Projection(x, w_ih, gates), stage.problem, rows, projection.library, stage.products)
         return gates
     flat = _cast(x.view(rows, inputs), projection)
     with flags.pinned_cublas(tf32=projection.allows_tf32):
@@ -113,7 +105,7 @@ def _input_product(x: Tensor, w_ih: tuple[Tensor, ...], problem: Problem, projec
 
 
 def _bytes(resets: Tensor | None) -> Tensor | None:
-    return None if resets is None else dense(resets).view(torch.uint8)
+    return None if resets is None else dense([resets])[0].view(torch.uint8)
 
 
 def forward(
@@ -123,63 +115,50 @@ def forward(
 
     A layer has three buffers. Its input and the mask of its dropout go before them, except in the first.
     """
-    x, h, c, stored, weights = inputs
-    inputs = Inputs(dense(x), dense(h), dense(c), dense(stored), tuple(map(dense, weights)))
-    sizes = Sizes(inputs.x.shape[2], inputs.h.shape[-1])
-    padded = plans.padded_sizes(sizes, len(inputs.x))
-    with _on(inputs.x.device):
-        if padded == sizes:
-            return _forward(inputs, _bytes(resets), settings, save)
-        inputs, _ = _resized(inputs, (), settings, sizes, padded)
-        y, final, buffers = _forward(inputs, _bytes(resets), settings, save)
-        _, (y, *parts) = _resized(Inputs(), (y, *final), settings, padded, sizes)
+    x, h, c, stored, *weights = dense((*inputs[:4], *inputs.weights))
+    inputs, device = Inputs(x, h, c, stored, tuple(weights)), x.device
+    given, padded, stages = schedules.of_pass(
+        x.shape, weights[1].shape, settings, plans.limits_of(device), plans.forced, stored is not None
+    )
+    with _on(device):
+        if padded == given:
+            return _forward(inputs, _bytes(resets), settings, stages, save)
+        inputs, _ = _resized(inputs, (), settings, given, padded)
+        y, final, buffers = _forward(inputs, _bytes(resets), settings, stages, save)
+        _, (y, *parts) = _resized(Inputs(), (y, *final), settings, padded, given)
     return y, tuple(parts), buffers
 
 
 def _forward(
-    inputs: Inputs, resets: Tensor | None, settings: Settings, save: bool
+    inputs: Inputs, resets: Tensor | None, settings: Settings, stages: Sequence[Stage], save: bool
 ) -> tuple[Tensor, State, list[Any]]:
     x, h, c, stored, weights = inputs
-    mode, projection, invariant, layers, directions, dropout = settings
-    (steps, batch, _), (width, hidden) = x.shape, weights[1].shape
-    arithmetic = plans.for_any_batch(mode.kernel, hidden) if invariant else mode.kernel
-    problem_for = partial(
-        Problem,
-        width // hidden,
-        batch,
-        hidden,
-        arithmetic,
-        backward=False,
-        one_step=steps == 1 and stored is None,
-        invariant=invariant,
-        mixed=projection.library.format != mode.kernel.format,
-        directions=directions,
-    )
+    _, projection, _, _, directions, dropout = settings
+    (steps, batch, _), state = x.shape, h.shape
     initial = (h,) if c is None else (h, c)
-    final = tuple([x.new_empty(h.shape) for _ in initial])
-    rows, limits = directions * steps * batch, plans.limits_of(x.device)
+    final = tuple([x.new_empty(*state) for _ in initial])
+    rows, hidden = directions * steps * batch, state[-1]
     buffers: list[Any] = []
-    for layer in range(layers):
+    for layer, stage in enumerate(stages):
+        problem, plan, _ = stage
         if layer:
             x, mask = torch.native_dropout(x, dropout, True) if dropout else (x, None)
             buffers += (x, mask) if save else ()
-        problem = problem_for(inputs=x.shape[2])
-        plan = plans.choose(problem, limits)
         w_ih, w_hh, b_ih, b_hh = _of_layer(weights, layer, settings)
         # y stands in for any buffer that the kernel does not touch.
-        y = gates = extra = entered = x.new_empty((steps, batch, directions * hidden))
+        y = gates = extra = entered = x.new_empty(steps, batch, directions * hidden)
         source = Source(x, w_ih, projection.library) if plan.kind == "single" or plan.joins_input else None
         if source is None:
-            gates = _input_product(x, w_ih, problem, projection)
+            gates = _input_product(x, w_ih, stage, projection)
         elif save:
-            gates = x.new_empty((rows, width))
+            gates = x.new_empty(rows, problem.gates * hidden)
         if save:
-            extra, entered = x.new_empty((rows, hidden)), x.new_empty((rows, hidden))
+            extra, entered = x.new_empty(rows, hidden), x.new_empty(rows, hidden)
             buffers += gates, extra, entered
         elif source is None:
-            entered = x.new_empty((2 * batch, hidden))
+            entered = x.new_empty(2 * batch, hidden)
         io = Forward(gates, extra, entered, y, w_hh, b_ih, b_hh, resets, stored, initial, final)
-        launch.run(Pass(io, problem, layer * directions, (batch, steps, int(save)), source), plan)
+        launch.run(Pass(io, problem, (layer * directions, batch, steps, int(save)), source), plan)
         x = y
         del io  # Without `save`, the next layer can have the gates' memory.
     return y, final, buffers
@@ -196,16 +175,18 @@ def backward(
     wanted: Inputs,
 ) -> Inputs:
     """The gradients of the inputs that `wanted` marks, and maybe of some more."""
-    given = Inputs(dense(x), weights=tuple(map(dense, weights)))
-    seeds = [dense(dy), *map(dense, d_final)]
-    sizes = Sizes(x.shape[2], d_final[0].shape[-1])
-    padded = plans.padded_sizes(sizes, len(x))
-    with _on(x.device):
-        if padded == sizes:
-            return _backward(given, seeds, _bytes(resets), buffers, settings, wanted)
-        given, seeds = _resized(given, seeds, settings, sizes, padded)
-        found = _backward(given, seeds, _bytes(resets), buffers, settings, wanted)
-        return _resized(found, (), settings, padded, sizes)[0]
+    x, *weights = dense((x, *weights))
+    inputs, seeds, device = Inputs(x, weights=tuple(weights)), dense((dy, *d_final)), x.device
+    limits = plans.limits_of(device)
+    given, padded, stages = schedules.of_pass(
+        x.shape, weights[1].shape, settings, limits, plans.forced, wanted.stored, True, wanted.h
+    )
+    with _on(device):
+        if padded == given:
+            return _backward(inputs, seeds, _bytes(resets), buffers, settings, stages, wanted)
+        inputs, seeds = _resized(inputs, seeds, settings, given, padded)
+        found = _backward(inputs, seeds, _bytes(resets), buffers, settings, stages, wanted)
+        return _resized(found, (), settings, padded, given)[0]
 
 
 def _backward(
@@ -214,39 +195,29 @@ def _backward(
     resets: Tensor | None,
     buffers: Sequence[Any],
     settings: Settings,
+    stages: Sequence[Stage],
     wanted: Inputs,
 ) -> Inputs:
-    mode, projection, _, layers, directions, dropout = settings
-    (steps, batch, _), (width, hidden) = given.x.shape, given.weights[1].shape
+    _, projection, _, layers, directions, dropout = settings
     dy, d_final = seeds[0], tuple(seeds[1:])
-    d_initial = tuple([dy.new_empty(part.shape) for part in d_final])
-    d_stored = dy.new_empty((len(d_final), steps, batch, hidden)) if wanted.stored else None
-    d_gates = dy.new_empty((directions, steps * batch, 4 * hidden))
-    one_step = steps == 1 and not wanted.stored
-    problem = Problem(
-        width // hidden,
-        batch,
-        hidden,
-        mode.kernel,
-        backward=True,
-        one_step=one_step,
-        needs_product=wanted.h or not one_step,
-        directions=directions,
-    )
-    plan = plans.choose(problem, plans.limits_of(dy.device))
-    saved = [given.x, None, *map(dense, buffers)]  # Five for each layer.
+    (steps, batch, _), state = dy.shape, d_final[0].shape
+    d_initial, hidden = tuple([dy.new_empty(*state) for _ in d_final]), state[-1]
+    d_stored = dy.new_empty(len(d_final), steps, batch, hidden) if wanted.stored else None
+    d_gates = dy.new_empty(directions, steps * batch, 4 * hidden)
+    saved = [given.x, None, *dense(buffers)]  # Five for each layer.
     size = len(given.weights) // layers
     d_weights: list[Any] = [None] * len(given.weights)
     for layer in reversed(range(layers)):
         x, mask, gates, extra, entered = saved[5 * layer : 5 * layer + 5]
         w_ih, w_hh, _, _ = _of_layer(given.weights, layer, settings)
+        problem, plan, _ = stage = stages[layer]
         io = Backward(gates, extra, entered, dy, d_gates, w_hh, resets, d_final, d_stored, d_initial)
-        launch.run(Pass(io, problem, layer * directions, (batch, steps)), plan)
+        launch.run(Pass(io, problem, (layer * directions, batch, steps)), plan)
         start = layer * size
         # Nothing below needs a gradient if those layers are frozen.
         goes_on = wanted.x or (layer > 0 and (wanted.h or wanted.c or any(wanted.weights[:start])))
-        wants = [any(kind or ()) for kind in _of_layer(wanted.weights, layer, settings)]
-        dy, *found = _gradients(Gradients(d_gates, x, entered, w_ih), problem, projection, goes_on, wants)
+        marks = _of_layer(wanted.weights, layer, settings)
+        dy, *found = _gradients((d_gates, x, entered, w_ih), stage, projection, goes_on, marks)
         for kind, by_direction in enumerate(found):
             if by_direction:
                 d_weights[start + kind : start + size : size // directions] = by_direction
@@ -255,24 +226,23 @@ def _backward(
         if mask is not None:
             dy = torch.ops.aten.native_dropout_backward(dy, mask, 1 / (1 - dropout) if dropout < 1 else 0.0)
     dh, dc = d_initial[0] if wanted.h else None, d_initial[-1] if wanted.c else None
-    return Inputs(dy, dh, dc, d_stored, d_weights)
+    return Inputs(dy, dh, dc, d_stored, tuple(d_weights))
 
 
 def _gradients(
-    given: Gradients, problem: Problem, projection: Mode, wants_x: bool, wants: list[bool]
+    operands: tuple[Any, ...], stage: Stage, projection: Mode, wants_x: bool, marks: tuple[Any, ...]
 ) -> tuple[Any, ...]:
-    """The gradient of x, and those of W_ih, W_hh and both biases by direction."""
-    x, w_ih = given.x, given.w_ih
-    steps, _, inputs = x.shape
-    width = w_ih[0].shape[0]
-    shapes = (width, inputs), (width, problem.hidden), (width,), (width,)
-    results = [
-        tuple([x.new_empty(shape) for _ in w_ih]) if want else None
-        for shape, want in zip(shapes, wants, strict=True)
-    ]
-    io = Gradients._make((*given[:4], x.new_empty(x.shape) if wants_x else None, *results))
-    if plan := plans.for_gradients(problem, steps, inputs):
-        launch.gradients(io, projection.library, plan)
+    """The gradient of x, and by direction those of W_ih, W_hh and both biases, if `marks` wants either's."""
+    x, problem = operands[1], stage.problem
+    (steps, batch, inputs), width = x.shape, problem.gates * problem.hidden
+    results: list[Any] = [x.new_empty(steps, batch, inputs) if wants_x else None]
+    for shape, wanted in zip(
+        [(width, inputs), (width, problem.hidden), (width,), (width,)], marks, strict=True
+    ):
+        results.append(tuple([x.new_empty(*shape) for _ in wanted]) if wanted and any(wanted) else None)
+    io = Gradients(*operands, *results)
+    if stage.products:
+        launch.gradients(io, problem, steps * batch, projection.library, stage.products)
         return io[4:]
     return _gradients_by_cublas(io, projection)[4:]
 

@@ -77,11 +77,6 @@ class Plan:
         return "row per program" if self.kind == "row" else f"{self.kind} {self.rows}x{self.units}"
 
 
-class Sizes(NamedTuple):
-    inputs: int
-    hidden: int
-
-
 class Problem(NamedTuple):
     gates: int
     batch: int
@@ -98,7 +93,12 @@ class Problem(NamedTuple):
     """Whether the input product has another format than the recurrent one."""
     directions: int = 1
     inputs: int = 0
-    """The input's features, in the forward pass."""
+    """The input's features."""
+
+    @property
+    def has_one_sum(self) -> bool:
+        """Whether tensor cores carry one running sum through all terms. ieee and splits add partial sums."""
+        return self.arithmetic.format != FP32 and self.arithmetic.products == 1
 
 
 def ceil_div(a: int, b: int) -> int:
@@ -140,12 +140,6 @@ def padded_hidden(hidden: int, steps: int = 2) -> int:
     return hidden if hidden <= _WIDEST_ROW or is_aligned else ceil_div(hidden, 8) * 8
 
 
-def padded_sizes(sizes: Sizes, steps: int) -> Sizes:
-    """The sizes that the kernels see. Inputs are padded only where all is copied anyway."""
-    hidden = padded_hidden(sizes.hidden, steps)
-    return sizes if hidden == sizes.hidden else Sizes(ceil_div(sizes.inputs, 8) * 8, hidden)
-
-
 def _is_widest_row(problem: Problem) -> bool:
     return _WIDEST_ROW // 2 < problem.hidden <= _WIDEST_ROW
 
@@ -155,18 +149,13 @@ def _overflows_a_row(problem: Problem) -> bool:
     return _is_widest_row(problem) and problem.gates == 4
 
 
-def _has_one_sum(problem: Problem) -> bool:
-    """Whether tensor cores carry one running sum through all terms. ieee and the splits add partial sums."""
-    return problem.arithmetic.format != FP32 and problem.arithmetic.products == 1
-
-
 def _is_like_hopper(limits: Limits) -> bool:
     """Whether the GPU has Hopper's shared memory, which the largest tiles need and were measured with."""
     return limits.shared_bytes >= 200 << 10 and not limits.tensor_memory
 
 
 def _can_round_ahead(problem: Problem, limits: Limits) -> bool:
-    return _has_one_sum(problem) and _is_like_hopper(limits)
+    return problem.has_one_sum and _is_like_hopper(limits)
 
 
 def _by_bytes(plan: Plan, problem: Problem) -> Plan:
@@ -181,7 +170,7 @@ def _programs(plan: Plan, problem: Problem) -> int:
 
 def _is_small_step(problem: Problem) -> bool:
     """Whether it pays to prepare nothing, which makes products slower. Without tensor cores, much slower."""
-    largest = 1 << 25 if _has_one_sum(problem) and not problem.backward else 1 << 23
+    largest = 1 << 25 if problem.has_one_sum and not problem.backward else 1 << 23
     return problem.batch * problem.hidden**2 <= largest
 
 
@@ -236,7 +225,7 @@ def _single(problem: Problem, limits: Limits) -> Plan | None:
 
 def _resident(problem: Problem, limits: Limits) -> Plan | None:
     width, arithmetic = tile_width(problem.hidden), problem.arithmetic
-    if width > _WIDEST_ROW or not _has_one_sum(problem):
+    if width > _WIDEST_ROW or not problem.has_one_sum:
         return None
     # With W_ih on chip too, a step takes longer. The input product that this saves grows with the batch.
     features, batch = tile_width(problem.inputs), problem.batch * problem.directions
@@ -279,7 +268,7 @@ def _stationary(problem: Problem, limits: Limits) -> Plan | None:
     if not fits or problem.arithmetic.format == FP32:  # Without tensor cores, the streamed plan is faster.
         return None
     # Backward messages grow as H squared, and the splits' unrolled products take long to compile.
-    may_be_wider = not problem.backward and _has_one_sum(problem) and _launches(plan, problem, limits) == 1
+    may_be_wider = not problem.backward and problem.has_one_sum and _launches(plan, problem, limits) == 1
     return plan if problem.hidden <= (1024 if may_be_wider else 512) else None
 
 
@@ -384,7 +373,7 @@ def for_any_batch(arithmetic: Arithmetic, hidden: int) -> Arithmetic:
 
 def fixed_chunk(problem: Problem) -> int | None:
     """The length of a partial sum, where batch invariance forbids choosing it by the batch."""
-    if not problem.invariant or _has_one_sum(problem):
+    if not problem.invariant or problem.has_one_sum:
         return None
     if row := _row(problem):
         return max(row.units // row.chunk, FP32_CHUNK)  # One thread's share of a sum.
@@ -422,7 +411,7 @@ def _streamed(problem: Problem, limits: Limits) -> Plan:
     return Plan("streamed", rows, units, chunk, 4, stages, min(most, limits.shared_bytes // needed()))
 
 
-_forced: Kind | Plan | None = None
+forced: Kind | Plan | None = None
 
 
 @contextmanager
@@ -431,18 +420,18 @@ def forced_plan(plan: Kind | Plan) -> Iterator[None]:
 
     The products around the recurrence then go to cuBLAS at every size.
     """
-    global _forced
-    previous, _forced = _forced, plan
+    global forced
+    previous, forced = forced, plan
     try:
         yield
     finally:
-        _forced = previous
+        forced = previous
 
 
 def choose(problem: Problem, limits: Limits) -> Plan:
-    if isinstance(_forced, Plan):
-        return _forced if problem.backward else replace(_forced, splits=1)
-    return _choose(problem, limits, _forced)
+    if isinstance(forced, Plan):
+        return forced if problem.backward else replace(forced, splits=1)
+    return _choose(problem, limits, forced)
 
 
 @lru_cache(maxsize=1024)
@@ -478,9 +467,7 @@ def _fastest(able: dict[str, Plan], problem: Problem, limits: Limits) -> Plan:
         return resident
     if resident and widest and resident.pinned == problem.gates and not problem.backward:
         return resident
-    if _overflows_a_row(problem) and launches <= (
-        2 if problem.backward else 1 if _has_one_sum(problem) else 0
-    ):
+    if _overflows_a_row(problem) and launches <= (2 if problem.backward else 1 if problem.has_one_sum else 0):
         return able["stationary"]
     if "row" in able and problem.batch <= (4 if widest else 8) * limits.processors:
         return able["row"]
@@ -495,7 +482,7 @@ def _with_equal_bits(able: dict[str, Plan], problem: Problem, limits: Limits) ->
 
     One running sum is the same whatever the tiles, and so are partial sums of one length.
     """
-    if _has_one_sum(problem) and not limits.tensor_memory:
+    if problem.has_one_sum and not limits.tensor_memory:
         return {name: plan for name, plan in able.items() if name != "row"}
     if row := able.get("row"):
         has_its_order = problem.arithmetic.format == FP32 and row.units // row.chunk == fixed_chunk(problem)
@@ -504,40 +491,3 @@ def _with_equal_bits(able: dict[str, Plan], problem: Problem, limits: Limits) ->
         # Small tiles take other tensor cores there than large ones, so every batch gets the same tile.
         return {"streamed": _streamed(problem._replace(batch=256), limits)}
     return {name: able[name] for name in ("single", "streamed") if name in able}
-
-
-def _is_small(problem: Problem, steps: int, inputs: int, most_rows: int = 1024) -> bool:
-    """Whether the products around the recurrence take less time than cuBLAS's calls take the host."""
-    rows = steps * problem.batch
-    return (
-        0 < rows <= most_rows and rows * problem.gates * problem.hidden * (inputs + problem.hidden) <= 1 << 28
-    )
-
-
-def for_input_product(
-    problem: Problem, steps: int, inputs: int, arithmetic: Arithmetic, limits: Limits
-) -> Plan | None:
-    """The tile of our own kernel, or None for cuBLAS. Every tile has the same chunk, and so the same bits."""
-    if not problem.invariant and (_forced or not _is_small(problem, steps, inputs)):
-        return None
-    per_sm = steps * problem.batch * problem.gates * problem.hidden / limits.processors
-    if arithmetic.format == FP32 and per_sm >= 2048 and not _is_small(problem, steps, inputs):
-        return _LARGE_FP32_PRODUCT
-    return _LARGE_PRODUCT if per_sm >= 128 * 128 or limits.tensor_memory else _SMALL_PRODUCT
-
-
-def for_gradients(problem: Problem, steps: int, inputs: int) -> Plan | None:
-    """The tile of our own kernel, or None for cuBLAS."""
-    most_rows = 2048 if _has_one_sum(problem) else 1024
-    if problem.gates == 3 and problem.arithmetic.format == TF32 and steps > 1:
-        most_rows = 4096  # A GRU's way through cuBLAS is longer, since its gates must be turned.
-    if _forced or not _is_small(problem, steps, inputs, most_rows):
-        return None
-    return _GRADIENTS if steps * problem.batch <= 1024 else _TALL_GRADIENTS
-
-
-_SMALL_PRODUCT = Plan("direct", 32, 64, FP32_CHUNK, 4, 4)
-_LARGE_FP32_PRODUCT = Plan("direct", 64, 64, FP32_CHUNK, 4, 3, transposes=True)
-_LARGE_PRODUCT = Plan("direct", 128, 128, 32, 8, 3)
-_GRADIENTS = Plan("direct", 32, 64, 64, 4, 3)
-_TALL_GRADIENTS = Plan("direct", 32, 32, 128, 4, 3)

@@ -82,8 +82,8 @@ def poisoned():
 
     allocate = torch.Tensor.new_empty
 
-    def new_empty(tensor, shape, **options):
-        fresh = allocate(tensor, shape, **options)
+    def new_empty(tensor, *shape, **options):
+        fresh = allocate(tensor, *shape, **options)
         return fresh.fill_(torch.nan) if fresh.is_floating_point() else fresh
 
     with mock.patch.object(torch.Tensor, "new_empty", new_empty):
