@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
-from rnncheck.kernels.products import multiply, operand, peak_of, scale_of
+from rnncheck.kernels.products import await_products, multiply, operand, peak_of, rounding_left, scale_of
 
 # The sums of x's gradient are the longest, so its tiles are the smallest.
 INPUT_ROWS, INPUT_COLUMNS = tl.constexpr(16), tl.constexpr(32)
@@ -92,10 +92,12 @@ def products(
     ROUNDING: tl.constexpr,
     CHUNK: tl.constexpr,
     starts: tl.tuple = None,
+    LEFT_ROUNDED: tl.constexpr = False,
+    RIGHT_ROUNDED: tl.constexpr = False,
 ) -> tl.tuple:
     """The dot products of the K values behind each pointer on the left with those of each of `rights`.
 
-    The sums begin at zero, or at `starts`.
+    The sums begin at zero, or at `starts`. The right side may be rounded already, and then the left too.
     An fp16 split scales whole vectors, as the streamed plan does, and so has that plan's bits.
     """
     scaled: tl.constexpr = FORMAT == "fp16" and ROUNDING == "split"
@@ -106,16 +108,22 @@ def products(
         totals += (tl.zeros([left.start.shape[0], rights[index][0].shape[1]], tl.float32),)
     if starts is not None:
         totals = starts
-    for first in range(0, K, CHUNK):
+    # ptxas takes seconds to unroll a long loop of large tiles, for no gain. The grid's 1 hides its length.
+    is_long: tl.constexpr = LEFT_ROUNDED and left.start.shape[0] >= 128 and K > 8 * CHUNK
+    is_whole: tl.constexpr = is_long and K % CHUNK == 0
+    for first in range(0, K * tl.num_programs(1) if is_long else K, CHUNK):
         across = first + tl.arange(0, CHUNK)[None, :]
         down = first + tl.arange(0, CHUNK)[:, None]
-        rows = tl.load(left.start + across * left.stride, left.live & (across < K), 0.0)
-        data = _unscaled(rows, left_peaks, FORMAT, ROUNDING)
+        if RIGHT_ROUNDED and not LEFT_ROUNDED:
+            await_products(left.start.shape[0])
+        wanted = left.live if is_whole else left.live & (across < K)
+        rows = tl.load(left.start + across * left.stride, wanted, 0.0)
+        data = _unscaled(rows, left_peaks, FORMAT, rounding_left(ROUNDING, LEFT_ROUNDED))
         updated = ()
         for index in tl.static_range(len(rights)):
             start, live, stride = rights[index]  # Inside a tuple, Triton 3.6 forgets their names.
-            columns = tl.load(start + down * stride, live & (down < K), 0.0)
-            weights = _unscaled(columns, right_peaks[index], FORMAT, ROUNDING)
+            columns = tl.load(start + down * stride, live if is_whole else live & (down < K), 0.0)
+            weights = _unscaled(columns, right_peaks[index], FORMAT, rounding_left(ROUNDING, RIGHT_ROUNDED))
             updated += (multiply(data, weights, totals[index], FORMAT, ROUNDING),)
         totals = updated
     results = ()

@@ -17,6 +17,7 @@ from rnncheck.kernels.steps import Backward, Forward
 
 # With teams of one, this needs neither a cooperative launch nor much shared memory.
 _LAST_RESORT = Plan("streamed", 16, 16, 32, 4, 2)
+_COPYING = replace(_LAST_RESORT, warps=8)
 
 # Triton 3.6 hashes a kernel differently once another has hashed the functions they share. Hashing all of
 # them now, in one order, lets every process find what another has compiled.
@@ -79,7 +80,7 @@ def _start(
         return
     wide = tuple([value >= 1 << 31 for value in scalars]) if sum(scalars) >= 1 << 31 else ()
     device = buffers[0].get_device()
-    tuning = (plan.warps, plan.stages, plan.rounds_ahead, *options.values())
+    tuning = (plan.warps, plan.stages, plan.rounds_ahead, plan.weights_left, *options.values())
     key = (kernel.fn, constants, device, directions, wide, tuning, *map(type, buffers))
     if compiled := _COMPILED.get(key):
         where = torch._C._cuda_getCurrentRawStream(device), compiled.function, compiled.packed_metadata
@@ -143,9 +144,9 @@ def fold(io: direct.Gradients, arithmetic: Arithmetic) -> Tensor:
     parts = d_gates.new_empty(directions, grid[0], planes)
     buffers = direct.Folded(d_gates, narrow, parts, io.db_ih, io.db_hh)
     constants = (planes // 4, 4 * len(io.w_ih[0]) // planes, arithmetic.format.name)
-    _start(direct.fold, grid, _LAST_RESORT, directions, buffers, (), (rows, 0), constants)
+    _start(direct.fold, grid, _COPYING, directions, buffers, (), (rows, 0), constants)
     grid = (ceil_div(planes, direct.BIAS_TILE.value), 1, directions)
-    _start(direct.fold, grid, _LAST_RESORT, directions, buffers, (), (rows, 1), constants)
+    _start(direct.fold, grid, _COPYING, directions, buffers, (), (rows, 1), constants)
     return d_gates if narrow is None else narrow
 
 
@@ -162,14 +163,14 @@ def resize(copies: Sequence[padding.Copy | None]) -> list[Any]:
         targets, sources, sizes = zip(*group, *group[:1] * (padding.AT_ONCE - len(group)), strict=True)
         most_lines = max(size[0] for size in sizes) // 2
         grid = (ceil_div(most_lines, padding.LINES.value), len(group), 1)
-        _start(padding.resize, grid, _LAST_RESORT, 1, targets, (sources, sizes), (), ())
+        _start(padding.resize, grid, _COPYING, 1, targets, (sources, sizes), (), ())
     return results
 
 
 def _step(work: Pass, plan: Plan, source: Source) -> None:
     (io, problem, _, _), (x, w_ih, projection) = work, source
     grid = (_tiles(problem.batch, problem.hidden, plan.rows, plan.units), 1, 1)
-    of_input = (problem.inputs, *_named(projection), plan.rounds_ahead, plan.joins_input)
+    of_input = (problem.inputs, *_named(projection), plan.rounds_ahead, plan.joins_input, plan.weights_left)
     constants = _constants(problem, plan.rows, plan.units, plan.chunk, *of_input, plan.units // plan.pieces)
     for direction, w_hh in enumerate(io.w_hh):
         scalars = (work.second_direction() if direction else work).scalars
@@ -194,12 +195,16 @@ def _rounded(
     operands: single.Operands, layer: int, problem: Problem, plan: Plan, projection: Arithmetic
 ) -> single.Operands:
     x, w_ih, _, w_hh = operands
-    shapes = x.shape, w_ih.shape, (problem.batch, problem.hidden), w_hh.shape
-    dtypes = [_operand_dtype(projection)] * 2 + [_operand_dtype(problem.arithmetic)] * 2
-    rounded = single.Operands(
-        *[x.new_empty(*shape, dtype=dtype) for shape, dtype in zip(shapes, dtypes, strict=True)]
-    )
-    grid = (ceil_div(max(map(Tensor.numel, rounded)), single.ROUNDED_AT_ONCE.value), 4, 1)
+    of_input, of_state = _operand_dtype(projection), _operand_dtype(problem.arithmetic)
+    copies = [
+        x.new_empty(x.numel(), dtype=of_input),
+        x.new_empty(problem.batch, problem.hidden, dtype=of_state),
+    ]
+    if not plan.weights_left:
+        w_ih, w_hh = x.new_empty(w_ih.numel(), dtype=of_input), x.new_empty(w_hh.numel(), dtype=of_state)
+        copies += w_ih, w_hh
+    rounded = single.Operands(copies[0], w_ih, copies[1], w_hh)
+    grid = (ceil_div(max(map(Tensor.numel, copies)), single.ROUNDED_AT_ONCE.value), len(copies), 1)
     constants = (*_constants(problem), x.shape[2], *_named(projection))
     _start(single.round_operands, grid, plan, 1, rounded, (operands,), (layer, problem.batch), constants)
     return rounded

@@ -10,7 +10,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-AT_ONCE = 10
+AT_ONCE = 7  # All that a lone LSTM takes. Each further tensor makes the kernel slower to compile.
 LINES, _COLUMNS = tl.constexpr(8), tl.constexpr(256)
 
 

@@ -49,7 +49,7 @@ class Plan:
     held: int = 0
     """In the streamed plan, how many chunks of its weights a program keeps in shared memory."""
     weights_left: bool = False
-    """Whether the streamed plan's weights are the left operand, which Hopper wants 64 rows tall."""
+    """Whether the weights are the left operand, which Hopper wants 64 rows tall and can round in registers."""
     joins_input: bool = False
     """Whether the input product goes on in the recurrent product's sums, which changes their bits."""
     pieces: int = 1
@@ -187,11 +187,14 @@ def _may_join_input(problem: Problem, limits: Limits) -> bool:
     return _steps_at_any_size(problem, limits) and not problem.invariant
 
 
-# From small to large. These prepare nothing, and larger steps round their operands ahead.
-_SMALL_STEPS = (
-    Plan("single", 16, 16, 64, 4, 4),
-    Plan("single", 32, 16, 64, 4, 4),
-    Plan("single", 32, 32, 32, 4, 4),
+# From small to large. The first three prepare nothing, and the others round x and h ahead.
+_NARROW_STEP, _SMALL_STEP = Plan("single", 16, 8, 128, 4, 4), Plan("single", 16, 16, 64, 4, 4)
+_TALL_STEP = Plan("single", 32, 16, 64, 4, 4)
+_WEIGHTS_LEFT = partial(Plan, "single", rounds_ahead=True, weights_left=True)
+_WIDE_STEPS = (
+    _WEIGHTS_LEFT(64, 16, 32, 4, 6),
+    _WEIGHTS_LEFT(64, 32, 32, 8, 6, starts_early=True),
+    _WEIGHTS_LEFT(128, 32, 32, 8, 6, starts_early=True),
 )
 
 
@@ -203,13 +206,20 @@ def _single(problem: Problem, limits: Limits) -> Plan | None:
     if problem.arithmetic.format == FP32:
         return Plan("single", 16, 16, FP32_CHUNK, 4, 4)
     if not _steps_at_any_size(problem, limits):
-        return _SMALL_STEPS[0]
-    for plan in _SMALL_STEPS:
+        return _SMALL_STEP
+    for plan in (_NARROW_STEP, _SMALL_STEP, _TALL_STEP)[problem.hidden < 256 :]:
         if problem.batch <= plan.rows or _programs(plan, problem) <= limits.processors:
             return plan
     is_tf32, is_gru = problem.arithmetic.format == TF32, problem.gates == 3
-    # Rounding many weights ahead for few rows pays only in 16 bits, where it also halves what is read.
-    if is_tf32 and problem.hidden >= 2 * problem.batch and _programs(plan, problem) <= 2 * limits.processors:
+    # Rounding many weights ahead for few rows pays only in 16 bits, and only while they stay in L2.
+    weight_bytes = 4 * problem.gates * problem.hidden * (problem.inputs + problem.hidden)
+    if problem.hidden >= 2 * problem.batch:
+        plan = next(
+            (tile for tile in _WIDE_STEPS if _programs(tile, problem) <= limits.processors), _WIDE_STEPS[-1]
+        )
+        if is_tf32 or weight_bytes > 40e6 or plan is _WIDE_STEPS[0]:
+            return plan
+    elif _programs(plan := Plan("single", 32, 32, 32, 4, 4), problem) <= limits.processors:
         return plan
     plan = Plan("single", 64, 16, 32, 4, 4)
     if problem.batch > plan.rows and _programs(plan, problem) > 1.5 * limits.processors:
@@ -259,7 +269,9 @@ def _launches(plan: Plan, problem: Problem, limits: Limits) -> float:
 
 
 def _stationary(problem: Problem, limits: Limits) -> Plan | None:
-    plan = Plan("stationary", 8, 16, 64, 4)
+    # A wide layer takes fewer and longer chunks, which compile in half the time.
+    chunk = 64 if problem.hidden <= 512 else 128 if ceil_div(problem.hidden, 128) % 2 else 256
+    plan = Plan("stationary", 8, 16, chunk, 4)
     columns = ceil_div(problem.hidden, plan.chunk) * plan.chunk
     held = (4 * plan.units + plan.rows) * columns * _operand_bytes(problem.arithmetic)
     fits = (

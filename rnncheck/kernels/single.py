@@ -1,7 +1,8 @@
 """The single plan, for calls of one step: one launch, with the input product inside.
 
 A program takes ROWS batch rows and UNITS hidden units. Nobody waits. Only for large steps does a launch go
-before, which rounds the operands.
+before, which rounds the operands. Where the weights outweigh the batch, it rounds only x and h. The weights
+are then the left operand, which tensor cores take from registers, so each is read once and rounded there.
 Resets restore zeros: a call with stored states takes another plan.
 """
 
@@ -15,7 +16,7 @@ from triton.language.extra import cuda
 from rnncheck.kernels import plans, steps
 from rnncheck.kernels.cells import cell_forward
 from rnncheck.kernels.direct import Vectors, add_product, corner, products
-from rnncheck.kernels.products import INTERPRETED, operand, rounding_left
+from rnncheck.kernels.products import INTERPRETED, operand
 from rnncheck.kernels.steps import Backward, Forward
 from rnncheck.kernels.tiles import blocks_of
 
@@ -53,15 +54,15 @@ def round_operands(
     INPUT_FORMAT: tl.constexpr,
     INPUT_ROUNDING: tl.constexpr,
 ) -> None:
-    """Round x, h and both weights into memory. The grid's second axis says which of the four."""
+    """Round x, h, W_ih and W_hh into memory. The grid's second axis says which, and may end after h."""
     if not INTERPRETED:
         cuda.gdc_launch_dependents()  # `forward` may start now, and waits for the results itself.
     if tl.program_id(1) == 0:
         _round_into(rounded.x, given.x, B.to(tl.int64) * INPUTS, INPUT_FORMAT, INPUT_ROUNDING)
     elif tl.program_id(1) == 1:
-        _round_into(rounded.w_ih, given.w_ih, GATES * H * INPUTS, INPUT_FORMAT, INPUT_ROUNDING)
-    elif tl.program_id(1) == 2:
         _round_into(rounded.h, given.h + B.to(tl.int64) * layer * H, B.to(tl.int64) * H, FORMAT, ROUNDING)
+    elif tl.program_id(1) == 2:
+        _round_into(rounded.w_ih, given.w_ih, GATES * H * INPUTS, INPUT_FORMAT, INPUT_ROUNDING)
     else:
         _round_into(rounded.w_hh, given.w_hh, GATES * H * H, FORMAT, ROUNDING)
 
@@ -99,33 +100,88 @@ def _gate_products(
     UNITS: tl.constexpr,
     PIECE: tl.constexpr,
     CHUNK: tl.constexpr,
+    ROUNDED: tl.constexpr,
+    LEFT: tl.constexpr,
     starts: tl.tuple = None,
 ) -> tl.tuple:
     """The products of all gates for a tile.
 
     One wide product is the fastest. In a large tile, a GRU's padding would cost more than a second one.
     """
-    if GATES == 3 and at.row.shape[0] >= 64:
+    if GATES == 3 and at.row.shape[0] >= 64 and not LEFT:
         lines = (_gate_lines(weights, left, 0, 2, K, H, GATES, UNITS, PIECE),)
         lines += (_gate_lines(weights, left, 2, 1, K, H, GATES, UNITS, PIECE),)
     else:
         lines = (_gate_lines(weights, left, 0, 4, K, H, GATES, UNITS, PIECE),)
-    return products(Vectors(data + at.row * K, at.row < at.B, 1), lines, K, FORMAT, ROUNDING, CHUNK, starts)
+    rows = Vectors(data + at.row * K, at.row < at.B, 1)
+    if LEFT:
+        tall, wide = _transposed(lines[0]), (_transposed(rows),)
+        totals = (tl.trans(products(tall, wide, K, FORMAT, ROUNDING, CHUNK, RIGHT_ROUNDED=ROUNDED)[0]),)
+    else:
+        totals = products(rows, lines, K, FORMAT, ROUNDING, CHUNK, starts, ROUNDED, ROUNDED)
+    return totals
 
 
 @triton.jit
-def _by_gate(totals: tl.tuple, piece: tl.constexpr, zeros: tl.tensor, UNITS: tl.constexpr) -> tl.tuple:
-    """One piece of a tile's sums, as wide as `zeros`."""
-    pieces: tl.constexpr = UNITS // zeros.shape[1]
+def _transposed(vectors: tl.tuple) -> Vectors:
+    return Vectors(tl.trans(vectors[0]), tl.trans(vectors[1]), 1)
+
+
+@triton.jit
+def _piece(totals: tl.tuple, index: tl.constexpr, COUNT: tl.constexpr) -> tl.tuple:
+    """One of the COUNT pieces of each of a tile's sums."""
+    pieces = ()
+    for each in tl.static_range(len(totals)):
+        total = totals[each]
+        pieces += (total if COUNT == 1 else blocks_of(total, total.shape[1] // COUNT)[index],)
+    return pieces
+
+
+@triton.jit
+def _by_gate(totals: tl.tuple, zeros: tl.tensor) -> tl.tuple:
     gates = ()
     for index in tl.static_range(len(totals)):
-        own = (
-            totals[index]
-            if pieces == 1
-            else blocks_of(totals[index], totals[index].shape[1] // pieces)[piece]
-        )
-        gates += blocks_of(own, zeros.shape[1])
+        gates += blocks_of(totals[index], zeros.shape[1])
     return steps.anchored((gates[0], gates[1], gates[2], gates[len(gates) - 1]), zeros)
+
+
+@triton.jit
+def _load_cell(
+    io: Forward, at: steps.Place, save: tl.tensor, H: tl.constexpr, GATES: tl.constexpr
+) -> tl.tuple:
+    """h, c and the biases. An LSTM's cell needs h only to save it."""
+    h = tl.load(io.initial[0] + steps.in_state(at, H), at.live & ((save != 0) | (GATES == 3)), 0.0)
+    return h, steps.load_state(io.initial, at, H, GATES)[1], steps.load_bias(io, at, H, GATES)
+
+
+@triton.jit
+def _finish(
+    io: Forward,
+    at: steps.Place,
+    save: tl.tensor,
+    order: tl.tuple,
+    loaded: tl.tuple,
+    of_input: tl.tuple,
+    of_state: tl.tuple,
+    H: tl.constexpr,
+    GATES: tl.constexpr,
+    JOINS_INPUT: tl.constexpr,
+    PIECES: tl.constexpr,
+) -> None:
+    """The cell for PIECES pieces from `at` on. `loaded` is what `_load_cell` gave for a lone one, or None."""
+    for piece in tl.static_range(PIECES):
+        here = steps.at_units(at, at.unit + piece * at.unit.shape[1], H)
+        h, c, bias = _load_cell(io, here, save, H, GATES) if loaded is None else loaded
+        zeros = steps.anchor(io.y, here, H)
+        from_input = _by_gate(_piece(of_input, piece, PIECES), zeros)
+        from_state = _by_gate(_piece(of_state, piece, PIECES), zeros)
+        if JOINS_INPUT:
+            from_state = (0.0, 0.0, from_state[2] if GATES == 3 else 0.0, 0.0)
+        h, c = steps.restart(here, order, h, c)
+        steps.put(io.entered + steps.offset(here, 0, H), h, here.live & (save != 0))
+        step = cell_forward(from_input, from_state, bias, h, c, GATES)
+        steps.record(io, here, 0, save, step, H, GATES)
+        steps.store_state(io.final, here, step[0], step[1], H, GATES)
 
 
 @triton.jit(do_not_specialize=["layer", "B", "T", "save"])
@@ -148,23 +204,24 @@ def forward(
     INPUT_ROUNDING: tl.constexpr,
     ROUNDED: tl.constexpr,
     JOINS_INPUT: tl.constexpr,
+    LEFT: tl.constexpr,
     PIECE: tl.constexpr,
 ) -> None:
     """The forward pass. A large tile finishes PIECE units at a time, since all at once would spill."""
     top, left = corner(tl.program_id(0), H, ROWS, UNITS)
     row, unit = top + tl.arange(0, ROWS)[:, None], left + tl.arange(0, PIECE)[None, :]
     at = steps.locate(io, layer, row, unit, B, T, H)
-    rounding: tl.constexpr = rounding_left(ROUNDING, ROUNDED)
-    input_rounding: tl.constexpr = rounding_left(INPUT_ROUNDING, ROUNDED)
     x, w_ih, state, w_hh = operands
     if ROUNDED and not INTERPRETED:
         cuda.gdc_wait()
-    if not ROUNDED:  # A large tile has no registers to hold these through its products.
-        h, c = steps.load_state(io.initial, at, H, GATES)
-        bias = steps.load_bias(io, at, H, GATES)
+    # A large tile has no registers to hold these through its products.
+    loaded = _load_cell(io, at, save, H, GATES) if ROWS * UNITS <= 1024 and PIECE == UNITS else None
+    if not ROUNDED:
         state += at.layer * at.B * H
     order = steps.load_restart(io, at, 0, H, GATES)
-    unreset = _gate_products(state, w_hh, at, left, H, H, GATES, FORMAT, rounding, UNITS, PIECE, CHUNK)
+    unreset = _gate_products(
+        state, w_hh, at, left, H, H, GATES, FORMAT, ROUNDING, UNITS, PIECE, CHUNK, ROUNDED, LEFT
+    )
     of_state = ()
     for index in tl.static_range(len(unreset)):
         of_state += (tl.where(order[0] != 0, 0.0, unreset[index]),)
@@ -173,28 +230,32 @@ def forward(
         starts = (of_state[0], tl.zeros_like(of_state[1])) if GATES == 3 else of_state
     chunk: tl.constexpr = FP32_CHUNK if INPUT_FORMAT == "fp32" else CHUNK
     of_input = _gate_products(
-        x, w_ih, at, left, INPUTS, H, GATES, INPUT_FORMAT, input_rounding, UNITS, PIECE, chunk, starts
+        x,
+        w_ih,
+        at,
+        left,
+        INPUTS,
+        H,
+        GATES,
+        INPUT_FORMAT,
+        INPUT_ROUNDING,
+        UNITS,
+        PIECE,
+        chunk,
+        ROUNDED,
+        LEFT,
+        starts,
     )
 
-    for piece in tl.static_range(UNITS // PIECE):
-        at = steps.at_units(at, unit + piece * PIECE, H)
-        if ROUNDED:
-            h, c = steps.load_state(io.initial, at, H, GATES)
-            bias = steps.load_bias(io, at, H, GATES)
-            if GATES == 4:  # An LSTM needs h again only to save it.
-                h = tl.load(io.initial[0] + steps.in_state(at, H), at.live & (save != 0), 0.0)
-        zeros = steps.anchor(io.y, at, H)
-        from_input, from_state = (
-            _by_gate(of_input, piece, zeros, UNITS),
-            _by_gate(of_state, piece, zeros, UNITS),
-        )
-        if JOINS_INPUT:
-            from_state = (0.0, 0.0, from_state[2] if GATES == 3 else 0.0, 0.0)
-        h, c = steps.restart(at, order, h, c)
-        steps.put(io.entered + steps.offset(at, 0, H), h, at.live & (save != 0))
-        step = cell_forward(from_input, from_state, bias, h, c, GATES)
-        steps.record(io, at, 0, save, step, H, GATES)
-        steps.store_state(io.final, at, step[0], step[1], H, GATES)
+    if UNITS // PIECE <= 2:
+        _finish(io, at, save, order, loaded, of_input, of_state, H, GATES, JOINS_INPUT, UNITS // PIECE)
+    else:  # Four pieces in a row take Triton over a second to compile, and a loop over four is 6% slower.
+        inputs, states = _piece(of_input, 0, 2), _piece(of_state, 0, 2)
+        later_inputs, later_states = _piece(of_input, 1, 2), _piece(of_state, 1, 2)
+        for half in range(2):
+            here = steps.at_units(at, unit + half * (UNITS // 2), H)
+            _finish(io, here, save, order, None, inputs, states, H, GATES, JOINS_INPUT, 2)
+            inputs, states = later_inputs, later_states
 
 
 @triton.jit

@@ -6,7 +6,7 @@ import triton
 import triton.language as tl
 
 from rnncheck.kernels.cells import parted
-from rnncheck.kernels.products import loaded_operand, multiply, opaque, operand, scale_of
+from rnncheck.kernels.products import await_products, loaded_operand, multiply, opaque, operand, scale_of
 
 
 class Packed(NamedTuple):
@@ -102,6 +102,8 @@ def products(
         totals += (tl.zeros([vectors.shape[0], UNITS * (span if first == 0 else 1)], tl.float32),)
     for chunk in range(chunks):
         wanted = live if K % CHUNK == 0 else live & (chunk * CHUNK + k < K)
+        if FORMAT != "fp32" and ROUNDING == "nearest":
+            await_products(vectors.shape[0])
         left = loaded_operand(tl.load(vectors + chunk * CHUNK + k, wanted, 0.0), peak, FORMAT, ROUNDING)
         updated = ()
         for group in tl.static_range(len(totals)):
@@ -124,25 +126,31 @@ def _chunks_per_split(terms: int, chunk: int, splits: int) -> int:
 
 
 @triton.jit
-def _load_chunk(
+def _load_chunks(
     packed: Packed,
     tile: tl.tensor,
-    chunk: tl.tensor,
+    first: tl.tensor,
+    COUNT: tl.constexpr,
     K: tl.constexpr,
     BLOCKS: tl.constexpr,
     UNITS: tl.constexpr,
     CHUNK: tl.constexpr,
     SPLITS: tl.constexpr,
-) -> tl.tensor:
-    """All blocks of a tile as [units, CHUNK]. A block of zeros pads three, and a chunk past the end."""
+) -> tl.tuple:
+    """COUNT chunks of a tile's blocks, as [units, CHUNK]. Zeros pad three blocks, and chunks past the end."""
     chunks: tl.constexpr = (K + CHUNK - 1) // CHUNK
+    size: tl.constexpr = BLOCKS * UNITS * CHUNK
     unit = tl.arange(0, UNITS * (4 if BLOCKS == 3 else BLOCKS))[:, None]
-    start = packed.high + (tl.cast(tile // SPLITS, tl.int64) * chunks + chunk) * (BLOCKS * UNITS * CHUNK)
+    start = packed.high + (tl.cast(tile // SPLITS, tl.int64) * chunks + first) * size
     pointer = start + (unit * CHUNK + tl.arange(0, CHUNK)[None, :])
-    if BLOCKS == 3:
-        weights = tl.load(pointer, unit < BLOCKS * UNITS, 0.0)
-    else:
-        weights = tl.load(pointer) if chunks % SPLITS == 0 else tl.load(pointer, chunk < chunks, 0.0)
+    weights = ()
+    for index in tl.static_range(COUNT):
+        if BLOCKS == 3:
+            weights += (tl.load(pointer + index * size, unit < BLOCKS * UNITS, 0.0),)
+        elif chunks % SPLITS == 0:
+            weights += (tl.load(pointer + index * size),)
+        else:
+            weights += (tl.load(pointer + index * size, first < chunks - index, 0.0),)
     return weights
 
 
@@ -157,26 +165,27 @@ def hold(
     HELD: tl.constexpr,
 ) -> tl.tuple:
     """The last HELD chunks of this program's one tile, which stay on chip."""
-    part: tl.constexpr = _chunks_per_split(K, CHUNK, SPLITS)
-    stop = (tl.program_id(0) % SPLITS + 1) * part
-    held = ()
-    for index in tl.static_range(HELD):
-        held += (_load_chunk(packed, tl.program_id(0), stop - HELD + index, K, BLOCKS, UNITS, CHUNK, SPLITS),)
-    return held
+    stop = (tl.program_id(0) % SPLITS + 1) * _chunks_per_split(K, CHUNK, SPLITS)
+    return _load_chunks(packed, tl.program_id(0), stop - HELD, HELD, K, BLOCKS, UNITS, CHUNK, SPLITS)
 
 
 @triton.jit
 def _load_terms(
     vectors: tl.tensor,
     live: tl.tensor,
-    chunk: tl.tensor,
+    first: tl.tensor,
+    COUNT: tl.constexpr,
     K: tl.constexpr,
     CHUNK: tl.constexpr,
     SPLITS: tl.constexpr,
-) -> tl.tensor:
+) -> tl.tuple:
+    """COUNT chunks of the vectors. They share their pointers, since Triton's time grows fast with each."""
     k = tl.arange(0, CHUNK)[None, :]
-    wanted = live if K % (CHUNK * SPLITS) == 0 else live & (chunk * CHUNK + k < K)
-    return tl.load(vectors + chunk * CHUNK + k, wanted, 0.0)
+    pointer, terms = vectors + first * CHUNK + k, ()
+    for index in tl.static_range(COUNT):
+        wanted = live if K % (CHUNK * SPLITS) == 0 else live & (first * CHUNK + k < K - index * CHUNK)
+        terms += (tl.load(pointer + index * CHUNK, wanted, 0.0),)
+    return terms
 
 
 @triton.jit
@@ -209,13 +218,11 @@ def relayed_products(
     rows: tl.constexpr = vectors.shape[0]
     width: tl.constexpr = UNITS * (4 if BLOCKS == 3 else BLOCKS)
     start = tile % SPLITS * part
-    last_terms = ()
-    for index in tl.static_range(part - HELD, part):
-        last_terms += (_load_terms(vectors, live, start + index, K, CHUNK, SPLITS),)
+    last_terms = _load_terms(vectors, live, start + (part - HELD), HELD, K, CHUNK, SPLITS)
     total = tl.zeros([width, rows] if LEFT else [rows, width], tl.float32)
     for number in range(part - HELD):
-        terms = _load_terms(vectors, live, start + number, K, CHUNK, SPLITS)
-        weights = _load_chunk(packed, tile, start + number, K, BLOCKS, UNITS, CHUNK, SPLITS)
+        terms = _load_terms(vectors, live, start + number, 1, K, CHUNK, SPLITS)[0]
+        weights = _load_chunks(packed, tile, start + number, 1, K, BLOCKS, UNITS, CHUNK, SPLITS)[0]
         total = _added(total, terms, weights, LEFT)
     # Otherwise Triton would wait for these loads before the loop, to put them in shared memory.
     arrived = ()

@@ -12,7 +12,7 @@ import torch
 pytest.importorskip("triton")
 
 from rnncheck import nn
-from rnncheck.kernels import launch, plans
+from rnncheck.kernels import launch, schedules
 from rnncheck.kernels.plans import Limits, forced_plan
 from tests.kernels import oracle
 from tests.kernels.offline import compiling_for
@@ -32,7 +32,8 @@ TENSOR_CORE_OPERANDS = re.compile(
 @pytest.fixture
 def by_cublas(monkeypatch):
     """Saves compiling the products around the recurrence for every case of several steps."""
-    monkeypatch.setattr(plans, "_is_small", lambda problem, steps, *_: steps == 1)
+    monkeypatch.setattr(schedules, "_is_small", lambda problem, steps, *_: steps == 1)
+    monkeypatch.setattr(schedules, "of_pass", schedules.of_pass.__wrapped__)
 
 
 def recurrent(launches):
