@@ -55,6 +55,10 @@ CASES = [
         131,
         Plan("streamed", 16, 16, 64, 4, rounds_ahead=True, splits=4, held=2, weights_left=True),
     ),
+    ("lstm", "tf32-rn", 75, Plan("single", 16, 8, 64, 4, 4)),
+    ("gru", "tf32-rn", 76, Plan("single", 64, 32, 32, 8, 6, rounds_ahead=True, weights_left=True)),
+    ("lstm", "fp16", 75, Plan("single", 64, 16, 32, 4, 6, rounds_ahead=True, weights_left=True)),
+    ("lstm", "fp16", 136, Plan("streamed", 64, 32, 32, 4, 4, 2, rounds_ahead=True)),
     # With no plan forced, our own kernels stand in for cuBLAS.
     ("gru", "tf32-rn", 53, None),
     # These hold their weights, or are too wide for that, and need padding.

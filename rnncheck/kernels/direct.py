@@ -109,7 +109,7 @@ def products(
     if starts is not None:
         totals = starts
     # ptxas takes seconds to unroll a long loop of large tiles, for no gain. The grid's 1 hides its length.
-    is_long: tl.constexpr = LEFT_ROUNDED and left.start.shape[0] >= 128 and K > 8 * CHUNK
+    is_long: tl.constexpr = LEFT_ROUNDED and totals[0].numel >= 128 * 128 and K > 8 * CHUNK
     is_whole: tl.constexpr = is_long and K % CHUNK == 0
     for first in range(0, K * tl.num_programs(1) if is_long else K, CHUNK):
         across = first + tl.arange(0, CHUNK)[None, :]

@@ -11,6 +11,7 @@ from triton.runtime.errors import OutOfResources
 
 from rnncheck.formats.modes import BF16, FP16, Arithmetic
 from rnncheck.kernels import direct, padding, plans, resident, rowwise, single, stationary, streamed, tiles
+from rnncheck.kernels.compiled import start
 from rnncheck.kernels.plans import Plan, Problem, ceil_div
 from rnncheck.kernels.products import INTERPRETED
 from rnncheck.kernels.steps import Backward, Forward
@@ -18,21 +19,6 @@ from rnncheck.kernels.steps import Backward, Forward
 # With teams of one, this needs neither a cooperative launch nor much shared memory.
 _LAST_RESORT = Plan("streamed", 16, 16, 32, 4, 2)
 _COPYING = replace(_LAST_RESORT, warps=8)
-
-# Triton 3.6 hashes a kernel differently once another has hashed the functions they share. Hashing all of
-# them now, in one order, lets every process find what another has compiled.
-if not INTERPRETED:
-    for _plan in (rowwise, stationary, streamed, resident, single):
-        _ = _plan.forward.cache_key, _plan.backward.cache_key
-    for _kernel in (
-        tiles.pack,
-        direct.project,
-        direct.gradients,
-        direct.fold,
-        single.round_operands,
-        padding.resize,
-    ):
-        _ = _kernel.cache_key
 
 
 class Source(NamedTuple):
@@ -53,42 +39,6 @@ class Pass(NamedTuple):
 
     def second_direction(self) -> "Pass":
         return self._replace(scalars=(self.scalars[0] + 1, *self.scalars[1:]))
-
-
-_COMPILED: dict[tuple[Any, ...], Any] = {}
-# What Triton's own profiler would be told, and its two callbacks. torch's profiler needs none of them.
-_NO_HOOKS = (None, None, None)
-
-
-def _start(
-    kernel: Any,
-    grid: tuple[int, int, int],
-    plan: Plan,
-    directions: int,
-    buffers: tuple[Any, ...],
-    arguments: tuple[Any, ...],
-    scalars: tuple[int, ...],
-    constants: tuple[Any, ...],
-    **options: Any,
-) -> None:
-    """Launch `kernel(buffers, *arguments, *scalars, *constants)`, with weights for so many `directions`.
-
-    Triton's search for the compiled kernel takes the host longer than the launch, so its answer is kept.
-    Every buffer is aligned and no integer is specialised, which leaves it only the key below to go by.
-    """
-    if grid[0] == 0:
-        return
-    wide = tuple([value >= 1 << 31 for value in scalars]) if sum(scalars) >= 1 << 31 else ()
-    device = buffers[0].get_device()
-    tuning = (plan.warps, plan.stages, plan.rounds_ahead, plan.weights_left, *options.values())
-    key = (kernel.fn, constants, device, directions, wide, tuning, *map(type, buffers))
-    if compiled := _COMPILED.get(key):
-        where = torch._C._cuda_getCurrentRawStream(device), compiled.function, compiled.packed_metadata
-        compiled.run(*grid, *where, *_NO_HOOKS, buffers, *arguments, *scalars, *constants)
-    else:
-        # Outside its debug mode, Triton builds a check of every integer sum only to drop it.
-        options |= {"num_warps": plan.warps, "num_stages": plan.stages, "sanitize_overflow": False}
-        _COMPILED[key] = kernel[grid](buffers, *arguments, *scalars, *constants, **options)
 
 
 def _named(arithmetic: Arithmetic) -> tuple[str, str]:
@@ -115,7 +65,7 @@ def project(io: direct.Projection, problem: Problem, rows: int, arithmetic: Arit
         io = io._replace(w_ih=tuple([weight.T.contiguous() for weight in io.w_ih]))
     grid = (_tiles(rows, width, plan.rows, plan.units), 1, directions)
     constants = (inputs, width, *_named(arithmetic), plan.rows, plan.units, plan.chunk, plan.transposes)
-    _start(direct.project, grid, plan, directions, io, (), (rows,), constants)
+    start(direct.project, grid, plan, directions, io, (), (rows,), constants)
 
 
 def gradients(io: direct.Gradients, problem: Problem, rows: int, arithmetic: Arithmetic, plan: Plan) -> None:
@@ -130,9 +80,7 @@ def gradients(io: direct.Gradients, problem: Problem, rows: int, arithmetic: Ari
             dx=io.x if io.dx is None else io.dx, dw_ih=io.dw_ih or io.w_ih, dw_hh=io.dw_hh or io.w_ih
         )
     constants = (math.gcd(inputs, 4), hidden, gates, *_named(arithmetic), plan.rows, plan.units, plan.chunk)
-    _start(
-        direct.gradients, grid, plan, directions, io, (), (rows, inputs, dx_end, ih_end, hh_end), constants
-    )
+    start(direct.gradients, grid, plan, directions, io, (), (rows, inputs, dx_end, ih_end, hh_end), constants)
 
 
 def fold(io: direct.Gradients, arithmetic: Arithmetic) -> Tensor:
@@ -144,9 +92,9 @@ def fold(io: direct.Gradients, arithmetic: Arithmetic) -> Tensor:
     parts = d_gates.new_empty(directions, grid[0], planes)
     buffers = direct.Folded(d_gates, narrow, parts, io.db_ih, io.db_hh)
     constants = (planes // 4, 4 * len(io.w_ih[0]) // planes, arithmetic.format.name)
-    _start(direct.fold, grid, _COPYING, directions, buffers, (), (rows, 0), constants)
+    start(direct.fold, grid, _COPYING, directions, buffers, (), (rows, 0), constants)
     grid = (ceil_div(planes, direct.BIAS_TILE.value), 1, directions)
-    _start(direct.fold, grid, _COPYING, directions, buffers, (), (rows, 1), constants)
+    start(direct.fold, grid, _COPYING, directions, buffers, (), (rows, 1), constants)
     return d_gates if narrow is None else narrow
 
 
@@ -163,7 +111,7 @@ def resize(copies: Sequence[padding.Copy | None]) -> list[Any]:
         targets, sources, sizes = zip(*group, *group[:1] * (padding.AT_ONCE - len(group)), strict=True)
         most_lines = max(size[0] for size in sizes) // 2
         grid = (ceil_div(most_lines, padding.LINES.value), len(group), 1)
-        _start(padding.resize, grid, _COPYING, 1, targets, (sources, sizes), (), ())
+        start(padding.resize, grid, _COPYING, 1, targets, (sources, sizes), (), ())
     return results
 
 
@@ -177,7 +125,7 @@ def _step(work: Pass, plan: Plan, source: Source) -> None:
         operands = single.Operands(x, w_ih[direction], io.initial[0], w_hh)  # type: ignore[union-attr]
         if plan.rounds_ahead:
             operands = _rounded(operands, scalars[0], problem, plan, projection)
-        _start(
+        start(
             single.forward,
             grid,
             plan,
@@ -206,7 +154,7 @@ def _rounded(
     rounded = single.Operands(copies[0], w_ih, copies[1], w_hh)
     grid = (ceil_div(max(map(Tensor.numel, copies)), single.ROUNDED_AT_ONCE.value), len(copies), 1)
     constants = (*_constants(problem), x.shape[2], *_named(projection))
-    _start(single.round_operands, grid, plan, 1, rounded, (operands,), (layer, problem.batch), constants)
+    start(single.round_operands, grid, plan, 1, rounded, (operands,), (layer, problem.batch), constants)
     return rounded
 
 
@@ -231,7 +179,7 @@ def _side_by_side(
     """Launch programs that share nothing, for all directions at once."""
     io, problem, scalars, _ = work
     grid, constants = (programs, 1, problem.directions), _constants(problem, *tile)
-    _start(kernel, grid, plan, problem.directions, io, arguments, scalars, constants, **options)
+    start(kernel, grid, plan, problem.directions, io, arguments, scalars, constants, **options)
 
 
 def _single(work: Pass, plan: Plan) -> None:
@@ -286,7 +234,7 @@ def _in_teams(
     for first_row in range(0, problem.batch, teams * plan.rows):
         count = min(teams, ceil_div(problem.batch - first_row, plan.rows))
         mail = work.io.gates.new_zeros(count * directions * words, dtype=word)
-        _start(
+        start(
             kernel,
             (members, count, directions),
             plan,
@@ -333,7 +281,7 @@ def _pack(w_hh: Tensor, problem: Problem, plan: Plan) -> tiles.Packed:
         peaks = torch.linalg.vector_norm(w_hh, torch.inf, 0 if problem.backward else 1).view(torch.int32)
     packed = tiles.Packed(high, low, peaks)
     constants = (problem.backward, *_constants(problem, plan.product_units, plan.chunk))
-    _start(tiles.pack, grid, _LAST_RESORT, 1, packed, (w_hh,), (), constants)
+    start(tiles.pack, grid, _LAST_RESORT, 1, packed, (w_hh,), (), constants)
     return packed
 
 

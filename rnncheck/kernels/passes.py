@@ -4,7 +4,7 @@ All layers and directions are one call, since small ones take the host longer th
 same reason `new_empty` gets its sizes one by one, which torch parses in half the time of a shape.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NamedTuple
 
@@ -14,13 +14,14 @@ from torch import Tensor
 from rnncheck.cells.inputs import State
 from rnncheck.formats import flags
 from rnncheck.formats.modes import EXACT, Mode
-from rnncheck.kernels import launch, padding, plans, schedules
+from rnncheck.kernels import compiled, launch, padding, plans, schedules
 from rnncheck.kernels.direct import Gradients, Projection
 from rnncheck.kernels.launch import Pass, Source
 from rnncheck.kernels.schedules import Settings, Sizes, Stage
 from rnncheck.kernels.steps import Backward, Forward
 
 _STAY = nullcontext()
+_REHEARSED: set[int] = set()
 
 
 class Inputs(NamedTuple):
@@ -49,6 +50,13 @@ def _on(device: torch.device) -> AbstractContextManager[Any]:
     """A block in which the device is current. Triton launches there, wherever the tensors are."""
     is_current = device.index is None or device.index == torch.cuda.current_device()
     return _STAY if is_current else torch.cuda.device(device)
+
+
+def _rehearse(kernels: int, device: torch.device, run: Callable[..., Any], *arguments: Any) -> None:
+    """Before a schedule's first pass, compile its kernels all at once. A CUDA graph must not record that."""
+    _REHEARSED.add(kernels)
+    if device.type == "cuda" and not torch.cuda.is_current_stream_capturing():
+        compiled.rehearse(lambda: run(*arguments), device)
 
 
 def _of_layer(weights: tuple[Any, ...], layer: int, settings: Settings) -> tuple[Any, ...]:
@@ -117,10 +125,12 @@ def forward(
     """
     x, h, c, stored, *weights = dense((*inputs[:4], *inputs.weights))
     inputs, device = Inputs(x, h, c, stored, tuple(weights)), x.device
-    given, padded, stages = schedules.of_pass(
+    given, padded, stages, kernels = schedules.of_pass(
         x.shape, weights[1].shape, settings, plans.limits_of(device), plans.forced, stored is not None
     )
     with _on(device):
+        if kernels not in _REHEARSED:  # Dropout would use up random numbers.
+            _rehearse(kernels, device, forward, inputs, resets, settings._replace(dropout=0.0), save)
         if padded == given:
             return _forward(inputs, _bytes(resets), settings, stages, save)
         inputs, _ = _resized(inputs, (), settings, given, padded)
@@ -178,10 +188,12 @@ def backward(
     x, *weights = dense((x, *weights))
     inputs, seeds, device = Inputs(x, weights=tuple(weights)), dense((dy, *d_final)), x.device
     limits = plans.limits_of(device)
-    given, padded, stages = schedules.of_pass(
+    given, padded, stages, kernels = schedules.of_pass(
         x.shape, weights[1].shape, settings, limits, plans.forced, wanted.stored, True, wanted.h
     )
     with _on(device):
+        if kernels not in _REHEARSED:
+            _rehearse(kernels, device, backward, dy, d_final, x, weights, resets, buffers, settings, wanted)
         if padded == given:
             return _backward(inputs, seeds, _bytes(resets), buffers, settings, stages, wanted)
         inputs, seeds = _resized(inputs, seeds, settings, given, padded)

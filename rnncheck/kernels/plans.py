@@ -49,7 +49,7 @@ class Plan:
     held: int = 0
     """In the streamed plan, how many chunks of its weights a program keeps in shared memory."""
     weights_left: bool = False
-    """Whether the weights are the left operand, which Hopper wants 64 rows tall and can round in registers."""
+    """Whether the weights are the left operand, which Hopper wants 64 rows tall."""
     joins_input: bool = False
     """Whether the input product goes on in the recurrent product's sums, which changes their bits."""
     pieces: int = 1
@@ -187,14 +187,24 @@ def _may_join_input(problem: Problem, limits: Limits) -> bool:
     return _steps_at_any_size(problem, limits) and not problem.invariant
 
 
-# From small to large. The first three prepare nothing, and the others round x and h ahead.
-_NARROW_STEP, _SMALL_STEP = Plan("single", 16, 8, 128, 4, 4), Plan("single", 16, 16, 64, 4, 4)
-_TALL_STEP = Plan("single", 32, 16, 64, 4, 4)
+_SMALL_STEP, _SQUARE_STEP = Plan("single", 16, 16, 64, 4, 4), Plan("single", 32, 32, 32, 4, 4)
 _WEIGHTS_LEFT = partial(Plan, "single", rounds_ahead=True, weights_left=True)
 _WIDE_STEPS = (
     _WEIGHTS_LEFT(64, 16, 32, 4, 6),
     _WEIGHTS_LEFT(64, 32, 32, 8, 6, starts_early=True),
     _WEIGHTS_LEFT(128, 32, 32, 8, 6, starts_early=True),
+)
+# Tiles that round everything ahead, each with the most programs per SM for which it is the choice.
+_GRU_STEPS = (
+    (Plan("single", 64, 16, 32, 4, 4), 1),
+    (Plan("single", 64, 32, 32, 4, 4, pieces=2), 2),
+    (Plan("single", 128, 32, 32, 8, 3, pieces=2), math.inf),
+)
+_LSTM_STEPS = (
+    (Plan("single", 64, 16, 32, 4, 4), 1.5),
+    (Plan("single", 128, 16, 32, 8, 4), 1),
+    (Plan("single", 64, 16, 32, 4, 4), 3),
+    (Plan("single", 128, 32, 32, 8, 3, pieces=4), math.inf),
 )
 
 
@@ -207,29 +217,37 @@ def _single(problem: Problem, limits: Limits) -> Plan | None:
         return Plan("single", 16, 16, FP32_CHUNK, 4, 4)
     if not _steps_at_any_size(problem, limits):
         return _SMALL_STEP
-    for plan in (_NARROW_STEP, _SMALL_STEP, _TALL_STEP)[problem.hidden < 256 :]:
+    narrow = Plan("single", 16, 8, 128 if problem.hidden > 768 else 64, 4, 4)
+    for plan in (narrow, _SMALL_STEP, Plan("single", 32, 16, 64, 4, 4)):
         if problem.batch <= plan.rows or _programs(plan, problem) <= limits.processors:
             return plan
-    is_tf32, is_gru = problem.arithmetic.format == TF32, problem.gates == 3
-    # Rounding many weights ahead for few rows pays only in 16 bits, and only while they stay in L2.
-    weight_bytes = 4 * problem.gates * problem.hidden * (problem.inputs + problem.hidden)
-    if problem.hidden >= 2 * problem.batch:
-        plan = next(
-            (tile for tile in _WIDE_STEPS if _programs(tile, problem) <= limits.processors), _WIDE_STEPS[-1]
-        )
-        if is_tf32 or weight_bytes > 40e6 or plan is _WIDE_STEPS[0]:
-            return plan
-    elif _programs(plan := Plan("single", 32, 32, 32, 4, 4), problem) <= limits.processors:
-        return plan
-    plan = Plan("single", 64, 16, 32, 4, 4)
-    if problem.batch > plan.rows and _programs(plan, problem) > 1.5 * limits.processors:
-        plan = Plan("single", 64, 32, 32, 4, 4, pieces=2) if is_gru else Plan("single", 128, 16, 32, 8, 4)
-        if problem.batch > plan.rows and _programs(plan, problem) > limits.processors:
-            plan = Plan("single", 128, 32, 32, 4 if is_gru and is_tf32 else 8, 3, pieces=2 if is_gru else 4)
+    return _step_of_many_rows(problem, limits)
+
+
+def _step_of_many_rows(problem: Problem, limits: Limits) -> Plan:
+    """A step that rounds ahead x and h alone, or nothing, or the weights too."""
+
+    def per_sm(plan: Plan) -> float:
+        return _programs(plan, problem) / limits.processors
+
+    is_tf32, terms = problem.arithmetic.format == TF32, problem.inputs + problem.hidden
+    wide = next((plan for plan in _WIDE_STEPS if per_sm(plan) <= 1), _WIDE_STEPS[-1])
+    is_smallest, square_fits = wide is _WIDE_STEPS[0], per_sm(_SQUARE_STEP) <= 1
+    # Rounding many weights ahead for few rows does not pay. In 16 bits, where it halves them, it takes more.
+    has_many_weights = problem.gates * problem.hidden * terms > (
+        1.25e6 if is_tf32 else 3e6 if is_smallest else 8e6
+    )
+    if has_many_weights and terms >= 3 * problem.batch and (is_smallest or not square_fits):
+        return wide
+    if square_fits and (is_tf32 or problem.hidden <= _WIDEST_ROW or not is_smallest):
+        return _SQUARE_STEP
+    tiles = _GRU_STEPS if problem.gates == 3 else _LSTM_STEPS
+    plan = next(plan for plan, most in tiles if per_sm(plan) <= most)
+    if plan.rows == 128 and problem.gates == 3 and is_tf32:
+        plan = replace(plan, warps=4)
     if _may_join_input(problem, limits):
         # Joined sums take half the registers, so that one program can multiply while another finishes.
-        fills_the_gpu = _programs(plan, problem) > 2 * limits.processors
-        plan = replace(plan, joins_input=True, per_sm=2, starts_early=fills_the_gpu)
+        plan = replace(plan, joins_input=True, per_sm=2, starts_early=plan.rows == 128 and per_sm(plan) > 2)
     return _by_bytes(plan, problem)
 
 
@@ -369,13 +387,16 @@ def _wide(problem: Problem, limits: Limits, share: float) -> Plan | None:
     elif problem.hidden > 512:
         tiles = (_FEW_ROWS_FORWARD if share < 200 else ()) + (_TF32_FORWARD if is_tf32 else _16_BIT_FORWARD)
     is_large = not is_tf32 and (problem.hidden > 512 or share >= 3000)
-    if is_large:
+    if is_large and (problem.backward or problem.hidden > 768):
         tiles += (_LARGE_BACKWARD if problem.backward else _LARGE_FORWARD,)
     for tile in tiles:
         if _programs(tile, problem) <= limits.processors:
             plan = _by_bytes(tile, problem)
             return replace(plan, held=min(plan.held, _chunks(plan, problem)))
-    return _by_bytes(Plan("streamed", 64, 32, 32, 4, 4, 2), problem) if is_large else None
+    if is_large:  # Forward, chunks twice as long take a seventh more time.
+        return Plan("streamed", 64, 32, 64 if problem.backward else 32, 4, 4, 2, rounds_ahead=True)
+    is_large_forward = problem.hidden > 512 and share >= 3000 and not problem.backward
+    return _by_bytes(_LARGE_FORWARD, problem) if is_large_forward else None
 
 
 def for_any_batch(arithmetic: Arithmetic, hidden: int) -> Arithmetic:

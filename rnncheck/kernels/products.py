@@ -126,7 +126,7 @@ def loaded_operand(x: tl.tensor, peak: tl.tensor, FORMAT: tl.constexpr, ROUNDING
 def await_products(ROWS: tl.constexpr) -> None:
     """Wait until Hopper's tensor cores have read their operands, before a loop loads its next left tile.
 
-    They read a tile of 64 rows or more from its registers later, and ptxas before 13.3 overwrites it too soon.
+    They read a tile of 64 rows or more from its registers late, and ptxas before 13.3 reuses those too soon.
     """
     if not INTERPRETED and ROWS >= 64 and cuda_capability_geq(9) and not cuda_capability_geq(10):
         tl.inline_asm_elementwise("wgmma.wait_group.sync.aligned 0;", "=r", [], tl.int32, False, 1)

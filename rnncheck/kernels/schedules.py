@@ -41,6 +41,8 @@ class Schedule(NamedTuple):
     padded: Sizes
     """The sizes that the kernels see."""
     stages: tuple[Stage, ...]
+    kernels: int
+    """A hash that schedules share if they start the same kernels, whatever their batch and length."""
 
 
 @lru_cache(maxsize=1024)
@@ -79,7 +81,8 @@ def of_pass(
         products = _for_gradients(problem, steps) if backward else _for_input(problem, steps, library, limits)
         products = None if forced and not invariant else products
         stages.append(Stage(problem, plans.choose(problem, limits), products))
-    return Schedule(given, padded, tuple(stages))
+    kernels = (width, padded, settings._replace(dropout=0.0), backward, *(stage[1:] for stage in stages))
+    return Schedule(given, padded, tuple(stages), hash(kernels))
 
 
 def _is_small(problem: Problem, steps: int, most_rows: int = 1024) -> bool:

@@ -215,7 +215,7 @@ def forward(
     if ROUNDED and not INTERPRETED:
         cuda.gdc_wait()
     # A large tile has no registers to hold these through its products.
-    loaded = _load_cell(io, at, save, H, GATES) if ROWS * UNITS <= 1024 and PIECE == UNITS else None
+    loaded = _load_cell(io, at, save, H, GATES) if not ROUNDED else None
     if not ROUNDED:
         state += at.layer * at.B * H
     order = steps.load_restart(io, at, 0, H, GATES)

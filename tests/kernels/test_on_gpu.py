@@ -146,6 +146,13 @@ def test_the_plan_that_a_shape_gets(cell, batch, hidden, mode):
         (1001, 1, 381),
         (1301, 1, 381),
         (4001, 1, 501),
+        (7, 1, 1001),
+        (125, 1, 1001),
+        (250, 1, 1502),
+        (125, 1, 1502),
+        (509, 1, 501),
+        (1301, 1, 1001),
+        (1001, 3, 637),
     ],
     ids=str,
 )
@@ -239,8 +246,7 @@ def test_a_single_step_keeps_nan_in_its_row_and_a_reset_ends_it():
     assert all(torch.equal(found[name][1:], expected[name][1:]) for name in ("y", "d_x", "d_initial_h"))
 
 
-# Row, stationary, streamed, resident and single. The streamed plan comes with each tile whose operand
-# registers an older ptxas may reuse early: see docs/kernels.md.
+# Row, stationary, streamed, resident and single, with each tile that needs `products.await_products`.
 BY_PLAN = pytest.mark.parametrize(
     ("size", "mode"),
     [
@@ -256,6 +262,8 @@ BY_PLAN = pytest.mark.parametrize(
         ((128, 8, 512), "fp16"),
         ((16, 8, 1024), "fp16"),
         ((1024, 1, 512), "fp16"),
+        ((128, 1, 1024), "tf32-rn"),
+        ((256, 1, 2048), "fp16"),
         ((512, 8, 128), "tf32-rn"),
         ((512, 8, 128), "fp16"),
         ((64, 1, 256), "fp16x3"),
@@ -294,6 +302,22 @@ def test_a_thousand_repeats_give_equal_bits(size, mode):
     for _ in range(1000):
         graph.replay()
     assert not changed
+
+
+def test_the_pass_that_compiles_has_the_bits_and_the_random_numbers_of_any_other(monkeypatch):
+    from rnncheck.kernels import passes
+
+    monkeypatch.setattr(passes, "_REHEARSED", set())
+    rnn = rnncheck.nn.LSTM(5, 131, 3, dropout=0.5, precision="tf32-rn", device="cuda")
+    x = torch.randn(3, 9, 5, device="cuda", requires_grad=True)
+
+    def run():
+        torch.manual_seed(0)
+        y = rnn(x)[0]
+        return [y, *torch.autograd.grad(y.sum(), [x, *rnn.parameters()]), torch.rand(9, device="cuda")]
+
+    assert all(map(torch.equal, run(), run()))
+    assert len(passes._REHEARSED) == 2
 
 
 def test_the_tags_of_messages_wrap_around():

@@ -4,6 +4,8 @@ import os
 import re
 import subprocess
 import sys
+import warnings
+from contextlib import nullcontext
 from pathlib import Path
 
 import pytest
@@ -12,7 +14,7 @@ import torch
 pytest.importorskip("triton")
 
 from rnncheck import nn
-from rnncheck.kernels import launch, schedules
+from rnncheck.kernels import compiled, schedules
 from rnncheck.kernels.plans import Limits, forced_plan
 from tests.kernels import oracle
 from tests.kernels.offline import compiling_for
@@ -71,7 +73,8 @@ def test_kernels_in_the_interpreter():
         ("H100", "gru", "fp16", 128, 2, 512, "f16"),
         ("H100", "lstm", "fp16", 2048, 2, 128, "f16"),
         ("H100", "gru", "bf16", 16, 2, 650, "bf16"),
-        ("H100", "gru", "fp16", 2048, 1, 512, "f16"),
+        ("H100", "lstm", "fp16", 2048, 1, 512, "f16"),
+        ("H100", "gru", "tf32-rn", 256, 1, 1024, "tf32"),
         ("A10", "lstm", "fp16", 512, 2, 128, "f16"),
         ("A10", "gru", "fp16", 400, 2, 64, "f16"),
         ("A10", "gru", "tf32-rn", 64, 1, 32, "tf32"),
@@ -140,6 +143,31 @@ def test_a_split_tile_passes_through_shared_memory_once(by_cublas):
     assert [set(re.findall(r"local_alloc ([:%]).*xf16", code)) for code in codes] == [{":"}] * 2
 
 
+@pytest.mark.parametrize(("batch", "steps", "hidden"), [(256, 1, 1024), (256, 2, 512)])
+def test_a_loop_awaits_its_products_before_it_loads_their_registers_again(batch, steps, hidden, by_cublas):
+    with compiling_for(*CARDS["H100"]) as launches:
+        oracle.by_kernels(
+            oracle.draw("lstm", batch, steps, hidden, inputs=hidden), "tf32-rn", "tf32-rn", False
+        )
+    ((_, kernel),) = recurrent(launches)
+    events = re.findall(r"wgmma.wait_group.sync.aligned 0|local_load .*opIdx = 0", kernel.asm["ttgir"])
+    assert events
+    assert [event[:5] for event in events] == ["wgmma", "local"] * (len(events) // 2)
+
+
+def test_a_rehearsal_compiles_what_the_pass_then_starts(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "device", nullcontext)
+    layer, filters = oracle.draw("gru", 64, 2, 32), list(warnings.filters)
+    with compiling_for(*CARDS["A100"]) as launches:
+        compiled.rehearse(lambda: oracle.by_kernels(layer, "tf32-rn"), torch.device("cpu"))
+        rehearsed = sorted(kernel.hash for _, kernel in launches)
+        launches.clear()
+        oracle.by_kernels(layer, "tf32-rn")
+    assert rehearsed == sorted(kernel.hash for _, kernel in launches)
+    assert len(rehearsed) == 4
+    assert warnings.filters == filters
+
+
 def test_a_new_batch_or_length_compiles_nothing():
     with compiling_for(*CARDS["A100"]) as launches:
         for batch, steps, gradients in ((64, 16, True), (1, 2, True), (3, 7, False)):
@@ -174,7 +202,7 @@ def test_a_kept_kernel_is_the_one_that_triton_would_find(monkeypatch, by_cublas)
         def get(self, key):
             keys.append(key)
 
-    monkeypatch.setattr(launch, "_COMPILED", RowSpec())
+    monkeypatch.setattr(compiled, "_COMPILED", RowSpec())
     variants = [{}, {"bias": False}, {"stored": True}, {"resets": 0}]
     with compiling_for(*CARDS["A100"]) as launches:
         for size, options in zip([(16, 16), (1, 1), (3, 7), (1, 16)], variants, strict=True):
