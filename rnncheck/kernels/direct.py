@@ -11,6 +11,7 @@ import triton
 import triton.language as tl
 
 from rnncheck.kernels.products import await_products, multiply, operand, peak_of, rounding_left, scale_of
+from rnncheck.kernels.steps import own
 
 # The sums of x's gradient are the longest, so its tiles are the smallest.
 INPUT_ROWS, INPUT_COLUMNS = tl.constexpr(16), tl.constexpr(32)
@@ -149,7 +150,7 @@ def _tile(number: tl.tensor, width: tl.tensor, ROWS: tl.constexpr, COLUMNS: tl.c
 @triton.jit
 def _own(by_direction: tl.tuple) -> tl.tensor:
     """The tensor of this program's direction, which is the grid's third axis."""
-    return tl.where(tl.program_id(2) == 0, by_direction[0], by_direction[len(by_direction) - 1])
+    return own(by_direction, tl.program_id(2))
 
 
 @triton.jit
@@ -249,7 +250,7 @@ def _input_gradient(
     both = tl.zeros([INPUT_ROWS, INPUT_COLUMNS], tl.float32)
     for direction in range(len(io.w_ih)):
         d_gates = io.d_gates + (row + direction * N) * (4 * H)
-        w_ih = tl.where(direction == 0, io.w_ih[0], io.w_ih[len(io.w_ih) - 1])
+        w_ih = own(io.w_ih, direction)
         total = tl.zeros_like(both)  # Apart, the directions have the bits that they have when traced.
         for first in range(0, GATES * H, CHUNK):
             across = first + tl.arange(0, CHUNK)[None, :]

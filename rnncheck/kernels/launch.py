@@ -18,7 +18,7 @@ from rnncheck.kernels.steps import Backward, Forward
 
 # With teams of one, this needs neither a cooperative launch nor much shared memory.
 _LAST_RESORT = Plan("streamed", 16, 16, 32, 4, 2)
-_COPYING = replace(_LAST_RESORT, warps=8)
+_COPYING = replace(_LAST_RESORT, warps=8)  # With less for each thread to do, a kernel compiles sooner.
 
 
 class Source(NamedTuple):
@@ -56,7 +56,7 @@ def _operand_dtype(arithmetic: Arithmetic) -> torch.dtype:
 
 
 def _tiles(rows: int, columns: int, tile_rows: int, tile_columns: int) -> int:
-    return (-rows // tile_rows) * (-columns // tile_columns)  # Both are rounded up, and the signs cancel.
+    return ceil_div(rows, tile_rows) * ceil_div(columns, tile_columns)
 
 
 def project(io: direct.Projection, problem: Problem, rows: int, arithmetic: Arithmetic, plan: Plan) -> None:

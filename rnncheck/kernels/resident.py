@@ -92,11 +92,21 @@ def forward(
     at = steps.locate(io, layer, row, tl.arange(0, UNITS)[None, :], B, T, H)
     lines = steps.at_units(at, steps.line_starts(UNITS), H)
     weights = _load_weights(
-        steps.own(io.w_hh, at), H, False, H, GATES, FORMAT, ROUNDING, UNITS, PINNED, H, UNITS
+        steps.own(io.w_hh, at.direction), H, False, H, GATES, FORMAT, ROUNDING, UNITS, PINNED, H, UNITS
     )
     if x is not None:
         input_weights = _load_weights(
-            steps.own(w_ih, at), INPUTS, False, H, GATES, FORMAT, INPUT_ROUNDING, UNITS, 0, INPUTS, COLUMNS
+            steps.own(w_ih, at.direction),
+            INPUTS,
+            False,
+            H,
+            GATES,
+            FORMAT,
+            INPUT_ROUNDING,
+            UNITS,
+            0,
+            INPUTS,
+            COLUMNS,
         )
         coming = _load_input(x, at, 0, INPUTS, COLUMNS)
     bias = steps.load_bias(io, at, H, GATES)
@@ -150,7 +160,7 @@ def backward(
     at = steps.locate(io, layer, row, tl.arange(0, UNITS)[None, :], B, T, H)
     lines = steps.at_units(at, steps.line_starts(UNITS), H)
     weights = _load_weights(
-        steps.own(io.w_hh, at), stride, True, H, GATES, FORMAT, ROUNDING, UNITS, PINNED, H, UNITS
+        steps.own(io.w_hh, at.direction), stride, True, H, GATES, FORMAT, ROUNDING, UNITS, PINNED, H, UNITS
     )
     dh, dc = steps.load_state(io.d_final, at, H, GATES)
     saved = steps.load_saved(io, at, T - 1, H, GATES)

@@ -86,7 +86,7 @@ def forward(
 ) -> None:
     at = steps.locate(io, layer, tl.program_id(0), tl.arange(0, WIDTH), B, T, H)
     weights = _load_weights(
-        steps.own(io.w_hh, at), out_stride, in_stride, H, GATES, FORMAT, ROUNDING, WIDTH, LANES
+        steps.own(io.w_hh, at.direction), out_stride, in_stride, H, GATES, FORMAT, ROUNDING, WIDTH, LANES
     )
     bias = steps.load_bias(io, at, H, GATES)
     h, c = steps.load_state(io.initial, at, H, GATES)
@@ -125,7 +125,7 @@ def backward(
 ) -> None:
     at = steps.locate(io, layer, tl.program_id(0), tl.arange(0, WIDTH), B, T, H)
     weights = _load_weights(
-        steps.own(io.w_hh, at), out_stride, in_stride, H, GATES, FORMAT, ROUNDING, WIDTH, LANES
+        steps.own(io.w_hh, at.direction), out_stride, in_stride, H, GATES, FORMAT, ROUNDING, WIDTH, LANES
     )
     # Zeros in the layout of the sums. Without them, an LSTM's tanh(c) is computed in another, and moved.
     anchor = tl.sum(tl.sum(tl.where(T < 0, weights[0], 0.0), 2), 0)

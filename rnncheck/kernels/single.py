@@ -214,9 +214,9 @@ def forward(
     x, w_ih, state, w_hh = operands
     if ROUNDED and not INTERPRETED:
         cuda.gdc_wait()
-    # A large tile has no registers to hold these through its products.
-    loaded = _load_cell(io, at, save, H, GATES) if not ROUNDED else None
-    if not ROUNDED:
+    loaded = None
+    if not ROUNDED:  # A large tile has no registers to hold these through its products.
+        loaded = _load_cell(io, at, save, H, GATES)
         state += at.layer * at.B * H
     order = steps.load_restart(io, at, 0, H, GATES)
     unreset = _gate_products(
@@ -230,22 +230,9 @@ def forward(
         starts = (of_state[0], tl.zeros_like(of_state[1])) if GATES == 3 else of_state
     chunk: tl.constexpr = FP32_CHUNK if INPUT_FORMAT == "fp32" else CHUNK
     of_input = _gate_products(
-        x,
-        w_ih,
-        at,
-        left,
-        INPUTS,
-        H,
-        GATES,
-        INPUT_FORMAT,
-        INPUT_ROUNDING,
-        UNITS,
-        PIECE,
-        chunk,
-        ROUNDED,
-        LEFT,
+        x, w_ih, at, left, INPUTS, H, GATES, INPUT_FORMAT, INPUT_ROUNDING, UNITS, PIECE, chunk, ROUNDED, LEFT,
         starts,
-    )
+    )  # fmt: skip
 
     if UNITS // PIECE <= 2:
         _finish(io, at, save, order, loaded, of_input, of_state, H, GATES, JOINS_INPUT, UNITS // PIECE)
@@ -289,7 +276,7 @@ def backward(
     at = steps.locate(io, layer, row, left + tl.arange(0, UNITS)[None, :], B, T, H)
     planes, dh, dc = _step_back(io, at, H, GATES)
     steps.store_planes(io, at, 0, planes, H)
-    total, w_hh = tl.zeros([ROWS, UNITS], tl.float32), steps.own(io.w_hh, at)
+    total, w_hh = tl.zeros([ROWS, UNITS], tl.float32), steps.own(io.w_hh, at.direction)
     for first in range(0, summed, CHUNK):
         others = _step_back(io, steps.at_units(at, first + tl.arange(0, CHUNK)[None, :], H), H, GATES)[0]
         unit = first + tl.arange(0, CHUNK)[:, None]

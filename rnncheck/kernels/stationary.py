@@ -134,7 +134,9 @@ def forward(
     for first in tl.static_range(0, H, CHUNK):
         wanted += (first + k < padded,)
 
-    weights = _load_weights(steps.own(io.w_hh, at), H, False, H, GATES, FORMAT, ROUNDING, UNITS, CHUNK)
+    weights = _load_weights(
+        steps.own(io.w_hh, at.direction), H, False, H, GATES, FORMAT, ROUNDING, UNITS, CHUNK
+    )
     bias = steps.load_bias(io, at, H, GATES)
     h, c = steps.load_state(io.initial, at, H, GATES)
     h, c = steps.restart(at, steps.load_restart(io, at, 0, H, GATES), h, c)
@@ -193,7 +195,9 @@ def backward(
     for _ in tl.static_range(senders):
         wanted += (tl.full([1, 1], 1, tl.int1),)
 
-    weights = _load_weights(steps.own(io.w_hh, at), stride, True, H, GATES, FORMAT, ROUNDING, UNITS, CHUNK)
+    weights = _load_weights(
+        steps.own(io.w_hh, at.direction), stride, True, H, GATES, FORMAT, ROUNDING, UNITS, CHUNK
+    )
     dh, dc = steps.load_state(io.d_final, at, H, GATES)
     saved = steps.load_saved(io, at, T - 1, H, GATES)
     for done in range(T):

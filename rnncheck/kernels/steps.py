@@ -78,8 +78,9 @@ def at_units(at: Place, unit: tl.tensor, H: tl.constexpr) -> Place:
 
 
 @triton.jit
-def own(by_direction: tl.tuple, at: Place) -> tl.tensor:
-    return tl.where(at.direction == 0, by_direction[0], by_direction[len(by_direction) - 1])
+def own(by_direction: tl.tuple, direction: tl.tensor) -> tl.tensor:
+    """The tensor of one direction."""
+    return tl.where(direction == 0, by_direction[0], by_direction[len(by_direction) - 1])
 
 
 @triton.jit
@@ -195,8 +196,8 @@ def load_bias(io: Forward, at: Place, H: tl.constexpr, GATES: tl.constexpr) -> t
     else:
         bias = ()
         for gate in tl.static_range(GATES):
-            b_ih = tl.load(own(io.b_ih, at) + gate * H + at.unit, at.unit < H, 0.0)
-            b_hh = tl.load(own(io.b_hh, at) + gate * H + at.unit, at.unit < H, 0.0)
+            b_ih = tl.load(own(io.b_ih, at.direction) + gate * H + at.unit, at.unit < H, 0.0)
+            b_hh = tl.load(own(io.b_hh, at.direction) + gate * H + at.unit, at.unit < H, 0.0)
             if GATES == 3 and gate == 2:
                 bias += (b_ih, b_hh)
             else:
