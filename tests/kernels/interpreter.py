@@ -7,6 +7,7 @@ import inspect
 import math
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from functools import wraps
 
 import triton.language as tl
@@ -20,6 +21,9 @@ def _sees_language():
 
 def install():
     builder = interpreter.InterpreterBuilder
+    # As in a real launch. The checks would be worked out for every integer sum, and then ignored.
+    options = interpreter.interpreter_builder.options
+    interpreter.interpreter_builder.options = replace(options, sanitize_overflow=False)
     local = threading.local()
     builder.grid_idx = property(lambda _: local.index, lambda _, index: setattr(local, "index", index))
 
