@@ -233,7 +233,7 @@ def _step_of_many_rows(problem: Problem, limits: Limits) -> Plan:
     is_tf32, terms = problem.arithmetic.format == TF32, problem.inputs + problem.hidden
     wide = next((plan for plan in _WIDE_STEPS if per_sm(plan) <= 1), _WIDE_STEPS[-1])
     is_smallest, square_fits = wide is _WIDE_STEPS[0], per_sm(_SQUARE_STEP) <= 1
-    # Rounding many weights ahead for few rows does not pay. In 16 bits, where it halves them, it takes more.
+    # Rounding many weights ahead for few rows does not pay. In 16 bits it halves them, so the bar is higher.
     has_many_weights = problem.gates * problem.hidden * terms > (
         1.25e6 if is_tf32 else 3e6 if is_smallest else 8e6
     )

@@ -49,6 +49,13 @@ def four_processors(monkeypatch):
             {},
         ),
         (
+            plans.Plan("single", 64, 16, 16, 4, rounds_ahead=True, joins_input=True, pieces=2),
+            "lstm",
+            "tf32",
+            (9, 1, 21),
+            {},
+        ),
+        (
             plans.Plan("single", 16, 32, 16, 4, rounds_ahead=True, joins_input=True, pieces=4),
             "lstm",
             "tf32",

@@ -246,7 +246,7 @@ def test_a_single_step_keeps_nan_in_its_row_and_a_reset_ends_it():
     assert all(torch.equal(found[name][1:], expected[name][1:]) for name in ("y", "d_x", "d_initial_h"))
 
 
-# Row, stationary, streamed, resident and single, with each tile that needs `products.await_products`.
+# Row, stationary, streamed, resident and single, and among them tiles that need `products.await_products`.
 BY_PLAN = pytest.mark.parametrize(
     ("size", "mode"),
     [
