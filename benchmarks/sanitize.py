@@ -65,6 +65,10 @@ CASES = [
     ("gru", "tf32-rn", 530, None),
     ("lstm", "fp16", 700, None),
     ("gru", "fp16", 1101, None),
+    # With a larger batch and input, gradients are summed in parts, and weights are rounded ahead.
+    ("gru", "tf32-rn", 20, None, 1201, 40),
+    ("lstm", "fp16", 19, None, 401, 5),
+    ("gru", "fp16", 68, None, 531, 68),
 ]
 BATCH, STEPS, INPUTS = 11, 3, 5
 
@@ -76,22 +80,23 @@ def leaf(*shape: int) -> torch.Tensor:
 def main() -> None:
     """Arguments are indices into CASES. With none, all run."""
     for index in map(int, sys.argv[1:] or range(len(CASES))):
-        cell, mode, hidden, plan = CASES[index]
+        cell, mode, hidden, plan, *sizes = CASES[index]
+        batch, inputs = sizes or (BATCH, INPUTS)
         kind = plan.kind if isinstance(plan, Plan) else plan
         steps = 1 if kind == "single" else STEPS
         parts = 2 if cell == "lstm" else 1
         width = (parts + 2) * hidden
-        x = leaf(BATCH, steps, INPUTS)
-        weights = [leaf(width, INPUTS), leaf(width, hidden), leaf(width), leaf(width)]
-        state = tuple(leaf(BATCH, hidden) for _ in range(parts))
-        stored = tuple(leaf(BATCH, steps, hidden) for _ in range(parts)) if steps > 1 else None
-        resets = (torch.rand(BATCH, steps) < 0.3).cuda()
+        x = leaf(batch, steps, inputs)
+        weights = [leaf(width, inputs), leaf(width, hidden), leaf(width), leaf(width)]
+        state = tuple(leaf(batch, hidden) for _ in range(parts))
+        stored = tuple(leaf(batch, steps, hidden) for _ in range(parts)) if steps > 1 else None
+        resets = (torch.rand(batch, steps) < 0.3).cuda()
         with forced_plan(plan):
             with torch.no_grad():
                 run_layer(cell, x, weights, state, resets, stored, mode=mode, projection=mode)
             y, _ = run_layer(cell, x, weights, state, resets, stored, mode=mode, projection=mode)
             y.sum().backward()
-            stack = getattr(nn, cell.upper())(INPUTS, hidden, 2, True, True, 0.0, True, precision=mode).cuda()
+            stack = getattr(nn, cell.upper())(inputs, hidden, 2, True, True, 0.0, True, precision=mode).cuda()
             stack(x, resets=resets)[0].sum().backward()
         print(f"{cell} {mode} H={hidden} {plan}: |dx| = {x.grad.norm().item():.3f}", flush=True)
 

@@ -26,6 +26,7 @@ SHAPES = [
     Shape(16, 32, 64, 64, layers=2),
     Shape(64, 32, 64, 64, layers=2, bidirectional=True),
     Shape(512, 100, 64, 128, bidirectional=True),
+    Shape(256, 32, 32, 64),
     Shape(1000, 32, 64, 96),
     # Single steps.
     Shape(128, 1, 256, 256),

@@ -3,7 +3,7 @@
 import threading
 import warnings
 from collections.abc import Callable, Hashable
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import suppress
 from functools import partial
 from typing import Any
@@ -21,7 +21,7 @@ from rnncheck.kernels.products import INTERPRETED
 if not INTERPRETED:
     for _plan in (rowwise, stationary, streamed, resident, single):
         _ = _plan.forward.cache_key, _plan.backward.cache_key
-    for _kernel in (tiles.pack, direct.project, direct.gradients, direct.fold):
+    for _kernel in (tiles.pack, direct.project, direct.gradients, direct.fold, direct.add_parts):
         _ = _kernel.cache_key
     _ = single.round_operands.cache_key, padding.resize.cache_key
 
@@ -76,14 +76,8 @@ def start(
 def rehearse(run: Callable[[], object], device: torch.device) -> None:
     """Compile side by side the kernels that `run` would start. It starts none, so its results are void.
 
-    A kernel that fails here fails again at its real launch, which reports it.
+    Whatever fails here fails again in the real run, which reports it.
     """
-    kernels: dict[Hashable, Callable[[], Any]] = {}
-    _REHEARSAL.kernels = kernels
-    try:
-        run()
-    finally:
-        _REHEARSAL.kernels = None
 
     def load(build: Callable[[], Any]) -> object:
         with torch.cuda.device(device):
@@ -92,7 +86,12 @@ def rehearse(run: Callable[[], object], device: torch.device) -> None:
     # The threads would leave each other's warning filters behind. Once the main thread ends, none can start.
     with warnings.catch_warnings(), suppress(RuntimeError), ThreadPoolExecutor() as threads:
         # Both take long the first time, and every thread would work them out for itself.
-        version = threads.submit(cache.triton_key)
-        _ = driver.active, version.result()
+        setup = [threads.submit(cache.triton_key), threads.submit(lambda: driver.active)]
+        kernels = _REHEARSAL.kernels = {}
+        try:
+            run()
+        finally:
+            _REHEARSAL.kernels = None
+        wait(setup)
         for build in kernels.values():
             threads.submit(load, build)

@@ -1,7 +1,7 @@
 """Products of operands as they lie in memory, rounded on the way, and the kernels that stand in for cuBLAS.
 
-They serve small calls, where launches cost more than arithmetic. The input product also serves batch
-invariance: cuBLAS orders its sums by the shape of the call, and here they always run from first to last.
+They serve small and narrow layers, where launches cost more than arithmetic. The input product also serves
+batch invariance: cuBLAS orders its sums by the shape of the call, and here they run from first to last.
 """
 
 # mypy: disable-error-code="assignment, misc, var-annotated"
@@ -13,8 +13,7 @@ import triton.language as tl
 from rnncheck.kernels.products import await_products, multiply, operand, peak_of, rounding_left, scale_of
 from rnncheck.kernels.steps import own
 
-# The sums of x's gradient are the longest, so its tiles are the smallest.
-INPUT_ROWS, INPUT_COLUMNS = tl.constexpr(16), tl.constexpr(32)
+INPUT_COLUMNS = tl.constexpr(32)
 BIAS_TILE, _BIAS_ROWS = tl.constexpr(8), tl.constexpr(512)
 FOLD = tl.constexpr(128)
 
@@ -50,12 +49,12 @@ class Gradients(NamedTuple):
     db_hh: Any = None
 
 
-class Folded(NamedTuple):
-    """The buffers of the `fold` kernel."""
+class Parts(NamedTuple):
+    """The buffers of the `add_parts` kernel. All but the first are results, as in `Gradients`."""
 
-    d_gates: Any
-    narrow: Any  # d_gates in 16 bits, or None
-    parts: Any  # d_gates with every FOLD rows added up
+    parts: Any  # [D, parts, size]. In each part, the gradients of both biases, W_ih and W_hh lie end to end.
+    dw_ih: Any
+    dw_hh: Any
     db_ih: Any
     db_hh: Any
 
@@ -154,9 +153,9 @@ def _own(by_direction: tl.tuple) -> tl.tensor:
 
 
 @triton.jit
-def _own_rows(buffer: tl.tensor, N: tl.tensor, WIDTH: tl.constexpr) -> tl.tensor:
-    """The start of this program's direction in a [D, N, WIDTH] buffer."""
-    return buffer + tl.program_id(2).to(tl.int64) * N * WIDTH
+def _own_rows(buffer: tl.tensor, N: tl.tensor, width: tl.tensor) -> tl.tensor:
+    """The start of this program's direction in a [D, N, width] buffer."""
+    return buffer + tl.program_id(2).to(tl.int64) * N * width
 
 
 @triton.jit(do_not_specialize=["N"])
@@ -210,28 +209,38 @@ def _weight_gradient(
     """A tile of d_gatesᵀ·data, for data [N, size]."""
     line, column = _tile(number, size, ROWS, COLUMNS)
     live = line < GATES * H
-    planes = Vectors(_own_rows(d_gates, N, 4 * H) + _plane_of(line, period, H, GATES), live, 4 * H)
+    planes = Vectors(d_gates + _plane_of(line, period, H, GATES), live, 4 * H)
     total = products(planes, (Vectors(data + column, column < size, size),), N, FORMAT, ROUNDING, CHUNK)[0]
     tl.store(result + line * size + column, total, live & (column < size))
 
 
 @triton.jit
-def _bias_gradients(
-    io: tl.tuple, summands: tl.tensor, number: tl.tensor, N: tl.tensor, H: tl.constexpr, GATES: tl.constexpr
+def _store_biases(
+    db_ih: tl.tensor,
+    db_hh: tl.tensor,
+    line: tl.tensor,
+    total: tl.tensor,
+    H: tl.constexpr,
+    GATES: tl.constexpr,
 ) -> None:
-    """A tile of the biases' gradients, which are the column sums of `summands` [D, N, 4·H]."""
-    line = number * BIAS_TILE + tl.arange(0, BIAS_TILE)
-    start = _own_rows(summands, N, 4 * H) + line[None, :]
-    sums = tl.zeros([_BIAS_ROWS, BIAS_TILE], tl.float32)
-    for first in range(0, N, _BIAS_ROWS):
-        row = first + tl.arange(0, _BIAS_ROWS)[:, None]
-        sums += tl.load(start + row * (4 * H), (row < N) & (line[None, :] < 4 * H), 0.0)
-    total = tl.sum(sums, 0)
+    """Store sums of the columns of d_gates as the biases' gradients, in torch's order."""
     turn: tl.constexpr = (4 - GATES) * H
-    if io.db_ih is not None:
-        tl.store(_own(io.db_ih) + (line + GATES * H - turn) % (GATES * H), total, line < GATES * H)
-    if io.db_hh is not None:
-        tl.store(_own(io.db_hh) + line - turn, total, (line >= turn) & (line < 4 * H))
+    if db_ih is not None:
+        tl.store(db_ih + (line + GATES * H - turn) % (GATES * H), total, line < GATES * H)
+    if db_hh is not None:
+        tl.store(db_hh + line - turn, total, (line >= turn) & (line < 4 * H))
+
+
+@triton.jit
+def _column_sums(
+    matrix: tl.tensor, column: tl.tensor, N: tl.tensor, width: tl.tensor, ROWS: tl.constexpr
+) -> tl.tensor:
+    """The sums of some columns of a matrix [N, width], which is read ROWS rows at a time."""
+    sums = tl.zeros([ROWS, column.shape[0]], tl.float32)
+    for first in range(0, N, ROWS):
+        row = first + tl.arange(0, ROWS)[:, None].to(tl.int64)
+        sums += tl.load(matrix + row * width + column[None, :], (row < N) & (column[None, :] < width), 0.0)
+    return tl.sum(sums, 0)
 
 
 @triton.jit
@@ -244,10 +253,11 @@ def _input_gradient(
     GATES: tl.constexpr,
     FORMAT: tl.constexpr,
     ROUNDING: tl.constexpr,
+    ROWS: tl.constexpr,
     CHUNK: tl.constexpr,
 ) -> None:
-    row, column = _tile(number, inputs, INPUT_ROWS, INPUT_COLUMNS)
-    both = tl.zeros([INPUT_ROWS, INPUT_COLUMNS], tl.float32)
+    row, column = _tile(number, inputs, ROWS, INPUT_COLUMNS)
+    both = tl.zeros([ROWS, INPUT_COLUMNS], tl.float32)
     for direction in range(len(io.w_ih)):
         d_gates = io.d_gates + (row + direction * N) * (4 * H)
         w_ih = own(io.w_ih, direction)
@@ -263,10 +273,12 @@ def _input_gradient(
     tl.store(io.dx + row * inputs + column, both, (row < N) & (column < inputs))
 
 
-@triton.jit(do_not_specialize=["N", "inputs", "dx_end", "ih_end", "hh_end"])
+@triton.jit(do_not_specialize=["N", "span", "inputs", "dx_end", "ih_end", "hh_end"])
 def gradients(
     io: Gradients,
+    parts: tl.tensor,
     N: tl.tensor,
+    span: tl.tensor,
     inputs: tl.tensor,
     dx_end: tl.tensor,
     ih_end: tl.tensor,
@@ -279,48 +291,82 @@ def gradients(
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
     CHUNK: tl.constexpr,
+    INPUT_ROWS: tl.constexpr,
 ) -> None:
     """The gradients of x, W_ih, W_hh and the biases in one launch. Programs take tiles in that order.
 
+    Given `parts`, the grid's second axis shares out the N rows, `span` to each, and `add_parts` must follow.
     One compiled kernel serves all the layers of a stack, since it knows only that ALIGNED divides `inputs`.
     """
     number, inputs = tl.program_id(0), inputs // ALIGNED * ALIGNED
+    top = tl.program_id(1).to(tl.int64) * span
+    rows, d_gates = tl.minimum(span, N - top).to(tl.int32), _own_rows(io.d_gates, N, 4 * H) + top * (4 * H)
+    if parts is None:
+        dw_ih, dw_hh = _own(io.dw_ih), _own(io.dw_hh)
+        db_ih = None if io.db_ih is None else _own(io.db_ih)
+        db_hh = None if io.db_hh is None else _own(io.db_hh)
+    else:
+        size = GATES * H * (2 + inputs + H)
+        db_ih = _own_rows(parts, tl.num_programs(1), size) + tl.program_id(1) * size
+        db_hh, dw_ih, dw_hh = db_ih + GATES * H, db_ih + GATES * H * 2, db_ih + GATES * H * (2 + inputs)
     if number < dx_end:
         if tl.program_id(2) == 0:
-            _input_gradient(io, number, N, inputs, H, GATES, FORMAT, ROUNDING, CHUNK)
-    elif number < hh_end:
-        is_input = number < ih_end
-        result = tl.where(is_input, _own(io.dw_ih), _own(io.dw_hh))
-        data = tl.where(is_input, io.x, _own_rows(io.entered, N, H))
+            tile = tl.program_id(1) * dx_end + number
+            _input_gradient(io, tile, N, inputs, H, GATES, FORMAT, ROUNDING, INPUT_ROWS, CHUNK)
+    elif number < ih_end:
+        x, tile = io.x + top * inputs, number - dx_end
         _weight_gradient(
-            result, io.d_gates, data, number - tl.where(is_input, dx_end, ih_end), N,
-            tl.where(is_input, inputs, H), tl.where(is_input, GATES * H, 4 * H),
-            H, GATES, FORMAT, ROUNDING, ROWS, COLUMNS, CHUNK,
-        )  # fmt: skip
-    else:
-        _bias_gradients(io, io.d_gates, number - hh_end, N, H, GATES)
-
-
-@triton.jit(do_not_specialize=["N", "finishes"])
-def fold(
-    io: Folded, N: tl.tensor, finishes: tl.tensor, H: tl.constexpr, GATES: tl.constexpr, FORMAT: tl.constexpr
-) -> None:
-    """The biases' gradients as a tall column sum, in two launches of one kernel, which compiles sooner."""
-    blocks = tl.cdiv(N, FOLD)
-    if finishes != 0:
-        _bias_gradients(io, io.parts, tl.program_id(0), blocks, H, GATES)
-    else:
-        block, column = tl.program_id(0).to(tl.int64), tl.program_id(1) * FOLD + tl.arange(0, FOLD)
-        sums = tl.zeros([32, FOLD], tl.float32)
-        for first in tl.static_range(0, FOLD, 32):
-            row = block * FOLD + first + tl.arange(0, 32)[:, None]
-            here, live = row * (4 * H) + column[None, :], (row < N) & (column[None, :] < 4 * H)
-            values = tl.load(_own_rows(io.d_gates, N, 4 * H) + here, live, 0.0)
-            sums += values
-            if io.narrow is not None:
-                tl.store(
-                    _own_rows(io.narrow, N, 4 * H) + here, operand(values, 0, FORMAT, "nearest")[0], live
-                )
-        tl.store(
-            _own_rows(io.parts, blocks, 4 * H) + block * (4 * H) + column, tl.sum(sums, 0), column < 4 * H
+            dw_ih, d_gates, x, tile, rows, inputs, GATES * H, H, GATES, FORMAT, ROUNDING, ROWS, COLUMNS, CHUNK
         )
+    elif number < hh_end:
+        h, tile = _own_rows(io.entered, N, H) + top * H, number - ih_end
+        _weight_gradient(
+            dw_hh, d_gates, h, tile, rows, H, 4 * H, H, GATES, FORMAT, ROUNDING, ROWS, COLUMNS, CHUNK
+        )
+    else:
+        line = (number - hh_end) * BIAS_TILE + tl.arange(0, BIAS_TILE)
+        _store_biases(db_ih, db_hh, line, _column_sums(d_gates, line, rows, 4 * H, _BIAS_ROWS), H, GATES)
+
+
+@triton.jit(do_not_specialize=["N"])
+def fold(buffers: tl.tuple, N: tl.tensor, H: tl.constexpr, GATES: tl.constexpr, FORMAT: tl.constexpr) -> None:
+    """The biases' gradients in parts of FOLD rows, and d_gates in 16 bits if `narrow` is given."""
+    d_gates, narrow, parts = buffers
+    block, column = tl.program_id(0).to(tl.int64), tl.program_id(1) * FOLD + tl.arange(0, FOLD)
+    sums = tl.zeros([32, FOLD], tl.float32)
+    for first in tl.static_range(0, FOLD, 32):
+        row = block * FOLD + first + tl.arange(0, 32)[:, None]
+        here, live = row * (4 * H) + column[None, :], (row < N) & (column[None, :] < 4 * H)
+        values = tl.load(_own_rows(d_gates, N, 4 * H) + here, live, 0.0)
+        sums += values
+        if narrow is not None:
+            tl.store(_own_rows(narrow, N, 4 * H) + here, operand(values, 0, FORMAT, "nearest")[0], live)
+    db_ih = _own_rows(parts, tl.num_programs(0), 2 * GATES * H) + block * (2 * GATES * H)
+    _store_biases(db_ih, db_ih + GATES * H, column, tl.sum(sums, 0), H, GATES)
+
+
+@triton.jit
+def _store_share(
+    result: tl.tuple, index: tl.tensor, total: tl.tensor, first: tl.tensor, stop: tl.tensor
+) -> None:
+    if result is not None:
+        tl.store(_own(result) + index - first, total, (index >= first) & (index < stop))
+
+
+@triton.jit(do_not_specialize=["count", "size", "inputs"])
+def add_parts(
+    io: Parts,
+    count: tl.tensor,
+    size: tl.tensor,
+    inputs: tl.tensor,
+    WIDTH: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> None:
+    """Add up `count` parts of the gradients in a fixed order, which atomic additions would not keep."""
+    index, size = tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS), size // WIDTH * WIDTH
+    total = _column_sums(_own_rows(io.parts, count, size), index, count, size, ROWS)
+    _store_share(io.db_ih, index, total, 0, WIDTH)
+    _store_share(io.db_hh, index, total, WIDTH, 2 * WIDTH)
+    _store_share(io.dw_ih, index, total, 2 * WIDTH, (2 + inputs) * WIDTH)
+    _store_share(io.dw_hh, index, total, (2 + inputs) * WIDTH, size)

@@ -19,6 +19,7 @@ from rnncheck.kernels.steps import Backward, Forward
 # With teams of one, this needs neither a cooperative launch nor much shared memory.
 _LAST_RESORT = Plan("streamed", 16, 16, 32, 4, 2)
 _COPYING = replace(_LAST_RESORT, warps=8)  # With less for each thread to do, a kernel compiles sooner.
+_FEW_PARTS, _MANY_PARTS = Plan("direct", 16, 128, 1, 4), Plan("direct", 256, 16, 1, 8)
 
 
 class Source(NamedTuple):
@@ -70,31 +71,45 @@ def project(io: direct.Projection, problem: Problem, rows: int, arithmetic: Arit
 
 def gradients(io: direct.Gradients, problem: Problem, rows: int, arithmetic: Arithmetic, plan: Plan) -> None:
     gates, hidden, inputs, directions = problem.gates, problem.hidden, problem.inputs, problem.directions
-    width = gates * hidden
-    dx_end = 0 if io.dx is None else _tiles(rows, inputs, direct.INPUT_ROWS.value, direct.INPUT_COLUMNS.value)
+    width, span = gates * hidden, plan.span or rows
+    # With few rows, the sums of x's gradient are the longest, so its tiles are the smallest.
+    count, input_rows = ceil_div(rows, span), 64 if plan.span else 16
+    dx_end = 0 if io.dx is None else _tiles(span, inputs, input_rows, direct.INPUT_COLUMNS.value)
     ih_end = dx_end + (0 if io.dw_ih is None else _tiles(width, inputs, plan.rows, plan.units))
     hh_end = ih_end + (0 if io.dw_hh is None else _tiles(width, hidden, plan.rows, plan.units))
-    grid = (hh_end + ceil_div(4 * hidden, direct.BIAS_TILE.value), 1, directions)
+    grid = (hh_end + ceil_div(4 * hidden, direct.BIAS_TILE.value), count, directions)
+    parts, buffers = (
+        io.x.new_empty(directions, count, width * (2 + inputs + hidden)) if plan.span else None,
+        io,
+    )
     if not 0 < dx_end < ih_end < hh_end:  # An unwanted result has no tiles, so an input can stand in for it.
-        io = io._replace(
+        buffers = io._replace(
             dx=io.x if io.dx is None else io.dx, dw_ih=io.dw_ih or io.w_ih, dw_hh=io.dw_hh or io.w_ih
         )
-    constants = (math.gcd(inputs, 4), hidden, gates, *_named(arithmetic), plan.rows, plan.units, plan.chunk)
-    start(direct.gradients, grid, plan, directions, io, (), (rows, inputs, dx_end, ih_end, hh_end), constants)
+    tile = (plan.rows, plan.units, plan.chunk, input_rows)
+    constants = (math.gcd(inputs, 4), hidden, gates, *_named(arithmetic), *tile)
+    scalars = (rows, span, inputs, dx_end, ih_end, hh_end)
+    start(direct.gradients, grid, plan, directions, buffers, (parts,), scalars, constants)
+    if parts is not None:
+        _add_parts(direct.Parts(parts, *io[5:]), width, inputs, _FEW_PARTS)
+
+
+def _add_parts(io: direct.Parts, width: int, inputs: int, plan: Plan) -> None:
+    directions, count, size = io.parts.shape
+    grid, constants = (ceil_div(size, plan.units), 1, directions), (width, plan.rows, plan.units)
+    start(direct.add_parts, grid, plan, directions, io, (), (count, size, inputs), constants)
 
 
 def fold(io: direct.Gradients, arithmetic: Arithmetic) -> Tensor:
     """Fill the biases' gradients. The same pass gives those of the gates in the dtype that cuBLAS takes."""
-    d_gates, dtype = io.d_gates, _operand_dtype(arithmetic)
+    d_gates, dtype, width = io.d_gates, _operand_dtype(arithmetic), len(io.w_ih[0])
     directions, rows, planes = d_gates.shape
     grid = (ceil_div(rows, direct.FOLD.value), ceil_div(planes, direct.FOLD.value), directions)
     narrow = d_gates.new_empty(*d_gates.shape, dtype=dtype) if arithmetic.format in (FP16, BF16) else None
-    parts = d_gates.new_empty(directions, grid[0], planes)
-    buffers = direct.Folded(d_gates, narrow, parts, io.db_ih, io.db_hh)
-    constants = (planes // 4, 4 * len(io.w_ih[0]) // planes, arithmetic.format.name)
-    start(direct.fold, grid, _COPYING, directions, buffers, (), (rows, 0), constants)
-    grid = (ceil_div(planes, direct.BIAS_TILE.value), 1, directions)
-    start(direct.fold, grid, _COPYING, directions, buffers, (), (rows, 1), constants)
+    parts = d_gates.new_empty(directions, grid[0], 2 * width)
+    constants = (planes // 4, 4 * width // planes, arithmetic.format.name)
+    start(direct.fold, grid, _COPYING, directions, (d_gates, narrow, parts), (), (rows,), constants)
+    _add_parts(direct.Parts(parts, None, None, io.db_ih, io.db_hh), width, 0, _MANY_PARTS)
     return d_gates if narrow is None else narrow
 
 
@@ -142,17 +157,15 @@ def _step(work: Pass, plan: Plan, source: Source) -> None:
 def _rounded(
     operands: single.Operands, layer: int, problem: Problem, plan: Plan, projection: Arithmetic
 ) -> single.Operands:
+    """Copies of x and of one layer's h, and of the weights unless they are the left operand."""
     x, w_ih, _, w_hh = operands
     of_input, of_state = _operand_dtype(projection), _operand_dtype(problem.arithmetic)
-    copies = [
-        x.new_empty(x.numel(), dtype=of_input),
-        x.new_empty(problem.batch, problem.hidden, dtype=of_state),
-    ]
+    h = x.new_empty(problem.batch, problem.hidden, dtype=of_state)
     if not plan.weights_left:
         w_ih, w_hh = x.new_empty(w_ih.numel(), dtype=of_input), x.new_empty(w_hh.numel(), dtype=of_state)
-        copies += w_ih, w_hh
-    rounded = single.Operands(copies[0], w_ih, copies[1], w_hh)
-    grid = (ceil_div(max(map(Tensor.numel, copies)), single.ROUNDED_AT_ONCE.value), len(copies), 1)
+    rounded = single.Operands(x.new_empty(x.numel(), dtype=of_input), w_ih, h, w_hh)
+    sizes = [copy.numel() for copy, given in zip(rounded, operands, strict=True) if copy is not given]
+    grid = (sum([ceil_div(size, single.ROUNDED_AT_ONCE.value) for size in sizes]), 1, 1)
     constants = (*_constants(problem), x.shape[2], *_named(projection))
     start(single.round_operands, grid, plan, 1, rounded, (operands,), (layer, problem.batch), constants)
     return rounded
@@ -213,6 +226,10 @@ def _resident(work: Pass, plan: Plan) -> None:
         else (0, 0, "")
     )
     arguments = source[:2] if source else (None, None)
+    if source and plan.rounds_ahead:
+        dtype = _operand_dtype(problem.arithmetic)
+        w_ih, w_hh = (tuple([w.to(dtype) for w in weights]) for weights in (source.w_ih, work.io.w_hh))
+        work, arguments = work._replace(io=work.io._replace(w_hh=w_hh)), (source.x, w_ih)
     _side_by_side(resident.forward, programs, work, plan, arguments, *tile, *of_input, maxnreg=plan.registers)
 
 

@@ -58,6 +58,8 @@ class Plan:
     """Whether programs take their places while the operands are rounded. Too few would crowd on some SMs."""
     transposes: bool = False
     """Whether the input product copies its weight into the other order first."""
+    span: int = 0
+    """For the weights' gradients, how many rows a program sums, where a second launch adds up such parts."""
 
     def __post_init__(self) -> None:
         # Threads would poll duplicates of a message, and the vote on its arrival counts each word once.
@@ -90,7 +92,7 @@ class Problem(NamedTuple):
     needs_product: bool = True
     """Whether to take the recurrent product. One step backward needs it only for the gradient of h."""
     mixed: bool = False
-    """Whether the input product has another format than the recurrent one."""
+    """Whether the input product may have another format than the recurrent one."""
     directions: int = 1
     inputs: int = 0
     """The input's features."""
@@ -168,6 +170,10 @@ def _programs(plan: Plan, problem: Problem) -> int:
     return ceil_div(problem.batch, plan.rows) * ceil_div(problem.hidden, plan.product_units) * plan.splits
 
 
+def _per_sm(plan: Plan, problem: Problem, limits: Limits) -> float:
+    return _programs(plan, problem) / limits.processors
+
+
 def _is_small_step(problem: Problem) -> bool:
     """Whether it pays to prepare nothing, which makes products slower. Without tensor cores, much slower."""
     largest = 1 << 25 if problem.has_one_sum and not problem.backward else 1 << 23
@@ -188,11 +194,11 @@ def _may_join_input(problem: Problem, limits: Limits) -> bool:
 
 
 _SMALL_STEP, _SQUARE_STEP = Plan("single", 16, 16, 64, 4, 4), Plan("single", 32, 32, 32, 4, 4)
-_WEIGHTS_LEFT = partial(Plan, "single", rounds_ahead=True, weights_left=True)
+# Tiles that round ahead x and h alone, from small to large.
 _WIDE_STEPS = (
-    _WEIGHTS_LEFT(64, 16, 32, 4, 6),
-    _WEIGHTS_LEFT(64, 32, 32, 8, 6, starts_early=True),
-    _WEIGHTS_LEFT(128, 32, 32, 8, 6, starts_early=True),
+    Plan("single", 64, 16, 32, 4, 6, rounds_ahead=True, weights_left=True),
+    Plan("single", 64, 32, 32, 8, 6, rounds_ahead=True, weights_left=True, starts_early=True),
+    Plan("single", 128, 32, 32, 8, 6, rounds_ahead=True, weights_left=True, starts_early=True),
 )
 # Tiles that round everything ahead, each with the most programs per SM for which it is the choice.
 _GRU_STEPS = (
@@ -219,35 +225,38 @@ def _single(problem: Problem, limits: Limits) -> Plan | None:
         return _SMALL_STEP
     narrow = Plan("single", 16, 8, 128 if problem.hidden > 768 else 64, 4, 4)
     for plan in (narrow, _SMALL_STEP, Plan("single", 32, 16, 64, 4, 4)):
-        if problem.batch <= plan.rows or _programs(plan, problem) <= limits.processors:
+        if problem.batch <= plan.rows or _per_sm(plan, problem, limits) <= 1:
             return plan
     return _step_of_many_rows(problem, limits)
 
 
 def _step_of_many_rows(problem: Problem, limits: Limits) -> Plan:
     """A step that rounds ahead x and h alone, or nothing, or the weights too."""
-
-    def per_sm(plan: Plan) -> float:
-        return _programs(plan, problem) / limits.processors
-
     is_tf32, terms = problem.arithmetic.format == TF32, problem.inputs + problem.hidden
-    wide = next((plan for plan in _WIDE_STEPS if per_sm(plan) <= 1), _WIDE_STEPS[-1])
-    is_smallest, square_fits = wide is _WIDE_STEPS[0], per_sm(_SQUARE_STEP) <= 1
+    wide = next((plan for plan in _WIDE_STEPS if _per_sm(plan, problem, limits) <= 1), _WIDE_STEPS[-1])
+    is_smallest, square_fits = wide is _WIDE_STEPS[0], _per_sm(_SQUARE_STEP, problem, limits) <= 1
     # Rounding many weights ahead for few rows does not pay. In 16 bits it halves them, so the bar is higher.
-    has_many_weights = problem.gates * problem.hidden * terms > (
-        1.25e6 if is_tf32 else 3e6 if is_smallest else 8e6
+    many_weights = 1.25e6 if is_tf32 else 3e6 if is_smallest else 8e6
+    weights_outweigh_rows = (
+        problem.gates * problem.hidden * terms > many_weights and terms >= 3 * problem.batch
     )
-    if has_many_weights and terms >= 3 * problem.batch and (is_smallest or not square_fits):
+    if weights_outweigh_rows and (is_smallest or not square_fits):
         return wide
     if square_fits and (is_tf32 or problem.hidden <= _WIDEST_ROW or not is_smallest):
         return _SQUARE_STEP
+    return _rounded_step(problem, limits)
+
+
+def _rounded_step(problem: Problem, limits: Limits) -> Plan:
+    """A step that rounds all its operands ahead."""
     tiles = _GRU_STEPS if problem.gates == 3 else _LSTM_STEPS
-    plan = next(plan for plan, most in tiles if per_sm(plan) <= most)
-    if plan.rows == 128 and problem.gates == 3 and is_tf32:
-        plan = replace(plan, warps=4)
+    plan = next(plan for plan, most in tiles if _per_sm(plan, problem, limits) <= most)
+    if plan.rows == 128 and problem.gates == 3 and problem.arithmetic.format == TF32:
+        plan = replace(plan, warps=4)  # Only these sums leave four warps enough registers.
     if _may_join_input(problem, limits):
+        starts_early = plan.rows == 128 and _per_sm(plan, problem, limits) > 2
         # Joined sums take half the registers, so that one program can multiply while another finishes.
-        plan = replace(plan, joins_input=True, per_sm=2, starts_early=plan.rows == 128 and per_sm(plan) > 2)
+        plan = replace(plan, joins_input=True, per_sm=2, starts_early=starts_early)
     return _by_bytes(plan, problem)
 
 
@@ -275,9 +284,9 @@ def _resident(problem: Problem, limits: Limits) -> Plan | None:
     # Pinned weights pass through shared memory too, one gate at a time.
     held = max(problem.gates - pinned, 1) * width * width * _operand_bytes(arithmetic)
     fits = held + problem.gates * width * 4 * rows + _SCRATCH <= limits.shared_bytes
-    return (
-        Plan("resident", rows, width, width, width // 16, pinned=pinned, joins_input=joins) if fits else None
-    )
+    plan = Plan("resident", rows, width, width, width // 16, pinned=pinned, joins_input=joins)
+    # Every program reads all the weights. For the most of them, it pays to halve their bytes first.
+    return replace(plan, rounds_ahead=joins and both_are_wide) if fits else None
 
 
 def _launches(plan: Plan, problem: Problem, limits: Limits) -> float:
@@ -306,7 +315,7 @@ def _stationary(problem: Problem, limits: Limits) -> Plan | None:
 # most programs per SM (one computes while another waits), then (rows, units, chunk, stages) forward
 # and backward.
 _ONE_PRODUCT = (
-    (3000, 2, (64, 32, 32, 4), (64, 32, 64, 4)),
+    (3000, 2, (64, 32, 32, 4), (64, 32, 32, 6)),
     (700, 2, (64, 16, 32, 6), (32, 32, 64, 4)),
     (200, 1, (32, 16, 128, 3), (16, 32, 64, 4)),
     (0, 1, (16, 8, 128, 4), (8, 16, 128, 4)),
@@ -373,30 +382,33 @@ def _all_held(problem: Problem, limits: Limits) -> Plan | None:
         line_bytes = chunks * plan.chunk * _operand_bytes(problem.arithmetic)
         registers = plan.rows * line_bytes // (4 * 32 * plan.warps)
         fits = (lines + plan.rows) * line_bytes + _SCRATCH <= limits.shared_bytes and registers <= 96
-        if fits and _programs(plan, problem) <= limits.processors and problem.hidden > _WIDEST_ROW:
+        if fits and _per_sm(plan, problem, limits) <= 1 and problem.hidden > _WIDEST_ROW:
             return replace(plan, held=chunks)
     return None
 
 
+def _wide_tiles(problem: Problem, share: float) -> tuple[Plan, ...]:
+    """The tiles for a layer of over 512 units, from small to large."""
+    is_tf32 = problem.arithmetic.format == TF32
+    if problem.backward:
+        return _TF32_BACKWARD if is_tf32 else (*_16_BIT_BACKWARD, _LARGE_BACKWARD)
+    tiles = (_FEW_ROWS_FORWARD if share < 200 else ()) + (_TF32_FORWARD if is_tf32 else _16_BIT_FORWARD)
+    return (*tiles, _LARGE_FORWARD) if not is_tf32 and problem.hidden > 768 else tiles
+
+
 def _wide(problem: Problem, limits: Limits, share: float) -> Plan | None:
     """A plan that rounds ahead and streams its weights, for wide layers, and in 16 bits for large batches."""
-    is_tf32 = problem.arithmetic.format == TF32
-    tiles: tuple[Plan, ...] = ()
-    if problem.hidden > 512 and problem.backward:
-        tiles = _TF32_BACKWARD if is_tf32 else _16_BIT_BACKWARD
-    elif problem.hidden > 512:
-        tiles = (_FEW_ROWS_FORWARD if share < 200 else ()) + (_TF32_FORWARD if is_tf32 else _16_BIT_FORWARD)
-    is_large = not is_tf32 and (problem.hidden > 512 or share >= 3000)
-    if is_large and (problem.backward or problem.hidden > 768):
-        tiles += (_LARGE_BACKWARD if problem.backward else _LARGE_FORWARD,)
+    is_16_bit, is_wide, is_busy = problem.arithmetic.format != TF32, problem.hidden > 512, share >= 3000
+    if not is_wide and not (is_16_bit and is_busy):
+        return None
+    tiles = _wide_tiles(problem, share) if is_wide else (_LARGE_BACKWARD,) if problem.backward else ()
     for tile in tiles:
-        if _programs(tile, problem) <= limits.processors:
+        if _per_sm(tile, problem, limits) <= 1:
             plan = _by_bytes(tile, problem)
             return replace(plan, held=min(plan.held, _chunks(plan, problem)))
-    if is_large:  # Forward, chunks twice as long take a seventh more time.
+    if is_16_bit:  # Forward, chunks twice as long take a seventh more time.
         return Plan("streamed", 64, 32, 64 if problem.backward else 32, 4, 4, 2, rounds_ahead=True)
-    is_large_forward = problem.hidden > 512 and share >= 3000 and not problem.backward
-    return _by_bytes(_LARGE_FORWARD, problem) if is_large_forward else None
+    return _by_bytes(_LARGE_FORWARD, problem) if is_busy and not problem.backward else None
 
 
 def for_any_batch(arithmetic: Arithmetic, hidden: int) -> Arithmetic:

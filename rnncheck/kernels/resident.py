@@ -17,7 +17,9 @@ from rnncheck.kernels.steps import LOOKAHEAD, Backward, Forward, anchored
 def _in_registers(w: tl.tensor) -> tl.tensor:
     """w, as the result of a product. Triton keeps only such an operand in registers."""
     zeros = tl.zeros([w.shape[0], 16], tl.float16)
-    return tl.dot(zeros, tl.trans(zeros), w.to(tl.float32)).to(w.dtype)
+    # A detour through fp32 takes a fifth longer to compile, but tensor cores have no sums in bf16.
+    sums: tl.constexpr = tl.float16 if w.dtype == tl.float16 else tl.float32
+    return tl.dot(zeros, tl.trans(zeros), w.to(sums), out_dtype=sums).to(w.dtype)
 
 
 @triton.jit

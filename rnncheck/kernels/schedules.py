@@ -6,9 +6,9 @@ A schedule follows from shapes and settings alone. It is kept, since a small cal
 from functools import lru_cache
 from typing import NamedTuple
 
-from rnncheck.formats.modes import FP32, TF32, Arithmetic, Mode
+from rnncheck.formats.modes import BF16, FP16, FP32, TF32, Arithmetic, Mode
 from rnncheck.kernels import plans
-from rnncheck.kernels.plans import FP32_CHUNK, Kind, Limits, Plan, Problem, ceil_div
+from rnncheck.kernels.plans import FP32_CHUNK, Kind, Limits, Plan, Problem
 
 
 class Settings(NamedTuple):
@@ -60,10 +60,10 @@ def of_pass(
     (steps, batch, inputs), (width, hidden) = x, w_hh
     given = padded = Sizes(inputs, hidden)
     if (units := plans.padded_hidden(hidden, steps)) != hidden:
-        padded = Sizes(ceil_div(inputs, 8) * 8, units)  # Inputs are padded only where all is copied anyway.
+        padded = Sizes(plans.padded_hidden(inputs), units)  # x is padded only where all is copied anyway.
     arithmetic, library = settings.mode.kernel, settings.projection.library
     invariant, one_step = settings.invariant and not backward, steps == 1 and not has_stored
-    stages = []
+    rows, stages = steps * batch, []
     for features in [padded.inputs] + [settings.directions * units] * (settings.layers - 1):
         problem = Problem(
             width // hidden,
@@ -78,41 +78,71 @@ def of_pass(
             directions=settings.directions,
             inputs=features,
         )
-        products = _for_gradients(problem, steps) if backward else _for_input(problem, steps, library, limits)
+        if not one_step and _cublas_may_skip_tf32(problem, rows, library) and not _is_small(problem, rows):
+            problem = problem._replace(mixed=True)
+        products = (
+            _for_gradients(problem, rows, library) if backward else _for_input(problem, rows, library, limits)
+        )
         products = None if forced and not invariant else products
         stages.append(Stage(problem, plans.choose(problem, limits), products))
     kernels = (width, padded, settings._replace(dropout=0.0), backward, *(stage[1:] for stage in stages))
     return Schedule(given, padded, tuple(stages), hash(kernels))
 
 
-def _is_small(problem: Problem, steps: int, most_rows: int = 1024) -> bool:
+def _weights(problem: Problem) -> int:
+    return problem.gates * problem.hidden * (problem.inputs + problem.hidden)
+
+
+def _is_small(problem: Problem, rows: int) -> bool:
     """Whether the products around the recurrence take less time than cuBLAS's calls take the host."""
-    rows, weights = steps * problem.batch, problem.gates * problem.hidden * (problem.inputs + problem.hidden)
-    return 0 < rows <= most_rows and rows * weights <= 1 << 28
+    return 0 < rows <= 1024 and rows * _weights(problem) <= 1 << 28
 
 
-def _for_input(problem: Problem, steps: int, arithmetic: Arithmetic, limits: Limits) -> Plan | None:
-    """Every tile has the same chunk, and so the same bits."""
-    is_small = _is_small(problem, steps)
-    if not is_small and not problem.invariant:
+def _is_narrow(problem: Problem, rows: int, arithmetic: Arithmetic) -> bool:
+    """Whether many rows meet so few weights that our kernels keep up with cuBLAS, and so spare the host."""
+    if problem.inputs > 2 * problem.hidden:
+        most_terms = 1 << 28
+    elif arithmetic.format == FP32:
+        most_terms = 1 << 29
+    else:
+        most_terms = 1 << 31 if _weights(problem) <= 1 << 16 else 1 << 30
+    return 1024 < rows <= 1 << 16 and rows * _weights(problem) <= most_terms
+
+
+def _cublas_may_skip_tf32(problem: Problem, rows: int, arithmetic: Arithmetic) -> bool:
+    """Whether its input product may stay in fp32. Ours would then err up to 18 times as much, so we defer."""
+    width = problem.gates * problem.hidden
+    is_aligned = problem.inputs % 4 == width % 4 == 0
+    return arithmetic.format == TF32 and not (is_aligned and width >= 48 and rows * problem.inputs > 1 << 17)
+
+
+def _for_input(problem: Problem, rows: int, arithmetic: Arithmetic, limits: Limits) -> Plan | None:
+    """The tile of our own input product, or None. Every tile has the same chunk, and so the same bits."""
+    is_small = _is_small(problem, rows)
+    has_tensor_cores = arithmetic.format != FP32 and not _cublas_may_skip_tf32(problem, rows, arithmetic)
+    is_tall = has_tensor_cores and problem.inputs <= 256 and _is_narrow(problem, rows, arithmetic)
+    if not (is_small or is_tall or problem.invariant):
         return None
-    per_sm = steps * problem.batch * problem.gates * problem.hidden / limits.processors
+    per_sm = rows * problem.gates * problem.hidden / limits.processors
     if arithmetic.format == FP32 and per_sm >= 2048 and not is_small:
         return _LARGE_FP32_PRODUCT
-    return _LARGE_PRODUCT if per_sm >= 128 * 128 or limits.tensor_memory else _SMALL_PRODUCT
+    if per_sm >= 128 * 128 or limits.tensor_memory:
+        return _LARGE_PRODUCT
+    return _TALL_PRODUCT if is_tall else _SMALL_PRODUCT
 
 
-def _for_gradients(problem: Problem, steps: int) -> Plan | None:
-    most_rows = 2048 if problem.has_one_sum else 1024
-    if problem.gates == 3 and problem.arithmetic.format == TF32 and steps > 1:
-        most_rows = 4096  # A GRU's way through cuBLAS is longer, since its gates must be turned.
-    if not _is_small(problem, steps, most_rows):
-        return None
-    return _GRADIENTS if steps * problem.batch <= 1024 else _TALL_GRADIENTS
+def _for_gradients(problem: Problem, rows: int, arithmetic: Arithmetic) -> Plan | None:
+    """The tile of our own kernel for the gradients, or None."""
+    if not _is_narrow(problem, rows, arithmetic):
+        return _GRADIENTS if _is_small(problem, rows) else None
+    has_wide_loads = problem.inputs % 4 == problem.hidden % 4 == 0
+    return _16_BIT_TALL_GRADIENTS if arithmetic.format in (FP16, BF16) and has_wide_loads else _TALL_GRADIENTS
 
 
 _SMALL_PRODUCT = Plan("direct", 32, 64, FP32_CHUNK, 4, 4)
+_TALL_PRODUCT = Plan("direct", 64, 64, 32, 4, 3)
 _LARGE_FP32_PRODUCT = Plan("direct", 64, 64, FP32_CHUNK, 4, 3, transposes=True)
 _LARGE_PRODUCT = Plan("direct", 128, 128, 32, 8, 3)
 _GRADIENTS = Plan("direct", 32, 64, 64, 4, 3)
-_TALL_GRADIENTS = Plan("direct", 32, 32, 128, 4, 3)
+_TALL_GRADIENTS = Plan("direct", 32, 64, 32, 4, 3, span=512)
+_16_BIT_TALL_GRADIENTS = Plan("direct", 64, 64, 32, 4, 3, span=512)

@@ -33,11 +33,20 @@ class Operands(NamedTuple):
 
 @triton.jit
 def _round_into(
-    target: tl.tensor, source: tl.tensor, size: tl.tensor, FORMAT: tl.constexpr, ROUNDING: tl.constexpr
-) -> None:
-    index = tl.program_id(0).to(tl.int64) * ROUNDED_AT_ONCE + tl.arange(0, ROUNDED_AT_ONCE)
-    values = tl.load(source + index, index < size, 0.0)
-    tl.store(target + index, operand(values, 0, FORMAT, ROUNDING)[0], index < size)
+    target: tl.tensor,
+    source: tl.tensor,
+    size: tl.tensor,
+    number: tl.tensor,
+    FORMAT: tl.constexpr,
+    ROUNDING: tl.constexpr,
+) -> tl.tensor:
+    """Round the block with this number, if `source` has one. Returns its number counted from their end."""
+    blocks = (size + ROUNDED_AT_ONCE - 1) // ROUNDED_AT_ONCE
+    if (number >= 0) & (number < blocks):
+        index = number * ROUNDED_AT_ONCE + tl.arange(0, ROUNDED_AT_ONCE)
+        values = tl.load(source + index, index < size, 0.0)
+        tl.store(target + index, operand(values, 0, FORMAT, ROUNDING)[0], index < size)
+    return number - blocks
 
 
 @triton.jit(do_not_specialize=["layer", "B"])
@@ -54,17 +63,14 @@ def round_operands(
     INPUT_FORMAT: tl.constexpr,
     INPUT_ROUNDING: tl.constexpr,
 ) -> None:
-    """Round x, h, W_ih and W_hh into memory. The grid's second axis says which, and may end after h."""
+    """Round x, h, W_ih and W_hh into memory, a block in each program. The grid may end after h."""
     if not INTERPRETED:
         cuda.gdc_launch_dependents()  # `forward` may start now, and waits for the results itself.
-    if tl.program_id(1) == 0:
-        _round_into(rounded.x, given.x, B.to(tl.int64) * INPUTS, INPUT_FORMAT, INPUT_ROUNDING)
-    elif tl.program_id(1) == 1:
-        _round_into(rounded.h, given.h + B.to(tl.int64) * layer * H, B.to(tl.int64) * H, FORMAT, ROUNDING)
-    elif tl.program_id(1) == 2:
-        _round_into(rounded.w_ih, given.w_ih, GATES * H * INPUTS, INPUT_FORMAT, INPUT_ROUNDING)
-    else:
-        _round_into(rounded.w_hh, given.w_hh, GATES * H * H, FORMAT, ROUNDING)
+    number, rows = tl.program_id(0).to(tl.int64), B.to(tl.int64)
+    number = _round_into(rounded.x, given.x, rows * INPUTS, number, INPUT_FORMAT, INPUT_ROUNDING)
+    number = _round_into(rounded.h, given.h + rows * layer * H, rows * H, number, FORMAT, ROUNDING)
+    number = _round_into(rounded.w_ih, given.w_ih, GATES * H * INPUTS, number, INPUT_FORMAT, INPUT_ROUNDING)
+    _round_into(rounded.w_hh, given.w_hh, GATES * H * H, number, FORMAT, ROUNDING)
 
 
 @triton.jit

@@ -1,13 +1,14 @@
 """The kernels in Triton's interpreter. test_without_gpu.py runs this file in a process of its own."""
 
 import copy
+from dataclasses import replace
 
 import pytest
 import torch
 
 from rnncheck import InputError, nn
 from rnncheck.cells.inputs import from_torch
-from rnncheck.kernels import plans
+from rnncheck.kernels import plans, schedules
 from tests.kernels import interpreter, oracle
 from tests.nn.test_modules import assert_alike, outcome
 
@@ -79,6 +80,13 @@ def four_processors(monkeypatch):
         ("stationary", "lstm", "fp16", (3, 3, 21), {}),
         (plans.Plan("resident", 4, 32, 32, 2, joins_input=True), "gru", "fp16", (5, 3, 21), {}),
         (
+            plans.Plan("resident", 4, 32, 32, 2, rounds_ahead=True, joins_input=True),
+            "lstm",
+            "fp16",
+            (3, 2, 21),
+            {},
+        ),
+        (
             plans.Plan("resident", 4, 32, 32, 2, joins_input=True),
             "lstm",
             "tf32",
@@ -93,6 +101,26 @@ def test_outputs_and_gradients_match_float64(plan, cell, mode, size, options):
     with plans.forced_plan(plan):
         found = oracle.by_kernels(layer, mode, mode if getattr(plan, "joins_input", False) else "ieee")
     oracle.assert_within(found, oracle.by_torch(layer), oracle.limit(mode))
+
+
+@pytest.mark.parametrize(("cell", "frozen"), [("GRU", ()), ("LSTM", ("weight_ih", "bias_hh"))])
+def test_gradients_that_are_summed_in_parts(cell, frozen, monkeypatch):
+    monkeypatch.setattr(nn.base, "_has_tensor_cores", lambda device: True)
+    monkeypatch.setattr(schedules, "_GRADIENTS", replace(schedules._GRADIENTS, span=64))
+    monkeypatch.setattr(schedules, "of_pass", schedules.of_pass.__wrapped__)
+    ours, x = getattr(nn, cell)(3, 5, bidirectional=True, precision="ieee"), torch.randn(1, 131, 3)
+    for name, weight in ours.named_parameters():
+        weight.requires_grad_(not name.startswith(frozen))
+    theirs, state = nn.unswap(copy.deepcopy(ours)).double(), torch.randn(2, 2, 131, 5)
+
+    def gradients(rnn, x, state):
+        y = rnn(x.requires_grad_(), state[0] if cell == "GRU" else tuple(state))[0]
+        leaves = [leaf for leaf in (x, *rnn.parameters()) if leaf.requires_grad]
+        return [each.float() for each in torch.autograd.grad(y.square().sum(), leaves)]
+
+    with oracle.poisoned():
+        found = gradients(ours, x.clone(), state)
+    torch.testing.assert_close(found, gradients(theirs, x.double(), state.double()))
 
 
 def test_streamed_state_goes_round_two_slots_without_gradients():

@@ -163,6 +163,38 @@ def test_tiles_that_round_ahead_share_sums_or_pin_weights(size, cell, mode):
     oracle.assert_within(found, oracle.by_torch(layer), oracle.limit(mode))
 
 
+@pytest.mark.parametrize("mode", ["ieee", "tf32-rn", "fp16", "bf16"])
+@pytest.mark.parametrize(
+    ("cell", "size", "inputs"),
+    [
+        ("gru", (131, 17, 60), 68),
+        ("lstm", (131, 17, 53), 17),
+        ("lstm", (1001, 21, 60), 36),
+        ("gru", (1001, 5, 60), 36),
+        ("gru", (601, 3, 125), 100),
+        ("lstm", (2051, 2, 125), 100),
+    ],
+    ids=str,
+)
+def test_many_rows_of_a_narrow_layer(cell, size, inputs, mode):
+    layer = draw(cell, *size, inputs=inputs)
+    found = oracle.by_kernels(layer, mode, mode)
+    assert_same_bits(oracle.by_kernels(layer, mode, mode), found)
+    oracle.assert_within(found, oracle.by_torch(layer), oracle.limit(mode))
+
+
+@pytest.mark.parametrize(("batch", "inputs"), [(64, 17), (64, 32), (64, 64), (300, 17), (300, 32)])
+def test_our_products_err_no_more_than_those_of_cublas(batch, inputs):
+    """It ignores TF32 at some of these shapes. Only the input product errs here, since the rest is weak."""
+    layer = oracle.scaled(draw("lstm", batch, 17, 64, inputs=inputs), weight_hh=0.01)
+    truth = oracle.by_torch(layer)
+    ours = oracle.errors(oracle.by_kernels(layer, "tf32-rn", "tf32-rn"), truth)
+    with plans.forced_plan("row"):
+        by_cublas = oracle.errors(oracle.by_kernels(layer, "tf32-rn", "tf32-rn"), truth)
+    assert ours["y"] < 1.1 * by_cublas["y"]
+    assert max(ours.values()) < 1.25 * max(by_cublas.values())
+
+
 @pytest.mark.parametrize("extreme", oracle.EXTREMES)
 @pytest.mark.parametrize("kind", [*KINDS, "single"])
 def test_fp16x3_scales_into_range(kind, extreme):
@@ -263,10 +295,12 @@ BY_PLAN = pytest.mark.parametrize(
         ((16, 8, 1024), "fp16"),
         ((1024, 1, 512), "fp16"),
         ((128, 1, 1024), "tf32-rn"),
+        ((256, 1, 1024), "tf32-rn"),
         ((256, 1, 2048), "fp16"),
         ((512, 8, 128), "tf32-rn"),
         ((512, 8, 128), "fp16"),
         ((64, 1, 256), "fp16x3"),
+        ((128, 24, 64), "fp16"),
     ],
     ids=str,
 )

@@ -34,7 +34,8 @@ TENSOR_CORE_OPERANDS = re.compile(
 @pytest.fixture
 def by_cublas(monkeypatch):
     """Saves compiling the products around the recurrence for every case of several steps."""
-    monkeypatch.setattr(schedules, "_is_small", lambda problem, steps, *_: steps == 1)
+    monkeypatch.setattr(schedules, "_is_small", lambda problem, rows: rows == problem.batch)
+    monkeypatch.setattr(schedules, "_is_narrow", lambda *_: False)
     monkeypatch.setattr(schedules, "of_pass", schedules.of_pass.__wrapped__)
 
 
@@ -122,6 +123,16 @@ def test_every_plan_compiles_for_both_directions(kind, mode, steps, monkeypatch)
     # A launch takes both directions along its grid's third axis, or else there are two.
     for name in ("forward", "backward"):
         assert sum(grid[2] for grid, kernel in launches if kernel.name == name) == 2
+
+
+@pytest.mark.parametrize(("mode", "batch", "hidden"), [("tf32-rn", 64, 32), ("fp16", 600, 68)])
+def test_many_rows_of_a_narrow_layer_need_no_cublas(mode, batch, hidden, monkeypatch):
+    layer = oracle.draw("gru", batch, 2400 // batch, hidden, inputs=2 * hidden - 8)
+    monkeypatch.delattr(torch, "mm")
+    with compiling_for(*CARDS["H100"]) as launches:
+        oracle.by_kernels(layer, mode, mode)
+    assert [kernel.name for _, kernel in launches][-3:] == ["backward", "gradients", "add_parts"]
+    assert all(kernel.metadata.shared <= CARDS["H100"][1].shared_bytes for _, kernel in launches)
 
 
 def test_the_row_plan_sums_inside_threads(by_cublas):
