@@ -364,7 +364,8 @@ def add_parts(
     COLUMNS: tl.constexpr,
 ) -> None:
     """Add up `count` parts of the gradients in a fixed order, which atomic additions would not keep."""
-    index, size = tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS), size // WIDTH * WIDTH
+    index = tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS)
+    size = size // WIDTH * WIDTH  # This changes nothing, but tells Triton that the parts are aligned.
     total = _column_sums(_own_rows(io.parts, count, size), index, count, size, ROWS)
     _store_share(io.db_ih, index, total, 0, WIDTH)
     _store_share(io.db_hh, index, total, WIDTH, 2 * WIDTH)

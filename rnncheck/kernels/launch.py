@@ -19,6 +19,7 @@ from rnncheck.kernels.steps import Backward, Forward
 # With teams of one, this needs neither a cooperative launch nor much shared memory.
 _LAST_RESORT = Plan("streamed", 16, 16, 32, 4, 2)
 _COPYING = replace(_LAST_RESORT, warps=8)  # With less for each thread to do, a kernel compiles sooner.
+# The tiles in which parts of the gradients are added up.
 _FEW_PARTS, _MANY_PARTS = Plan("direct", 16, 128, 1, 4), Plan("direct", 256, 16, 1, 8)
 
 

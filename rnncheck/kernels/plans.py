@@ -151,13 +151,13 @@ def _overflows_a_row(problem: Problem) -> bool:
     return _is_widest_row(problem) and problem.gates == 4
 
 
-def _is_like_hopper(limits: Limits) -> bool:
+def is_like_hopper(limits: Limits) -> bool:
     """Whether the GPU has Hopper's shared memory, which the largest tiles need and were measured with."""
     return limits.shared_bytes >= 200 << 10 and not limits.tensor_memory
 
 
 def _can_round_ahead(problem: Problem, limits: Limits) -> bool:
-    return problem.has_one_sum and _is_like_hopper(limits)
+    return problem.has_one_sum and is_like_hopper(limits)
 
 
 def _by_bytes(plan: Plan, problem: Problem) -> Plan:
@@ -438,7 +438,7 @@ def _streamed(problem: Problem, limits: Limits) -> Plan:
     ):
         return plan
     fixed = fixed_chunk(problem)
-    if fixed and arithmetic.format == FP32 and share >= 1500 and _is_like_hopper(limits):
+    if fixed and arithmetic.format == FP32 and share >= 1500 and is_like_hopper(limits):
         # The table's tiles are for shorter partial sums, and leave too few registers for these.
         return Plan("streamed", 64, 32, fixed, 8, 3)
     _, most, *tiles = next(entry for entry in table if share >= entry[0])

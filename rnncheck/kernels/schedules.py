@@ -80,37 +80,42 @@ def of_pass(
         )
         if not one_step and _cublas_may_skip_tf32(problem, rows, library) and not _is_small(problem, rows):
             problem = problem._replace(mixed=True)
-        products = (
-            _for_gradients(problem, rows, library) if backward else _for_input(problem, rows, library, limits)
-        )
+        products = (_for_gradients if backward else _for_input)(problem, rows, library, limits)
         products = None if forced and not invariant else products
         stages.append(Stage(problem, plans.choose(problem, limits), products))
     kernels = (width, padded, settings._replace(dropout=0.0), backward, *(stage[1:] for stage in stages))
     return Schedule(given, padded, tuple(stages), hash(kernels))
 
 
-def _weights(problem: Problem) -> int:
+def _weight_count(problem: Problem) -> int:
     return problem.gates * problem.hidden * (problem.inputs + problem.hidden)
 
 
 def _is_small(problem: Problem, rows: int) -> bool:
     """Whether the products around the recurrence take less time than cuBLAS's calls take the host."""
-    return 0 < rows <= 1024 and rows * _weights(problem) <= 1 << 28
+    return 0 < rows <= 1024 and rows * _weight_count(problem) <= 1 << 28
 
 
-def _is_narrow(problem: Problem, rows: int, arithmetic: Arithmetic) -> bool:
-    """Whether many rows meet so few weights that our kernels keep up with cuBLAS, and so spare the host."""
-    if problem.inputs > 2 * problem.hidden:
-        most_terms = 1 << 28
-    elif arithmetic.format == FP32:
-        most_terms = 1 << 29
-    else:
-        most_terms = 1 << 31 if _weights(problem) <= 1 << 16 else 1 << 30
-    return 1024 < rows <= 1 << 16 and rows * _weights(problem) <= most_terms
+def _most_terms(problem: Problem, arithmetic: Arithmetic) -> int:
+    """Up to how many rows times weights our products keep up with cuBLAS's, as measured on Hopper."""
+    inputs, hidden = problem.inputs, problem.hidden
+    if inputs % 4:  # Loads are slow then. In TF32, cuBLAS may also keep x's gradient in fp32, and err less.
+        return 0 if arithmetic.format == TF32 else 1 << 27
+    if inputs > 2 * hidden:
+        return 1 << 28
+    if arithmetic.format == FP32 or hidden % 32:
+        return 1 << 29
+    return 1 << 31 if problem.backward and inputs <= 64 and hidden < 128 else 3 << 28
+
+
+def _is_narrow(problem: Problem, rows: int, arithmetic: Arithmetic, limits: Limits) -> bool:
+    """Whether many rows meet so few weights that our kernels can spare the host cuBLAS's calls at no cost."""
+    keeps_up = rows * _weight_count(problem) <= _most_terms(problem, arithmetic)
+    return keeps_up and 1024 < rows <= 1 << 16 and plans.is_like_hopper(limits)
 
 
 def _cublas_may_skip_tf32(problem: Problem, rows: int, arithmetic: Arithmetic) -> bool:
-    """Whether its input product may stay in fp32. Ours would then err up to 18 times as much, so we defer."""
+    """Whether its input product may be fp32. It then errs far less than ours, which must not replace it."""
     width = problem.gates * problem.hidden
     is_aligned = problem.inputs % 4 == width % 4 == 0
     return arithmetic.format == TF32 and not (is_aligned and width >= 48 and rows * problem.inputs > 1 << 17)
@@ -120,7 +125,7 @@ def _for_input(problem: Problem, rows: int, arithmetic: Arithmetic, limits: Limi
     """The tile of our own input product, or None. Every tile has the same chunk, and so the same bits."""
     is_small = _is_small(problem, rows)
     has_tensor_cores = arithmetic.format != FP32 and not _cublas_may_skip_tf32(problem, rows, arithmetic)
-    is_tall = has_tensor_cores and problem.inputs <= 256 and _is_narrow(problem, rows, arithmetic)
+    is_tall = has_tensor_cores and problem.inputs <= 256 and _is_narrow(problem, rows, arithmetic, limits)
     if not (is_small or is_tall or problem.invariant):
         return None
     per_sm = rows * problem.gates * problem.hidden / limits.processors
@@ -131,9 +136,9 @@ def _for_input(problem: Problem, rows: int, arithmetic: Arithmetic, limits: Limi
     return _TALL_PRODUCT if is_tall else _SMALL_PRODUCT
 
 
-def _for_gradients(problem: Problem, rows: int, arithmetic: Arithmetic) -> Plan | None:
+def _for_gradients(problem: Problem, rows: int, arithmetic: Arithmetic, limits: Limits) -> Plan | None:
     """The tile of our own kernel for the gradients, or None."""
-    if not _is_narrow(problem, rows, arithmetic):
+    if not _is_narrow(problem, rows, arithmetic, limits):
         return _GRADIENTS if _is_small(problem, rows) else None
     has_wide_loads = problem.inputs % 4 == problem.hidden % 4 == 0
     return _16_BIT_TALL_GRADIENTS if arithmetic.format in (FP16, BF16) and has_wide_loads else _TALL_GRADIENTS
