@@ -79,9 +79,11 @@ def rehearse(run: Callable[[], object], device: torch.device) -> None:
     Whatever fails here fails again in the real run, which reports it.
     """
 
-    def load(build: Callable[[], Any]) -> object:
+    def fill_cache(build: Callable[[], Any]) -> None:
         with torch.cuda.device(device):
-            return build().run
+            kernel = build()
+            # No thread may keep its launcher. In Triton 3.6, those that load at once can get each other's.
+            driver.active.launcher_cls(kernel.src, kernel.metadata)
 
     # The threads would leave each other's warning filters behind. Once the main thread ends, none can start.
     with warnings.catch_warnings(), suppress(RuntimeError), ThreadPoolExecutor() as threads:
@@ -94,4 +96,4 @@ def rehearse(run: Callable[[], object], device: torch.device) -> None:
             _REHEARSAL.kernels = None
         wait(setup)
         for build in kernels.values():
-            threads.submit(load, build)
+            threads.submit(fill_cache, build)

@@ -109,7 +109,7 @@ def fold(io: direct.Gradients, arithmetic: Arithmetic) -> Tensor:
     narrow = d_gates.new_empty(*d_gates.shape, dtype=dtype) if arithmetic.format in (FP16, BF16) else None
     parts = d_gates.new_empty(directions, grid[0], 2 * width)
     constants = (planes // 4, 4 * width // planes, arithmetic.format.name)
-    start(direct.fold, grid, _COPYING, directions, (d_gates, narrow, parts), (), (rows,), constants)
+    start(direct.fold, grid, _LAST_RESORT, directions, (d_gates, narrow, parts), (), (rows,), constants)
     _add_parts(direct.Parts(parts, None, None, io.db_ih, io.db_hh), width, 0, _MANY_PARTS)
     return d_gates if narrow is None else narrow
 

@@ -298,6 +298,8 @@ def _launches(plan: Plan, problem: Problem, limits: Limits) -> float:
 def _stationary(problem: Problem, limits: Limits) -> Plan | None:
     # A wide layer takes fewer and longer chunks, which compile in half the time.
     chunk = 64 if problem.hidden <= 512 else 128 if ceil_div(problem.hidden, 128) % 2 else 256
+    if problem.hidden <= _WIDEST_ROW and problem.has_one_sum and not problem.backward:
+        chunk = 32
     plan = Plan("stationary", 8, 16, chunk, 4)
     columns = ceil_div(problem.hidden, plan.chunk) * plan.chunk
     held = (4 * plan.units + plan.rows) * columns * _operand_bytes(problem.arithmetic)
