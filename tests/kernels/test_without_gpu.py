@@ -7,6 +7,7 @@ import sys
 import warnings
 from contextlib import nullcontext
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -178,6 +179,17 @@ def test_a_rehearsal_compiles_what_the_pass_then_starts(monkeypatch):
     assert rehearsed == sorted(kernel.hash for _, kernel in launches)
     assert len(rehearsed) == 4
     assert warnings.filters == filters
+
+
+def test_a_rehearsal_builds_launchers_but_leaves_loading_them_to_the_caller(monkeypatch):
+    """Reading a kernel's `run` keeps its launcher, and threads that do so at once can get each other's."""
+    kernel, loading, card = mock.Mock(), mock.PropertyMock(), mock.Mock()
+    type(kernel).run = loading
+    monkeypatch.setattr(torch.cuda, "device", nullcontext)
+    monkeypatch.setattr(compiled.driver, "_active", card)
+    compiled.rehearse(lambda: compiled._REHEARSAL.kernels.update(key=lambda: kernel), torch.device("cpu"))
+    card.launcher_cls.assert_called_once_with(kernel.src, kernel.metadata)
+    loading.assert_not_called()
 
 
 def test_a_new_batch_or_length_compiles_nothing():
