@@ -5,14 +5,17 @@ from dataclasses import replace
 
 import pytest
 import torch
+import triton.language as tl
 
 from rnncheck import InputError, nn
 from rnncheck.cells.inputs import from_torch
-from rnncheck.kernels import plans, schedules
+from rnncheck.kernels import padding, plans, schedules
 from tests.kernels import interpreter, oracle
 from tests.nn.test_modules import assert_alike, outcome
 
 interpreter.install()
+# The interpreter's time goes by the number of programs, and padding would start thousands.
+padding.LINES = tl.constexpr(128)
 
 
 @pytest.fixture(autouse=True)
