@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from rnncheck.formats.modes import FLOAT_MODES, FP32, MODES
-from rnncheck.kernels import plans
+from rnncheck.kernels import plans, schedules
 from rnncheck.kernels.plans import Limits, Plan, Problem
 from tests.kernels import oracle
 
@@ -55,6 +55,27 @@ def test_under_batch_invariance_no_batch_changes_the_order_of_a_sum(limits, mode
         calls = [(3**power, one_step) for power in range(11) for one_step in (False, True)]
         problems = [Problem(4, batch, hidden, arithmetic, False, one_step, True) for batch, one_step in calls]
         assert len({order(plans.choose(problem, limits)) for problem in problems}) == 1
+
+
+@pytest.mark.parametrize("batch", [64, 600])
+@pytest.mark.parametrize(
+    ("mode", "rows", "inputs", "hidden", "by_cublas"),
+    [
+        ("tf32-rn", 4800, 17, 64, True),
+        ("tf32-rn", 1920, 32, 64, True),
+        ("tf32-rn", 12_000, 16, 8, True),
+        ("tf32-rn", 4800, 32, 64, False),
+        ("fp16", 4800, 17, 64, False),
+    ],
+)
+def test_cublas_keeps_the_input_products_for_which_it_may_ignore_tf32(
+    mode, rows, inputs, hidden, by_cublas, batch
+):
+    """Ours would err more there, so a baseline that was recorded with cuBLAS's would fail."""
+    settings = schedules.Settings(MODES[mode], MODES[mode])
+    x, w_hh = (rows // batch, batch, inputs), (4 * hidden, hidden)
+    (stage,) = schedules.of_pass(x, w_hh, settings, H100, None, False).stages
+    assert (stage.products is None and not stage.plan.joins_input) == by_cublas
 
 
 def test_a_forced_plan_runs_or_raises_and_does_not_outlive_its_block():
